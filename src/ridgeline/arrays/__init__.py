@@ -1,0 +1,55 @@
+"""Everything that knows an array framework. An adapter is imported when its arrays first come."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ArgumentTypeError
+
+if TYPE_CHECKING:
+    from .adapter import Adapter
+
+# A framework's module, and the name of its array type.
+_FRAMEWORKS = {"torch": "Tensor", "numpy": "ndarray", "jax": "Array"}
+
+_ADAPTER_BY_TYPE: dict[type, "Adapter"] = {}
+
+
+def dynamo_is_tracing() -> bool:
+    """Whether torch.compile is reading this code rather than running it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+@cache
+def adapter_named(framework: str) -> "Adapter":
+    adapter: Adapter = import_module(f".{framework}_adapter", __name__).ADAPTER
+    return adapter
+
+
+def adapter_of(value: object) -> "Adapter | None":
+    if adapter := _ADAPTER_BY_TYPE.get(type(value)):
+        return adapter
+    if value is None or isinstance(value, int | float | str):
+        return None
+    for framework, array_type in _FRAMEWORKS.items():
+        if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
+            return _ADAPTER_BY_TYPE.setdefault(type(value), adapter_named(framework))
+    return None
+
+
+def common_adapter(title: str, names: Sequence[str], args: Sequence[Any]) -> "Adapter | None":
+    """The adapter of the arrays among `args`, which have to come from one framework."""
+    common, first = None, ""
+    for name, arg in zip(names, args, strict=True):
+        adapter = adapter_of(arg)
+        if adapter and not common:
+            common, first = adapter, name
+        elif adapter and common and adapter is not common:
+            raise ArgumentTypeError(
+                f"{title}: {name}: expected a {common.name} array, like {first}, "
+                f"got a {adapter.name} array"
+            )
+    return common

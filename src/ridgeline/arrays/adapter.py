@@ -1,0 +1,113 @@
+"""What a framework has to supply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..errors import ArgumentValueError
+from .executable import Executable
+from .plan import Array, Layout, Number, Plan
+from .routine import Routine
+
+
+class Context(NamedTuple):
+    """The first argument of an op's `backward`."""
+
+    saved: tuple[Any, ...]
+    needs_grad: tuple[bool, ...]
+
+
+class Differentiable(Protocol):
+    name: str
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    save: Callable[[tuple[Any, ...], Any], Sequence[Any]]
+
+
+def gradients(op: Differentiable, context: Context, incoming: Sequence[Any]) -> tuple[Any, ...]:
+    """One gradient for each argument of the op, and None where none is needed."""
+    returned = op.backward(context, *incoming)
+    given = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+    count = len(context.needs_grad)
+    if len(given) > count:
+        raise ArgumentValueError(
+            f"backward of {op.name}: expected at most {count} gradients, got {len(given)}"
+        )
+    for position in range(len(given), count):
+        if context.needs_grad[position]:
+            raise ArgumentValueError(
+                f"backward of {op.name}: expected a gradient, or None, for argument {position}, "
+                f"got only {len(given)}"
+            )
+    return tuple(given[i] if needed else None for i, needed in enumerate(context.needs_grad))
+
+
+class Adapter(ABC):
+    name: str
+
+    @abstractmethod
+    def call(self, routine: Routine, args: Sequence[Any]) -> Any: ...
+
+    def differentiate(self, op: Differentiable, args: tuple[Any, ...]) -> Any:
+        """Runs the op's forward so that the framework can find its backward."""
+        return op.forward(*args)
+
+
+class EagerAdapter(Adapter):
+    """For a framework whose arrays have memory that a launcher can write."""
+
+    array_type: type
+
+    @abstractmethod
+    def key(self, array: Any) -> Hashable:
+        """Equal for arrays that `describe` cannot tell apart, and quicker to get."""
+
+    @abstractmethod
+    def guard(self, arrays: Mapping[str, Any], name_of: Callable[[Any], str]) -> str:
+        """A Python condition under which DLPack says all there is to say about the arrays.
+
+        `arrays` maps their variable names to examples; `name_of` makes a name for any object.
+        """
+
+    @abstractmethod
+    def describe(self, array: Any, slot: int) -> Array: ...
+
+    @abstractmethod
+    def allocator(self, layout: Layout, plan: Plan) -> tuple[Callable[[Any], Any], Array]:
+        """A function that allocates `layout`, and the argument that it takes as its model."""
+
+    @abstractmethod
+    def copy(self, target: Any, source: Any) -> None: ...
+
+    def exporter(self, array: Array) -> Callable[[Any], Any] | None:
+        """A conversion, for an array that TVM-FFI cannot take as it is."""
+        return None
+
+    def mark_written(self, array: Any) -> None:  # noqa: B027 (most frameworks keep no record)
+        """Tells the framework that a kernel wrote into one of its arrays."""
+
+    def _described(self, arg: Any, slot: int, unkeyed: frozenset[type]) -> Any:
+        if isinstance(arg, self.array_type):
+            return self.describe(arg, slot)
+        if type(arg) in unkeyed:
+            return Number(slot, type(arg))
+        return tuple(arg) if isinstance(arg, list) else arg  # the plan keeps it
+
+    def call(self, routine: Routine, args: Sequence[Any]) -> Any:
+        key = (self, *self._keys(args, routine.unkeyed))
+        if not (executable := routine.executables.get(key)):
+            described = [self._described(arg, i, routine.unkeyed) for i, arg in enumerate(args)]
+            executable = Executable(self, routine.plan(described), args)
+        result = executable.run(args)
+        routine.remember(key, args, executable)
+        return result
+
+    def _keys(self, args: Sequence[Any], unkeyed: frozenset[type]) -> Iterator[Hashable]:
+        for arg in args:
+            if isinstance(arg, self.array_type):
+                yield type(arg), self.key(arg)
+            elif type(arg) in unkeyed:
+                yield type(arg)
+            else:
+                is_plain = isinstance(arg, Hashable) and not isinstance(arg, tuple)
+                yield type(arg), arg if is_plain else repr(arg)

@@ -1,0 +1,141 @@
+"""JAX arrays and tracers: each launch of a plan becomes an FFI call in the traced program."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import numpy
+
+from ..errors import SetupError, UnsupportedError
+from ..system import CPU, Device, cpu
+from .adapter import Adapter, Context, Differentiable, gradients
+from .plan import Array, Host, Launch, as_result, dense_strides
+from .routine import Routine
+
+_serial = itertools.count()
+
+
+@cache
+def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str:
+    try:
+        import jax_tvm_ffi
+    except ImportError:
+        raise SetupError("JAX arrays need jax-tvm-ffi: pip install jax-tvm-ffi") from None
+    name = f"ridgeline.{next(_serial)}"
+    order = ["args", "rets", *(f"attrs.s{index}" for index in range(scalars))]
+    platform = "gpu" if device_type == "cuda" else "cpu"
+    jax_tvm_ffi.register_ffi_target(name, function, order, platform, allow_cuda_graph=True)
+    return name
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, Host):
+        # No pool: an address in the program would outlive this process in JAX's cache.
+        return numpy.int64(cpu.thread_count() if value is Host.THREAD_COUNT else 0)
+    return numpy.asarray(value, numpy.int64) if isinstance(value, tuple | list) else value
+
+
+def _launch(step: Launch, values: dict[int, Any], device: Device) -> None:
+    """XLA passes inputs, then outputs, then attributes; the launcher is told where each went."""
+    groups: tuple[list[int], ...] = ([], [], [])
+    for index, arg in enumerate(step.args):
+        groups[2 if not isinstance(arg, Array) else int(arg in step.written)].append(index)
+    order = [index for group in groups for index in group]
+    inputs, outputs, scalars = ([step.args[index] for index in group] for group in groups)
+    function = step.load([order.index(index) for index in range(len(order))])
+    call = jax.ffi.ffi_call(
+        _target(function, len(scalars), device.type),
+        [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
+        vmap_method="sequential",
+    )
+    attributes = {f"s{index}": _attribute(value) for index, value in enumerate(scalars)}
+    results = call(*(values[array.slot] for array in inputs), **attributes)
+    values.update((output.slot, result) for output, result in zip(outputs, results, strict=True))
+
+
+def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
+    values = {slot: arg for slot, arg in enumerate(args) if isinstance(arg, jax.Array)}
+    described = list(args)
+    for slot, array in values.items():
+        strides = dense_strides(array.shape)
+        described[slot] = Array(
+            slot, array.shape, strides, array.dtype.name, device, writable=False
+        )
+    plan = routine.plan(described)
+    # XLA's buffers are dense and aligned, so a plan has nothing to copy; and XLA allocates.
+    for step in plan.steps:
+        if isinstance(step, Launch):
+            _launch(step, values, device)
+    return as_result([array and values[array.slot] for array in plan.results])
+
+
+def _device(device: Any) -> Device:
+    if device.platform == "cpu":
+        return CPU
+    if "cuda" not in device.client.platform_version.lower():
+        raise UnsupportedError(
+            f"expected a JAX array on a CPU or an NVIDIA GPU, got one on {device}"
+        )
+    return Device("cuda", device.local_hardware_id)
+
+
+class JaxAdapter(Adapter):
+    name = "JAX"
+
+    def call(self, routine: Routine, args: Sequence[Any]) -> Any:
+        arrays = [arg for arg in args if isinstance(arg, jax.Array)]
+        if not any(isinstance(array, jax.core.Tracer) for array in arrays):
+            placed = max(arrays, key=lambda array: array.committed)
+            device = min(placed.devices(), key=lambda device: device.id)
+            with jax.default_device(device):
+                return _run(routine, args, _device(device))
+        # Where a traced program will run is decided later, so it gets a branch for each place.
+        places = dict.fromkeys([_device(jax.local_devices()[0]), CPU])
+        devices = [device for device in places if device.type in routine.backends] or [CPU]
+        if len(devices) == 1:
+            return _run(routine, args, devices[0])
+        branches = {device.type: partial(_run, routine, args, device) for device in devices}
+        return jax.lax.platform_dependent(**branches)
+
+    def differentiate(self, op: Differentiable, args: tuple[Any, ...]) -> Any:
+        if not any(isinstance(arg, jax.core.Tracer) for arg in args):
+            return op.forward(*args)
+        arrays, others = _split(args)
+
+        def forward(arrays: list[Any]) -> Any:
+            return op.forward(*_joined(arrays, others))
+
+        needs_grad = tuple(
+            array is not None and jax.dtypes.issubdtype(array.dtype, numpy.inexact)
+            for array in arrays
+        )
+        saved_others: list[Any] = []
+
+        def forward_and_save(arrays: list[Any]) -> tuple[Any, list[Any]]:
+            outputs = forward(arrays)
+            saved, saved_others[:] = _split(op.save(_joined(arrays, others), outputs))
+            return outputs, saved
+
+        def backward(saved: list[Any], incoming: Any) -> tuple[list[Any]]:
+            context = Context(_joined(saved, saved_others), needs_grad)
+            several = isinstance(incoming, tuple | list)
+            return (list(gradients(op, context, incoming if several else [incoming])),)
+
+        function = jax.custom_vjp(forward)
+        function.defvjp(forward_and_save, backward)
+        return function(arrays)
+
+
+def _split(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Two lists as long as `values`: what JAX traces, and what stays a Python value."""
+    arrays = [value if isinstance(value, jax.Array) else None for value in values]
+    return arrays, [None if isinstance(value, jax.Array) else value for value in values]
+
+
+def _joined(arrays: Sequence[Any], others: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(o if array is None else array for array, o in zip(arrays, others, strict=True))
+
+
+ADAPTER = JaxAdapter()

@@ -1,0 +1,114 @@
+"""NumPy arrays, on the CPU. Calls with no array at all come here too."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy
+
+from ..errors import ArgumentTypeError
+from ..spec.dtypes import ELEMENTS
+from ..system import CPU
+from .adapter import EagerAdapter
+from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides
+from .routine import Routine
+
+# Where the dtype's code lies in a DLManagedTensorVersioned.
+_DTYPE_CODE_OFFSET = 52
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _is_builtin(dtype: str) -> bool:
+    return hasattr(numpy, dtype)
+
+
+def _numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
+    if not _is_builtin(dtype):
+        import ml_dtypes  # noqa: F401 (it registers bfloat16 and the float8 types)
+    return numpy.dtype(dtype)
+
+
+def _export(array: Any) -> Any:
+    """Only a versioned capsule takes a read-only array, and none takes one of ml_dtypes."""
+    import tvm_ffi
+
+    capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=(1, 0))
+    code = _capsule_address(capsule, b"dltensor_versioned") + _DTYPE_CODE_OFFSET
+    ctypes.c_uint8.from_address(code).value = ELEMENTS[array.dtype.name].dlpack_code
+    return tvm_ffi.from_dlpack(capsule)
+
+
+class NumpyAdapter(EagerAdapter):
+    name = "NumPy"
+    array_type = numpy.ndarray
+
+    def key(self, array: Any) -> Hashable:
+        return array.shape, array.strides, array.dtype, array.flags.num
+
+    def guard(self, arrays: Mapping[str, Any], name_of: Callable[[Any], str]) -> str:
+        terms = (
+            f"{name}.dtype == {name_of(example.dtype)} and {name}.flags.num == {example.flags.num}"
+            for name, example in arrays.items()
+        )
+        return " and ".join(terms) or "True"
+
+    def describe(self, array: Any, slot: int) -> Array:
+        size = array.itemsize or 1
+        addressable = array.dtype.isnative and array.flags.aligned
+        strides = tuple(stride // size for stride in array.strides)
+        # The key holds no address, which is slow to get; no CPU kernel needs one.
+        return Array(
+            slot,
+            array.shape,
+            strides,
+            array.dtype.name,
+            CPU,
+            aligned=False,
+            addressable=addressable,
+            writable=array.flags.writeable,
+        )
+
+    def allocator(self, layout: Layout, plan: Plan) -> tuple[Callable[[Any], Any], Array]:
+        shape, dtype, alignment = layout.shape, _numpy_dtype(layout.dtype), layout.alignment
+        model = next(arg for arg in plan.args if isinstance(arg, Array))
+        if layout.strides is None and alignment <= VECTOR_BYTES:
+            return lambda _: numpy.empty(shape, dtype), model
+        strides = [stride * dtype.itemsize for stride in layout.strides or dense_strides(shape)]
+        reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        size = (reach + dtype.itemsize if math.prod(shape) else 0) + alignment
+
+        def allocate(_: Any) -> Any:
+            memory = numpy.empty(size, numpy.uint8)
+            return numpy.ndarray(
+                shape, dtype, memory.data, -memory.ctypes.data % alignment, strides
+            )
+
+        return allocate, model
+
+    def copy(self, target: Any, source: Any) -> None:
+        numpy.copyto(target, source)
+
+    def exporter(self, array: Array) -> Callable[[Any], Any] | None:
+        return None if array.writable and _is_builtin(array.dtype) else _export
+
+    def call(self, routine: Routine, args: Sequence[Any]) -> Any:
+        for name, arg in zip(routine.names, args, strict=True):
+            if isinstance(arg, numpy.ndarray) and hasattr(arg, "mask"):
+                raise ArgumentTypeError(
+                    f"{routine.title}: {name}: expected a plain array, got a masked one"
+                )
+        torch = sys.modules.get("torch")
+        if "cpu" in routine.backends or not (torch and torch.cuda.is_initialized()):
+            return super().call(routine, args)
+        # A CUDA kernel that takes only addresses: no tensor carries torch's stream to it.
+        import tvm_ffi
+
+        with tvm_ffi.use_torch_stream():
+            return super().call(routine, args)
+
+
+ADAPTER = NumpyAdapter()

@@ -1,0 +1,107 @@
+"""A call worked out from descriptions of its arguments: allocations, copies and launches.
+
+Values are numbered slots; the call's arguments come first. A plan holds no framework and no data.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+from ..system import Device
+
+# What the widest load needs, and what every framework's allocator gives.
+VECTOR_BYTES = 16
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step = step * extent
+    return tuple(reversed(strides))
+
+
+class Layout(NamedTuple):
+    """An array to allocate. With no strides it is dense."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+    alignment: int = VECTOR_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    """All that a plan may know of an array. Strides count elements."""
+
+    slot: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: Device
+    aligned: bool = True  # to VECTOR_BYTES
+    addressable: bool = True  # false where only a copy holds the values, as for a negated view
+    writable: bool = True
+
+
+@dataclass(frozen=True)
+class Number:
+    """An argument whose value may change from call to call without a new plan."""
+
+    slot: int
+    type: type
+
+
+class Host(Enum):
+    """Launch arguments that the adapter supplies on each call, for threaded CPU kernels."""
+
+    THREAD_COUNT = "thread count"
+    THREAD_POOL = "thread pool"
+
+
+class Allocate(NamedTuple):
+    target: Array
+    layout: Layout
+
+
+class Copy(NamedTuple):
+    target: Array
+    source: Array
+
+
+class Launch(NamedTuple):
+    # Takes where each parameter will be among the arguments, or None for "in order".
+    load: Callable[[Sequence[int] | None], Callable[..., Any]]
+    args: tuple[Any, ...]
+    written: tuple[Array, ...]
+
+
+Step: TypeAlias = Allocate | Copy | Launch
+
+
+class Plan:
+    def __init__(self, args: Sequence[Any], device: Device) -> None:
+        self.args = tuple(args)
+        self.device = device
+        self.slot_count = len(args)
+        self.steps: list[Step] = []
+        self.results: tuple[Array | None, ...] = ()
+        self.overwritten: tuple[Array, ...] = ()  # among the arguments
+
+    def allocate(self, layout: Layout) -> Array:
+        strides = layout.strides or dense_strides(layout.shape)
+        target = Array(self.slot_count, layout.shape, strides, layout.dtype, self.device)
+        self.slot_count += 1
+        self.steps.append(Allocate(target, layout))
+        return target
+
+    def dense_copy(self, source: Array) -> Array:
+        target = self.allocate(Layout(source.shape, source.dtype))
+        self.steps.append(Copy(target, source))
+        return target
+
+
+def as_result(values: Sequence[Any]) -> Any:
+    """None, one array, or a tuple of them."""
+    return tuple(values) if len(values) > 1 else values[0] if values else None

@@ -1,0 +1,145 @@
+"""A function of arrays that is planned once for each layout of its arguments."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from ..system import Device, cuda
+from . import adapter_named, common_adapter, dynamo_is_tracing
+from .executable import MISS, Executable
+from .plan import Array, Layout, Plan
+
+MAX_PLANS = 1024
+
+# Compiled graphs name the routine that they call.
+BY_TOKEN: "weakref.WeakValueDictionary[str, Routine]" = weakref.WeakValueDictionary()
+_serial = itertools.count()
+
+
+class Routine:
+    """Called with one argument for each of `names`; an output that is None is allocated.
+
+    Two functions define it. Both get an `Array` in place of each array, and a `Number` in place
+    of each value whose type is in `unkeyed`:
+
+    - `outputs(*args)` checks the arguments, and returns the outputs' layouts, by
+      position. Under torch.compile it sees symbolic extents, so it should not branch on them.
+    - `record(plan, *args)` adds the launches. It sees real layouts, with the outputs filled in.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        names: Sequence[str],
+        outputs: Callable[..., Mapping[int, Layout]],
+        record: Callable[..., None],
+        *,
+        results: Sequence[int],
+        also_written: Sequence[int] = (),
+        unkeyed: tuple[type, ...] = (float, int),
+        backends: tuple[str, ...] = ("cpu", "cuda"),
+        title: str | None = None,
+        lead: int = 0,
+    ) -> None:
+        self.title = title or name
+        self.names = tuple(names)
+        self.outputs = outputs
+        self.record = record
+        self.results = tuple(results)
+        self.written = (*results, *also_written)
+        self.unkeyed = frozenset(unkeyed)
+        self.backends = backends
+        self._lead = lead  # an argument that is usually an array
+        self.executables: dict[Hashable, Executable] = {}
+        self._attempts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        self.token = f"{name}.{next(_serial)}" if name in BY_TOKEN else name
+        BY_TOKEN[self.token] = self
+
+    def warm(self, args: Sequence[Any]) -> Any:
+        """The result, if the last plan for this shape fits and there is nothing to trace; or MISS."""
+        if dynamo_is_tracing():
+            return MISS
+        try:
+            attempt = self._attempts[args[self._lead].shape]
+        except (LookupError, AttributeError, TypeError, RuntimeError):
+            return MISS
+        return attempt(args)
+
+    def forget(self) -> None:
+        self.executables.clear()
+        self._attempts.clear()
+
+    def remember(self, key: Hashable, args: Sequence[Any], executable: Executable) -> None:
+        if len(self.executables) >= MAX_PLANS:
+            self.forget()
+        self.executables[key] = executable
+        if executable.attempt and args and hasattr(args[self._lead], "shape"):
+            self._attempts[args[self._lead].shape] = executable.attempt
+
+    def __call__(self, *args: Any) -> Any:
+        if (result := self.warm(args)) is not MISS:
+            return result
+        if dynamo_is_tracing():
+            from .torch_dynamo import call_by_token
+
+            return call_by_token(self.token, *args)
+        adapter = common_adapter(self.title, self.names, args) or adapter_named("numpy")
+        return adapter.call(self, args)
+
+    def device_of(self, described: Sequence[Any]) -> Device:
+        arrays = {n: a for n, a in zip(self.names, described, strict=True) if isinstance(a, Array)}
+        if not arrays:
+            return (
+                Device("cuda", cuda.current_ordinal())
+                if "cpu" not in self.backends
+                else Device("cpu")
+            )
+        first, device = next((name, array.device) for name, array in arrays.items())
+        for name, array in arrays.items():
+            if array.device != device:
+                raise ArgumentValueError(
+                    f"{self.title}: {name}.device: expected {device}, like {first}, "
+                    f"got {array.device}"
+                )
+        if device.type not in (*self.backends, "meta"):
+            raise ArgumentValueError(
+                f"{self.title}: {first}.device: expected {' or '.join(self.backends)}, got {device}"
+            )
+        return device
+
+    def missing_outputs(self, described: Sequence[Any]) -> Mapping[int, Layout]:
+        layouts = {i: out for i, out in self.outputs(*described).items() if described[i] is None}
+        if layouts and not any(isinstance(arg, Array) for arg in described):
+            raise ArgumentTypeError(
+                f"{self.title}: {self.names[min(layouts)]}: expected an array, got nothing. "
+                "No other argument says in which framework to allocate it"
+            )
+        for position in self.written:
+            array = described[position]
+            if isinstance(array, Array) and not array.writable:
+                raise ArgumentValueError(
+                    f"{self.title}: {self.names[position]}: expected an array that can be "
+                    "written, got a read-only one"
+                )
+        return layouts
+
+    def plan(self, described: Sequence[Any]) -> Plan:
+        layouts = self.missing_outputs(described)
+        plan = Plan(described, self.device_of(described))
+        args = [
+            plan.allocate(layouts[position]) if position in layouts else arg
+            for position, arg in enumerate(described)
+        ]
+        self.record(plan, *args)
+        plan.results = tuple(args[position] for position in self.results)
+        given = (described[position] for position in self.written)
+        plan.overwritten = tuple(array for array in given if isinstance(array, Array))
+        return plan
+
+
+def by_token(token: str) -> Routine:
+    if token not in BY_TOKEN:
+        raise UnsupportedError(f"this graph calls the kernel {token}, which is not defined here")
+    return BY_TOKEN[token]

@@ -1,0 +1,134 @@
+"""PyTorch tensors. A plain call goes straight to the launcher; the dispatcher would double it."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_tracing as jit_is_tracing
+from torch._C import _len_torch_dispatch_stack as dispatch_modes
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from ..errors import ArgumentTypeError, UnsupportedError
+from ..spec.dtypes import FP4_PAIR, dtype_name
+from ..system import Device
+from .adapter import Differentiable, EagerAdapter
+from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides
+from .routine import Routine
+from .torch_autograd import call_op
+
+# What PyTorch's CPU allocator guarantees; its CUDA allocator gives more.
+_ALLOCATOR_ALIGNMENT = 64
+
+
+def torch_dtype(dtype: str) -> torch.dtype:
+    found: torch.dtype = getattr(torch, "float4_e2m1fn_x2" if dtype == FP4_PAIR else dtype)
+    return found
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, Parameter) and not tensor.is_meta
+
+
+def allocate(layout: Layout, device: torch.device) -> Tensor:
+    dtype = torch_dtype(layout.dtype)
+    if layout.strides is None:
+        tensor = torch.empty(layout.shape, dtype=dtype, device=device)
+    else:
+        tensor = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=device)
+    if layout.alignment > _ALLOCATOR_ALIGNMENT and is_plain(tensor):
+        storage = tensor.untyped_storage()
+        storage.resize_(storage.nbytes() + layout.alignment)
+        offset = -storage.data_ptr() % layout.alignment // tensor.itemsize
+        tensor.as_strided_(tensor.shape, tensor.stride(), offset)
+    return tensor
+
+
+class TorchAdapter(EagerAdapter):
+    name = "PyTorch"
+    array_type = Tensor
+
+    def key(self, array: Any) -> Hashable:
+        aligned = array.data_ptr() % VECTOR_BYTES == 0
+        return array.shape, array.stride(), array.dtype, array.device, aligned, array.is_neg()
+
+    def guard(self, arrays: Mapping[str, Any], name_of: Callable[[Any], str]) -> str:
+        tracked = " or ".join(f"{array}.requires_grad" for array in arrays)
+        special = [
+            f"{name_of(dispatch_modes)}()",
+            f"{name_of(jit_is_tracing)}()",
+            f"{name_of(forward_ad)}._current_level >= 0",
+            f"({name_of(is_grad_enabled)}() and ({tracked}))",
+            *(f"{array}.is_neg()" for array in arrays),
+        ]
+        return f"not ({' or '.join(special)})"
+
+    def describe(self, array: Any, slot: int) -> Array:
+        return Array(
+            slot,
+            tuple(array.shape),
+            array.stride(),
+            dtype_name(array.dtype),
+            Device(array.device.type, array.device.index or 0),
+            aligned=is_plain(array) and array.data_ptr() % VECTOR_BYTES == 0,
+            addressable=not array.is_neg(),
+        )
+
+    def allocator(self, layout: Layout, plan: Plan) -> tuple[Callable[[Any], Any], Array]:
+        arrays = [arg for arg in plan.args if isinstance(arg, Array)]
+        if layout.strides is None and layout.alignment <= _ALLOCATOR_ALIGNMENT:
+            wanted = (layout.shape, dense_strides(layout.shape), layout.dtype, True)
+            for array in arrays:
+                if (array.shape, array.strides, array.dtype, array.addressable) == wanted:
+                    return torch.empty_like, array  # the quickest of torch's ways to allocate
+        return lambda model: allocate(layout, model.device), arrays[0]
+
+    def copy(self, target: Any, source: Any) -> None:
+        target.detach().copy_(source.detach())
+
+    def mark_written(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def call(self, routine: Routine, args: Sequence[Any]) -> Any:
+        tensors = {n: a for n, a in zip(routine.names, args, strict=True) if isinstance(a, Tensor)}
+        _refuse_what_would_be_lost(routine.title, tensors)
+        if dispatch_modes() or not all(map(is_plain, tensors.values())):
+            from .torch_tracing import call_through_dispatcher
+
+            return call_through_dispatcher(routine, args)
+        return self.run(routine, args)
+
+    def run(self, routine: Routine, args: Sequence[Any]) -> Any:
+        """For plain tensors, once nothing is left for PyTorch to record."""
+        return super().call(routine, args)
+
+    def differentiate(self, op: Differentiable, args: tuple[Any, ...]) -> Any:
+        _refuse_torch_func(op.name)
+        return call_op(op, args)
+
+
+def _refuse_torch_func(title: str) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(f"{title}: the transforms of torch.func are not supported")
+
+
+def _refuse_what_would_be_lost(title: str, tensors: dict[str, Tensor]) -> None:
+    _refuse_torch_func(title)
+    if jit_is_tracing():
+        raise UnsupportedError(f"{title}: torch.jit.trace cannot record it; use torch.compile")
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested:
+            kind = "nested" if tensor.is_nested else tensor.layout
+            raise ArgumentTypeError(f"{title}: {name}: expected a dense tensor, got a {kind} one")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise UnsupportedError(f"{title}: {name}: forward-mode gradients are not supported")
+        if tensor.requires_grad and is_grad_enabled():
+            raise UnsupportedError(
+                f"{title}: {name} requires grad, and this call cannot record one: a bare Kernel, "
+                "a call with out= and a backward pass (create_graph=True) have no derivative. "
+                "Give a Kernel one with rl.Op, or call under torch.no_grad()"
+            )
+
+
+ADAPTER = TorchAdapter()

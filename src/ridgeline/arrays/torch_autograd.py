@@ -1,0 +1,48 @@
+"""An op under PyTorch's autograd. torch.compile traces this file and the op's own Python."""
+
+from typing import Any
+
+import torch
+
+from .adapter import Context, Differentiable, gradients
+
+
+class RidgelineOp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Differentiable, *args: Any) -> Any:
+        if torch.is_grad_enabled():  # only while torch.compile traces
+            with torch.no_grad():
+                outputs = op.forward(*args)
+        else:
+            outputs = op.forward(*args)
+        saved = op.save(args, outputs)
+        ctx.save_for_backward(*[item if isinstance(item, torch.Tensor) else None for item in saved])
+        ctx.others = [None if isinstance(item, torch.Tensor) else item for item in saved]
+        ctx.op = op
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[Any, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        saved = tuple([other if tensor is None else tensor for tensor, other in pairs])
+        return None, *gradients(ctx.op, Context(saved, ctx.needs_input_grad[1:]), incoming)
+
+
+def _distinct(args: tuple[Any, ...]) -> list[Any]:
+    """torch.compile cannot trace an autograd function that gets one tensor twice."""
+    return [
+        arg.view_as(arg)
+        if isinstance(arg, torch.Tensor) and any(arg is other for other in args[:position])
+        else arg
+        for position, arg in enumerate(args)
+    ]
+
+
+def call_op(op: Differentiable, args: tuple[Any, ...]) -> Any:
+    if not torch.is_grad_enabled():
+        return op.forward(*args)
+    for arg in args:
+        if isinstance(arg, torch.Tensor) and arg.requires_grad:
+            inputs = _distinct(args) if torch.compiler.is_dynamo_compiling() else args
+            return RidgelineOp.apply(op, *inputs)
+    return op.forward(*args)

@@ -1,0 +1,15 @@
+"""Imported only while torch.compile traces, since `allow_in_graph` takes seconds to import."""
+
+from typing import Any
+
+import torch
+
+from .routine import by_token
+
+
+def call_by_token(token: str, *args: Any) -> Any:
+    """Dynamo puts this call in its graph unread; the later stages run it on fake tensors."""
+    return by_token(token)(*args)
+
+
+torch.compiler.allow_in_graph(call_by_token)

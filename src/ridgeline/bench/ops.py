@@ -1,0 +1,72 @@
+"""`ridgeline bench`: picks the cases and measures them. The report is plain JSON data."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import ArgumentValueError
+from ..spec.dtypes import dtype_name
+from . import machine
+from .case import Case, measure
+from .suites import CONTENDERS, OURS, SUITES, Shape
+
+FORMAT = 1
+
+
+def parse_shape(text: str) -> Shape:
+    found = re.fullmatch(r"\s*([1-9][0-9]{0,11})\s*[x,*]\s*([1-9][0-9]{0,11})\s*", text, re.I)
+    if not found:
+        raise ArgumentValueError(f"--shape: expected ROWSxWIDTH, such as 4096x1024, got {text!r}")
+    return int(found[1]), int(found[2])
+
+
+def _known(names: Sequence[str], choices: Sequence[str], role: str) -> list[str]:
+    for name in names:
+        if name.lower() not in choices:
+            raise ArgumentValueError(f"{role}: expected one of {', '.join(choices)}, got {name!r}")
+    return list(dict.fromkeys(name.lower() for name in names))
+
+
+def pick_cases(
+    ops: Sequence[str],
+    shapes: Sequence[str],
+    dtype: torch.dtype,
+    device: torch.device,
+    backward: bool,
+) -> list[Case]:
+    cases = []
+    for op in _known(ops, list(SUITES), "op") or SUITES:
+        suite = SUITES[op]
+        defaults = suite.gpu_shapes if device.type == "cuda" else suite.cpu_shapes
+        chosen = [parse_shape(shape) for shape in shapes] or defaults
+        for _, width in chosen:
+            if width * suite.output_share % 1:
+                raise ArgumentValueError(f"--shape: {op} expects an even width, got {width}")
+        passes = (False, True) if backward else (False,)
+        cases += [Case(op, shape, dtype, device, both) for both in passes for shape in chosen]
+    return cases
+
+
+def pick_contenders(peers: str | None) -> list[str]:
+    if peers is None:
+        return list(CONTENDERS)
+    names = _known(peers.replace(",", " ").split(), [*CONTENDERS[1:], "none"], "--peers")
+    return [OURS, *(name for name in names if name != "none")]
+
+
+def run(
+    cases: Sequence[Case], contenders: Sequence[str], rounds: int, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    measured = []
+    for number, case in enumerate(cases, 1):
+        progress(f"[{number}/{len(cases)}] {case}")
+        measured.append(measure(case, contenders, rounds))
+    return {
+        "format": FORMAT,
+        "kind": "bench",
+        "machine": machine.describe(cases[0].device),
+        "dtype": dtype_name(cases[0].dtype),
+        "cases": measured,
+    }

@@ -1,0 +1,105 @@
+"""Clocks, and statistics over contenders that take turns."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+Call: TypeAlias = Callable[[], object]
+Sampler: TypeAlias = Callable[[], float]  # takes one measurement, in seconds
+
+
+class Estimate(NamedTuple):
+    """A median and its 95% confidence interval."""
+
+    median: float
+    low: float
+    high: float
+
+    def scaled(self, factor: float) -> dict[str, float]:
+        return {name: value * factor for name, value in self._asdict().items()}
+
+
+def estimate(samples: Sequence[float]) -> Estimate:
+    """The interval assumes no distribution. Under six samples, it is their whole range."""
+    ordered, count = sorted(samples), len(samples)
+    trimmed = 0
+    while sum(math.comb(count, k) for k in range(trimmed + 2)) <= 0.025 * 2**count:
+        trimmed += 1
+    return Estimate(statistics.median(ordered), ordered[trimmed], ordered[-1 - trimmed])
+
+
+def take_turns(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, list[float]]:
+    """Each round starts with another contender, so drift and heat fall on all alike."""
+    names = list(samplers)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for first in range(rounds):
+        for turn in range(len(names)):
+            name = names[(first + turn) % len(names)]
+            samples[name].append(samplers[name]())
+    return samples
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def wall_clock(calls: Sequence[Call], device: torch.device) -> Sampler:
+    """Time a call as the user waits for it."""
+
+    def sample() -> float:
+        synchronize(device)
+        started = time.perf_counter()
+        for call in calls:
+            call()
+        synchronize(device)
+        return (time.perf_counter() - started) / len(calls)
+
+    return sample
+
+
+def host_clock(call: Call, device: torch.device, repeats: int) -> Sampler:
+    """Time to issue a call, without waiting for the GPU. Keep `repeats` within its queue."""
+
+    def sample() -> float:
+        call()
+        synchronize(device)
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - started) / repeats
+
+    return sample
+
+
+class GraphClock:
+    """Device time a call, from replaying a CUDA graph of them all."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls  # they keep the graph's inputs alive
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            calls[0]()
+        with torch.cuda.graph(self._graph, stream=stream):
+            # Results stay alive to the end, or every call would write the same cached memory.
+            results = [call() for call in calls]
+        del results
+
+    def __call__(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._graph.replay()  # keeps the GPU busy while the host queues the timed replay
+        start.record()
+        self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / len(self._calls)
+
+
+def device_clock(calls: Sequence[Call], device: torch.device) -> Sampler:
+    return GraphClock(calls) if device.type == "cuda" else wall_clock(calls, device)

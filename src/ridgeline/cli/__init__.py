@@ -1,0 +1,54 @@
+"""The `ridgeline` command. Each command imports what it needs when it runs, so --help is quick."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import RidgelineError
+from . import bench, cache, doctor, speedup
+
+app = typer.Typer(
+    help="GPU kernels at the hardware's limit, from Python.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(speedup.speedup)
+app.command()(bench.bench)
+app.command()(doctor.doctor)
+app.add_typer(cache.app, name="cache")
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def _explanation(error: Exception) -> str | None:
+    """Nothing for an error that is a fault of ours, whose traceback a report needs."""
+    if isinstance(error, RidgelineError | OSError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return "this command needs PyTorch: pip install torch"
+    if any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+        return "out of memory: try a smaller --shape, --batch or --tokens"
+    return None
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="ridgeline")
+    except Exception as error:
+        if not (message := _explanation(error)):
+            raise
+        sys.exit(f"error: {message}")

@@ -1,0 +1,83 @@
+"""ridgeline bench"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .output import DeviceOption, JsonOption, RoundsOption, print_json, print_table, progress
+
+
+def bench(
+    ops: Annotated[
+        list[str] | None, typer.Argument(help="rms_norm, silu_and_mul, swiglu. The default is all.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="ROWSxWIDTH of the input; may be repeated.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    device: DeviceOption = None,
+    backward: Annotated[bool, typer.Option(help="Also time forward plus backward.")] = True,
+    peers: Annotated[
+        str | None,
+        typer.Option(help="Some of eager,compile,liger,quack, or none. The default is all."),
+    ] = None,
+    rounds: RoundsOption = 9,
+    plot: Annotated[Path | None, typer.Option(help="Draw a chart into this file.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Verify and time ops beside a copy and their peers."""
+    from ..bench import machine
+    from ..bench import ops as op_bench
+    from ..bench import plot as plotting
+
+    place = machine.pick_dtype(dtype), machine.pick_device(device)
+    cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
+    contenders = op_bench.pick_contenders(peers)
+    if plot:
+        plotting.check_can_plot(plot)
+    report = op_bench.run(cases, contenders, rounds, progress)
+    (print_json if as_json else print_report)(report)
+    if plot:
+        plotting.plot(report, plot)
+
+
+def _cell(result: dict[str, Any] | None) -> str:
+    if result is None or result["status"] != "ok":
+        return result["status"] if result else "-"
+    return f"{result['us']['median']:.1f} ({result['share']:.2f})"
+
+
+def print_report(report: dict[str, Any]) -> None:
+    cases, machine = report["cases"], report["machine"]
+    names = list(dict.fromkeys(name for case in cases for name in case["contenders"]))
+    labels = [
+        (case["op"] + " + backward" * case["backward"], " x ".join(map(str, case["shape"])))
+        for case in cases
+    ]
+    threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
+    print(
+        f"{machine['name']}{threads}, {report['dtype']}: microseconds (share of the limit, a copy)\n"
+    )
+    print_table(
+        ["op", "shape", "limit", *names],
+        (
+            [*label, f"{case['limit_us']:.1f}", *(_cell(case["contenders"].get(n)) for n in names)]
+            for label, case in zip(labels, cases, strict=True)
+        ),
+        text_columns=2,
+    )
+    hosts, problems = [], []
+    for label, case in zip(labels, cases, strict=True):
+        results = [case["contenders"].get(name, {}) for name in names]
+        if "host_us" in results[0]:
+            figures = (f"{r['host_us']['median']:.1f}" if "host_us" in r else "-" for r in results)
+            hosts.append([*label, *figures])
+        for name, result in zip(names, results, strict=True):
+            if "error" in result:
+                problems.append(f"{name}, {' '.join(label)}: {result['error']}")
+    if hosts:
+        print("\nHost microseconds a call\n")
+        print_table(["op", "shape", *names], hosts, text_columns=2)
+    if problems:
+        print("", *problems, sep="\n")

@@ -1,0 +1,94 @@
+"""ridgeline cache"""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..errors import ArgumentValueError
+from .output import JsonOption, print_json, print_table
+
+if TYPE_CHECKING:
+    from ..jit.cache import Entry
+
+app = typer.Typer(help="List, show or clear compiled kernels.", rich_markup_mode=None)
+
+
+def _entries() -> list["Entry"]:
+    from ..jit import cache
+
+    return [entry for path in cache.files() if (entry := cache.read(path))]
+
+
+def _summary(entry: "Entry") -> dict[str, Any]:
+    return {**entry.description, "path": str(entry.path), "bytes": len(entry.binary.image)}
+
+
+@app.callback(invoke_without_command=True)
+def _default(context: typer.Context, as_json: JsonOption = False) -> None:
+    if context.invoked_subcommand is None:
+        list_entries(as_json)
+
+
+@app.command("list")
+def list_entries(as_json: JsonOption = False) -> None:
+    """List the entries. This is the default."""
+    from ..jit import cache
+
+    entries = [_summary(entry) for entry in _entries()]
+    if as_json:
+        print_json({"format": cache.FORMAT, "folder": str(cache.folder()), "entries": entries})
+        return
+    print(f"{len(entries)} entries in {cache.folder()}")
+    if entries:
+        print_table(
+            ["key", "name", "target", "bytes", "registers", "spill bytes"],
+            (
+                [entry["key"][:12], entry["name"], entry["target"], entry["bytes"]]
+                + [entry["resources"].get(name, "") for name in ("registers", "spill_bytes")]
+                for entry in entries
+            ),
+            text_columns=3,
+        )
+
+
+@app.command()
+def show(
+    key: Annotated[str, typer.Argument(help="The start of a key, or a kernel's name.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Show an entry's compiler, registers, spills and source."""
+    found = [
+        entry
+        for entry in _entries()
+        if entry.description["name"] == key or entry.description["key"].startswith(key.lower())
+    ]
+    if len(found) != 1:
+        keys = "".join(f" {entry.description['key'][:12]}" for entry in found[:8])
+        raise ArgumentValueError(
+            f"{key!r} matches {len(found)} entries{':' * bool(keys)}{keys}. "
+            "Give one key from `ridgeline cache list`"
+        )
+    summary, sources = _summary(found[0]), found[0].sources
+    if as_json:
+        print_json({**summary, "sources": sources})
+        return
+    facts = {name: summary[name] for name in ("name", "key", "path", "target", "compiler")}
+    for name, value in {
+        **facts,
+        "flags": " ".join(summary["flags"]),
+        **summary["resources"],
+    }.items():
+        print(f"{name.replace('_', ' '):14}{value}")
+    for name, text in sources.items():
+        print(f"\n// ---- {name}\n{text}")
+
+
+@app.command()
+def clear() -> None:
+    """Delete every entry. Running programs are not affected."""
+    from ..jit import cache
+
+    paths = cache.files()
+    for path in paths:
+        path.unlink(missing_ok=True)
+    print(f"removed {len(paths)} entries from {cache.folder()}")

@@ -1,0 +1,106 @@
+"""ridgeline doctor"""
+
+import os
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from typing import NamedTuple
+
+import typer
+
+from ..errors import RidgelineError, SetupError
+from .output import JsonOption, print_json
+
+
+class Finding(NamedTuple):
+    name: str
+    ok: bool
+    detail: str  # what was found, or how to get what is missing
+
+
+def _c_compiler() -> str:
+    from ..jit import cc
+    from ..system import cpu
+
+    files = {"check.c": "#include <stdio.h>\nint check(void) { return EOF; }\n"}
+    cc.compile_unit(cc.kernel_unit("a test file", cpu.instruction_set(), files, []))
+    return f"{cc.version()}, compiling for {cpu.instruction_set()}"
+
+
+def _cache() -> str:
+    from ..jit import cache
+
+    folder = cache.folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(
+            f"{folder} cannot be written ({error.strerror}): set RIDGELINE_CACHE, "
+            "or every process compiles again"
+        ) from None
+    return f"{folder}, {len(cache.files())} entries"
+
+
+def _nvrtc() -> str:
+    from ..jit import nvrtc
+
+    found = nvrtc.library()
+    return f"{found.version[0]}.{found.version[1]}, {os.path.normpath(found.path)}"
+
+
+def _driver() -> str:
+    from ..system import cuda
+
+    cuda.initialize()
+    return "runs CUDA {}.{}".format(*cuda.driver_version())
+
+
+def _gpus() -> str:
+    from ..jit import build, nvrtc
+    from ..system import cuda
+
+    gpus = [cuda.gpu(ordinal) for ordinal in range(cuda.gpu_count())]
+    build.check_driver_runs_cubins()
+    for gpu in gpus:
+        nvrtc.check_supports(gpu.architecture)
+    return ", ".join(f"{gpu.name} ({gpu.architecture})" for gpu in gpus)
+
+
+def _examine(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except RidgelineError as error:
+        return Finding(name, False, str(error))
+
+
+def _package(name: str, use: str) -> Finding:
+    for found in metadata.distributions(name=name):
+        return Finding(name, True, found.version)
+    return Finding(name, False, f"{use}: pip install {name}")
+
+
+def doctor(as_json: JsonOption = False) -> None:
+    """Say what this machine has, and how to get what is missing."""
+    needed = [_examine("C compiler", _c_compiler), _package("apache-tvm-ffi", "calls kernels")]
+    for_cuda = [_examine("NVRTC", _nvrtc), _examine("NVIDIA driver", _driver)]
+    if all(finding.ok for finding in for_cuda):
+        for_cuda.append(_examine("GPU", _gpus))
+    optional = [
+        _examine("cache", _cache),
+        _package("torch", "for kernelize, bench and speedup"),
+        _package("transformers", "for speedup"),
+        _package("jax-tvm-ffi", "for JAX arrays"),
+    ]
+    findings = [*needed, *for_cuda, *optional]
+    ready = {"cpu": all(f.ok for f in needed), "cuda": all(f.ok for f in (*needed, *for_cuda))}
+    if as_json:
+        print_json({"format": 1, "ready": ready, "findings": [f._asdict() for f in findings]})
+    else:
+        for finding in findings:
+            print(f"{'ok' if finding.ok else 'missing':9}{finding.name:16}{finding.detail}")
+        print()
+        for backend, works in ready.items():
+            print(f"{backend.upper()} kernels {'can' if works else 'cannot'} run here.")
+    if not ready["cpu"]:
+        raise typer.Exit(1)

@@ -1,0 +1,70 @@
+"""ridgeline speedup"""
+
+from typing import Annotated, Any
+
+import typer
+
+from .output import DeviceOption, JsonOption, RoundsOption, print_json, print_table, progress
+
+
+def speedup(
+    model: Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model folder.")],
+    train: Annotated[bool, typer.Option("--train", help="Time forward plus backward.")] = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="The default is bfloat16 on a GPU and float32 on a CPU.")
+    ] = None,
+    device: DeviceOption = None,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Read only the config.")
+    ] = False,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="Sequences: 4 on a GPU and 1 on a CPU.")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=2, help="Their length: 2048 on a GPU and 128 on a CPU.")
+    ] = None,
+    rounds: RoundsOption = 11,
+    as_json: JsonOption = False,
+) -> None:
+    """Kernelize a language model, check its outputs, and time it before and after."""
+    from ..bench import machine
+    from ..bench.speedup import Options, run
+
+    place = machine.pick_device(device)
+    kind = machine.pick_dtype(dtype or ("bfloat16" if place.type == "cuda" else "float32"))
+    options = Options(model, place, kind, train, random_weights, batch, tokens, rounds)
+    swaps, report = run(options, progress)
+    if as_json:
+        print_json(report)
+        return
+    work = "forward and backward" if train else "forward"
+    size = " x ".join(map(str, report["batch"]))
+    print(f"\n{model}, {report['dtype']}, {work} on {size} tokens, {report['machine']['name']}")
+    print(f"\n{swaps}\n")
+    print_table(["", "stock", "kernelized", ""], _rows(report))
+    print("\nTimes are medians, with their 95% intervals.")
+
+
+def _interval(figure: dict[str, float], digits: int, unit: str) -> str:
+    return "{median:.{0}f}{1} ({low:.{0}f}-{high:.{0}f})".format(digits, unit, **figure)
+
+
+def verdict(ratio: dict[str, float]) -> str:
+    figure = _interval(ratio, 2, "x")
+    if ratio["low"] <= 1 <= ratio["high"]:
+        return f"no measurable change: {figure}"
+    return f"{'faster' if ratio['low'] > 1 else 'slower'}: {figure}"
+
+
+def _rows(report: dict[str, Any]) -> list[list[str]]:
+    sides = ("stock", "kernelized")
+    rows = [
+        [f"{name} error against float32", *(f"{error[side]:.1e}" for side in sides), "passed"]
+        for name, error in report["error"].items()
+    ]
+    rows.append(["peak memory", *(f"{report['peak_bytes'][s] / 2**20:.0f} MiB" for s in sides), ""])
+    for name, time in report["time"].items():
+        label = "whole model" if name == "model" else "swapped layers"
+        figures = (_interval(time[f"{side}_ms"], 1, " ms") for side in sides)
+        rows.append([label, *figures, verdict(time["speedup"])])
+    return rows

@@ -1,0 +1,238 @@
+// Reads and checks one argument of each kind.
+#pragma once
+#include "ridgeline/call.h"
+
+enum { RL_MAX_RANK = 16 };
+
+typedef struct {
+  const char* name;
+  char* data;
+  int rank;
+  int64_t element_bytes;
+  int64_t count;
+  int64_t shape[RL_MAX_RANK];
+  int64_t strides[RL_MAX_RANK];
+} rl_tensor;
+
+static inline const DLTensor* rl_array_in(const TVMFFIAny* any) {
+  if (any->type_index == kTVMFFITensor) return (const DLTensor*)(any->v_obj + 1);
+  return any->type_index == kTVMFFIDLTensorPtr ? any->v_ptr : NULL;
+}
+
+static const char* rl_kind_of(const TVMFFIAny* any) {
+  switch (any->type_index) {
+    case kTVMFFINone: return "None";
+    case kTVMFFIInt: case kTVMFFIBigInt: return "an int";
+    case kTVMFFIBool: return "a bool";
+    case kTVMFFIFloat: return "a float";
+    case kTVMFFIOpaquePtr: return "a pointer";
+    case kTVMFFITensor: case kTVMFFIDLTensorPtr: return "an array";
+    case kTVMFFIRawStr: case kTVMFFISmallStr: case kTVMFFIStr: return "a str";
+    case kTVMFFIArray: case kTVMFFIShape: return "a tuple";
+    default: return "another kind of object";
+  }
+}
+
+static int rl_refuse_kind(const rl_call* call, const char* name, const char* expected,
+                          const TVMFFIAny* any) {
+  return rl_refuse(call, RL_TYPE_ERROR, "%s: expected %s, got %s", name, expected, rl_kind_of(any));
+}
+
+static rl_name rl_device_name(DLDevice device) {
+  rl_name name = {"cpu"};
+  if (device.device_type == kDLCUDA) snprintf(name.text, sizeof name.text, "cuda:%d", device.device_id);
+  else if (device.device_type != kDLCPU)
+    snprintf(name.text, sizeof name.text, "DLPack device type %d", device.device_type);
+  return name;
+}
+
+static int rl_check_device(rl_call* call, const char* name, DLDevice device) {
+  if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) device = (DLDevice){kDLCPU, 0};
+  if (!call->first_tensor) {
+    call->first_tensor = name;
+    call->device.device_id = device.device_id;
+  }
+  if (device.device_type == call->device.device_type && device.device_id == call->device.device_id)
+    return 0;
+  return rl_refuse(call, RL_VALUE_ERROR, "%s.device: expected %s, got %s", name,
+                   rl_device_name(call->device).text, rl_device_name(device).text);
+}
+
+// Nothing steps along an axis of extent 1 or through an empty array, so any stride is right.
+static inline bool rl_stride_matters(const rl_tensor* tensor, int axis) {
+  return tensor->count > 0 && tensor->shape[axis] > 1;
+}
+
+// Copies extents and strides, folding the leading axes into the first if there are too many.
+static int rl_read_layout(const rl_call* call, const DLTensor* given, rl_tensor* tensor) {
+  for (int axis = 0; axis < tensor->rank; ++axis) tensor->shape[axis] = 1, tensor->strides[axis] = 0;
+  tensor->count = 1;
+  for (int from = 0; from < given->ndim; ++from) tensor->count *= given->shape[from];
+  int64_t dense = 1;
+  for (int from = given->ndim - 1; from >= 0; dense *= given->shape[from--]) {
+    int axis = from + tensor->rank - given->ndim;
+    if (axis < 0) axis = 0;
+    int64_t stride = given->strides ? given->strides[from] : dense;
+    if (tensor->shape[axis] == 1) tensor->strides[axis] = stride;
+    else if (tensor->count && given->shape[from] > 1 && stride != tensor->shape[0] * tensor->strides[0])
+      return rl_refuse(call, RL_VALUE_ERROR, "%s.strides[%d]: expected %ld, got %ld", tensor->name,
+                       from, tensor->shape[0] * tensor->strides[0], stride);
+    tensor->shape[axis] *= given->shape[from];
+  }
+  return 0;
+}
+
+static int rl_read_tensor(rl_call* call, const TVMFFIAny* any, const char* name, DLDataType dtype,
+                          int rank, bool folds, int64_t alignment, rl_tensor* tensor) {
+  const DLTensor* given = rl_array_in(any);
+  if (!given) return rl_refuse_kind(call, name, "an array", any);
+  if (given->dtype.code != dtype.code || given->dtype.bits != dtype.bits ||
+      given->dtype.lanes != dtype.lanes)
+    return rl_refuse(call, RL_TYPE_ERROR, "%s.dtype: expected %s, got %s", name,
+                     rl_dtype_name(dtype).text, rl_dtype_name(given->dtype).text);
+  if (given->ndim != rank && !folds)
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected rank %d, got rank %d", name, rank,
+                     given->ndim);
+  RL_TRY(rl_check_device(call, name, given->device));
+  tensor->name = name;
+  tensor->data = (char*)given->data + given->byte_offset;
+  tensor->rank = rank;
+  tensor->element_bytes = dtype.bits * dtype.lanes / 8;
+  RL_TRY(rl_read_layout(call, given, tensor));
+  if (tensor->count == 0) return 0;
+  if (!given->data)
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected data, got a null pointer", name);
+  if (alignment < tensor->element_bytes) alignment = tensor->element_bytes;
+  if ((uintptr_t)tensor->data & (alignment - 1))
+    return rl_refuse(call, RL_VALUE_ERROR,
+                     "%s: expected data aligned to %ld bytes, got an address %ld bytes past that",
+                     name, alignment, (int64_t)((uintptr_t)tensor->data & (alignment - 1)));
+  return 0;
+}
+
+static int rl_check_dense(const rl_call* call, const rl_tensor* tensor) {
+  int64_t dense = 1;
+  for (int axis = tensor->rank - 1; axis >= 0; dense *= tensor->shape[axis--])
+    if (rl_stride_matters(tensor, axis) && tensor->strides[axis] != dense)
+      return rl_refuse(call, RL_VALUE_ERROR,
+                       "%s.strides[%d]: expected %ld (contiguous, row-major), got %ld", tensor->name,
+                       axis, dense, tensor->strides[axis]);
+  return 0;
+}
+
+static int rl_check_writable(const rl_call* call, const rl_tensor* tensor) {
+  for (int axis = 0; axis < tensor->rank; ++axis)
+    if (rl_stride_matters(tensor, axis) && tensor->strides[axis] == 0)
+      return rl_refuse(call, RL_VALUE_ERROR,
+                       "%s.strides[%d]: expected distinct elements to write, got a stride of 0",
+                       tensor->name, axis);
+  return 0;
+}
+
+// A folded tensor as `count` runs of `bytes`, `step` bytes apart, within [first, end).
+typedef struct { int64_t start, bytes, count, step, first, end; } rl_runs;
+
+static rl_runs rl_runs_of(const rl_tensor* tensor) {
+  rl_runs runs = {(int64_t)tensor->data, tensor->shape[tensor->rank - 1] * tensor->element_bytes, 1};
+  if (tensor->rank == 2 && tensor->shape[0] > 1)
+    runs.count = tensor->shape[0], runs.step = tensor->strides[0] * tensor->element_bytes;
+  int64_t reach = (runs.count - 1) * runs.step;
+  runs.first = runs.start + (reach < 0 ? reach : 0);
+  runs.end = runs.start + (reach > 0 ? reach : 0) + runs.bytes;
+  return runs;
+}
+
+// A row op reads an element before it writes that element, and promises nothing more.
+static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const rl_tensor* read) {
+  rl_runs out = rl_runs_of(written), in = rl_runs_of(read);
+  if (!written->count || !read->count || out.end <= in.first || in.end <= out.first) return 0;
+  if (out.step == in.step) {
+    if (out.start == in.start && out.count == in.count &&
+        written->element_bytes == read->element_bytes)
+      return 0;
+    int64_t period = in.step < 0 ? -in.step : in.step;
+    int64_t offset = period ? ((out.start - in.start) % period + period) % period : 0;
+    if (offset >= in.bytes && offset + out.bytes <= period) return 0;  // other columns of one matrix
+  }
+  return rl_refuse(call, RL_VALUE_ERROR,
+                   "%s: expected the very elements of %s or none of them, got a partial overlap",
+                   written->name, read->name);
+}
+
+static int rl_read_integer(const rl_call* call, const TVMFFIAny* any, const char* name,
+                           int64_t* value) {
+  if (any->type_index == kTVMFFIBigInt)
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected a value that fits int64, got a larger one",
+                     name);
+  if (any->type_index != kTVMFFIInt) return rl_refuse_kind(call, name, "an int", any);
+  *value = any->v_int64;
+  return 0;
+}
+
+// The upper half of uint64 arrives as a big integer of two words.
+static bool rl_read_high_uint64(const TVMFFIAny* any, rl_value* value) {
+  if (any->type_index != kTVMFFIBigInt) return false;
+  TVMFFIByteArray words = TVMFFIBigIntGetContentByteArray(any);
+  value->integer = ((const int64_t*)words.data)[0];
+  return words.size == 16 && ((const int64_t*)words.data)[1] == 0;
+}
+
+static int rl_read_pointer(const rl_call* call, const TVMFFIAny* any, const char* name,
+                           rl_value* value) {
+  if (any->type_index != kTVMFFIInt && any->type_index != kTVMFFIOpaquePtr)
+    return rl_refuse_kind(call, name, "an integer address", any);
+  value->integer = any->v_int64;
+  return 0;
+}
+
+static int rl_read_float(const rl_call* call, const TVMFFIAny* any, const char* name,
+                         DLDataType dtype, rl_value* value) {
+  if (any->type_index != kTVMFFIFloat && any->type_index != kTVMFFIInt)
+    return rl_refuse_kind(call, name, "a float", any);
+  double given = any->type_index == kTVMFFIInt ? (double)any->v_int64 : any->v_float64;
+  double kept = given;
+  if (dtype.bits == 64) value->float64 = given;
+  else if (dtype.bits == 32) kept = value->float32 = (float)given;
+  else if (dtype.code == kDLBfloat) kept = rl_widen_bfloat16(value->integer = rl_narrow_bfloat16(given));
+  else kept = rl_widen_float16(value->integer = rl_narrow_float16(given));
+  if (__builtin_isinf(kept) && !__builtin_isinf(given))
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected a value that fits %s, got %g", name,
+                     rl_dtype_name(dtype).text, given);
+  return 0;
+}
+
+static int rl_read_scalar(const rl_call* call, const TVMFFIAny* any, rl_var* var, rl_value* value) {
+  switch (var->dtype.code) {
+    case kDLOpaqueHandle: return rl_read_pointer(call, any, var->name, value);
+    case kDLFloat: case kDLBfloat: return rl_read_float(call, any, var->name, var->dtype, value);
+    case kDLBool:
+      value->integer = any->v_int64;
+      return any->type_index == kTVMFFIBool ? 0 : rl_refuse_kind(call, var->name, "a bool", any);
+    default:
+      if (var->dtype.code == kDLUInt && var->dtype.bits == 64 && rl_read_high_uint64(any, value) &&
+          !var->source && (uint64_t)value->integer % var->divisibility == 0) {
+        var->value = value->integer, var->source = var->name;
+        return 0;
+      }
+      RL_TRY(rl_read_integer(call, any, var->name, &value->integer));
+      return rl_bind(call, var, var->name, value->integer, 1);
+  }
+}
+
+static int rl_read_shape(const rl_call* call, const TVMFFIAny* any, const char* name, int rank,
+                         int64_t* dims) {
+  if (any->type_index != kTVMFFIArray && any->type_index != kTVMFFIShape)
+    return rl_refuse_kind(call, name, "a tuple of ints", any);
+  const TVMFFISeqCell* items = (void*)(any->v_obj + 1);  // a Shape starts with the same two fields
+  if (items->size != rank)
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected %d ints, got %ld", name, rank, items->size);
+  for (int axis = 0; axis < rank; ++axis) {
+    if (any->type_index == kTVMFFIShape) dims[axis] = ((int64_t*)items->data)[axis];
+    else RL_TRY(rl_read_integer(call, (TVMFFIAny*)items->data + axis, name, &dims[axis]));
+    if (dims[axis] < 0)
+      return rl_refuse(call, RL_VALUE_ERROR, "%s[%d]: expected 0 or more, got %ld", name, axis,
+                       dims[axis]);
+  }
+  return 0;
+}

@@ -1,0 +1,190 @@
+"""Writes the C launcher of an interface. Its helpers are in include/ridgeline."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from ..spec.dtypes import ELEMENTS, DType
+from ..spec.expr import Binary, DeviceId, Half, IntLike, Var, bound_by, dtype_of
+from ..spec.interface import Arg, Interface, concrete
+from ..spec.params import DataPointer, EnvStream, Param, Shape, Stream, Tensor
+
+_HELPERS = {
+    "+": "rl_add",
+    "-": "rl_subtract",
+    "*": "rl_multiply",
+    "//": "rl_floor_div",
+    "%": "rl_modulo",
+    "ceil_div": "rl_ceil_div",
+    "minimum": "rl_minimum",
+    "maximum": "rl_maximum",
+}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a CUDA kernel is launched. Each tuple has three extents."""
+
+    grid: tuple[IntLike, ...]
+    block: tuple[IntLike, ...]
+    cluster: tuple[IntLike, ...]
+    shared_bytes: IntLike
+    pdl: bool
+
+
+class Launcher:
+    """`source` is the same for all interfaces of one form; `table` holds their differences."""
+
+    def __init__(
+        self, interface: Interface, dtypes: Mapping[str, str], geometry: Geometry | None
+    ) -> None:
+        self._interface = interface
+        self._dtypes = dtypes
+        self._values: list[int] = []
+        body = [*self._read(), *self._check(), *self._pack(), *self._launch(geometry)]
+        self.source = "\n".join(
+            [
+                f"#define RL_PARAMS {len(interface.params)}",
+                f'#include "ridgeline/backend_{"cuda" if geometry else "cpu"}.h"',
+                '#include "ridgeline/launcher.h"',
+                "",
+                "static int rl_run(rl_call* call, rl_code* code, const int64_t* table,",
+                "                  const TVMFFIAny* args) {",
+                *(f"  {line}" for line in body),
+                "}\n",
+            ]
+        )
+
+    def table(self, positions: Sequence[int] | None = None) -> tuple[int, ...]:
+        """`positions` says where each parameter is among the arguments, if not in order."""
+        return (*(positions or range(len(self._interface.params))), *self._values)
+
+    def _entry(self, value: int) -> str:
+        self._values.append(value)
+        return f"table[{len(self._interface.params) + len(self._values) - 1}]"
+
+    def _dtype(self, dtype: str | DType) -> str:
+        element = ELEMENTS[concrete(dtype, self._dtypes)]
+        packed = element.dlpack_code | element.bits << 8 | element.lanes << 16
+        return f"rl_dtype({self._entry(packed)})"
+
+    def _integer(self, value: IntLike) -> str:
+        if isinstance(value, Binary):
+            left, right = self._integer(value.left), self._integer(value.right)
+            return f"{_HELPERS[value.op]}(call, {left}, {right})"
+        if isinstance(value, Half):
+            return f"v_{value.whole}.value / 2"
+        if isinstance(value, DeviceId):
+            return "call->device.device_id"
+        return self._entry(value) if isinstance(value, int) else f"v_{value}.value"
+
+    def _read(self) -> Iterator[str]:
+        """Decodes each argument, and binds the variables that stand alone in it."""
+        for name, variable in self._interface.variables.items():
+            dtype, divisibility = self._dtype(variable.dtype), variable.divisibility or 1
+            yield f'rl_var v_{name} = {{0, NULL, "{name}", {dtype}, {self._entry(divisibility)}}};'
+        for index, param in enumerate(self._interface.params):
+            yield from self._decode(param, f"&args[table[{index}]]")
+            for guard, what, given, declared in _integer_fields(param):
+                if bound := bound_by(declared):
+                    variable, factor = bound
+                    yield f'{guard}RL_TRY(rl_bind(call, &v_{variable}, "{what}", {given}, {factor}));'
+
+    def _decode(self, param: Param, arg: str) -> Iterator[str]:
+        name = param.name
+        if isinstance(param, Tensor):
+            dtype, alignment = self._dtype(param.dtype), self._entry(param.data_alignment or 1)
+            yield f"rl_tensor p_{name};"
+            yield (
+                f'RL_TRY(rl_read_tensor(call, {arg}, "{name}", {dtype}, {len(param.shape)}, '
+                f"{int(param.folds)}, {alignment}, &p_{name}));"
+            )
+        elif isinstance(param, Shape):
+            yield f"int64_t p_{name}[RL_MAX_RANK];"
+            yield f'RL_TRY(rl_read_shape(call, {arg}, "{name}", {len(param.dims)}, p_{name}));'
+        elif isinstance(param, Var):
+            yield f"rl_value p_{name};"
+            yield f"RL_TRY(rl_read_scalar(call, {arg}, &v_{name}, &p_{name}));"
+        else:
+            yield f"rl_value p_{name};"
+            yield f'RL_TRY(rl_read_pointer(call, {arg}, "{name}", &p_{name}));'
+
+    def _check(self) -> Iterator[str]:
+        """What needs every variable bound: numbers, expressions and layouts."""
+        for param in self._interface.params:
+            for guard, what, given, declared in _integer_fields(param):
+                if not bound_by(declared):
+                    text = "NULL" if isinstance(declared, int) else f'"{declared}"'
+                    expected = self._integer(declared)
+                    yield f'{guard}RL_TRY(rl_expect(call, "{what}", {given}, {expected}, {text}));'
+        for tensor in self._interface.tensors:
+            if tensor.strides is None:
+                yield f"RL_TRY(rl_check_dense(call, &p_{tensor.name}));"
+            elif tensor.access != "read":
+                yield f"RL_TRY(rl_check_writable(call, &p_{tensor.name}));"
+        folded = [tensor for tensor in self._interface.tensors if tensor.folds]
+        for written, read in product(folded, folded):
+            if written.access == "write" and read.access == "read":
+                yield f"RL_TRY(rl_check_overlap(call, &p_{written.name}, &p_{read.name}));"
+
+    def _pack(self) -> Iterator[str]:
+        """Fills `values` with the C function's arguments."""
+        yield "void* stream = rl_current_stream(call);"
+        for param in self._interface.params:
+            if isinstance(param, Stream):
+                yield f"stream = p_{param.name}.pointer;"
+        count = len(self._interface.args)
+        yield f"rl_value values[{count + 1}];"
+        for index, arg in enumerate(self._interface.args):
+            yield from self._value(f"values[{index}]", arg)
+        yield f"void* pointers[] = {{{''.join(f'&values[{i}], ' for i in range(count))}NULL}};"
+
+    def _value(self, target: str, arg: Arg) -> Iterator[str]:
+        if arg is None:
+            yield f"{target}.pointer = NULL;"
+        elif isinstance(arg, Tensor):
+            yield f"{target}.pointer = p_{arg.name}.data;"
+        elif isinstance(arg, Stream | EnvStream):
+            yield f"{target}.pointer = stream;"
+        elif isinstance(arg, DataPointer) or (isinstance(arg, Var) and not arg.is_integer):
+            yield f"{target} = p_{arg.name};"
+        else:
+            yield f"{target}.integer = {self._integer(arg)};"
+            if isinstance(arg, Binary):
+                dtype = self._dtype(dtype_of(arg))
+                yield f'RL_TRY(rl_check_range(call, "{arg}", {target}.integer, {dtype}));'
+
+    def _launch(self, geometry: Geometry | None) -> Iterator[str]:
+        tensors = self._interface.tensors
+        zeroed = "".join(f"&p_{tensor.name}, " for tensor in tensors if tensor.zeroed)
+        # Through an address, a kernel may write what no tensor describes.
+        addresses = any(_is_address(param) for param in self._interface.params)
+        empty = [f"!p_{t.name}.count" for t in tensors if t.access in ("write", "update")]
+        nothing_to_write = " && ".join(empty) if empty and not addresses else "false"
+        yield f"rl_tensor* zeroed[] = {{{zeroed}NULL}};"
+        yield f"rl_job job = {{pointers, zeroed, {nothing_to_write}, stream,"
+        if geometry:
+            for extents in (geometry.grid, geometry.block, geometry.cluster):
+                yield f"  {{{', '.join(map(self._integer, extents))}}},"
+            yield f"  {self._integer(geometry.shared_bytes)}, {self._entry(int(geometry.pdl))},"
+        yield "};"
+        yield 'if (!job.nothing_to_write) RL_TRY(rl_check_arithmetic(call, "the launch geometry"));'
+        yield "return rl_launch(call, code, &job);"
+
+
+def _is_address(param: Param) -> bool:
+    return isinstance(param, DataPointer) or (isinstance(param, Var) and param.dtype == "handle")
+
+
+def _integer_fields(param: Param) -> Iterator[tuple[str, str, str, IntLike]]:
+    """For each extent and stride: when it counts, its name, its C value and its declaration."""
+    name = param.name
+    if isinstance(param, Shape):
+        for axis, dim in enumerate(param.dims):
+            yield "", f"{name}[{axis}]", f"p_{name}[{axis}]", dim
+    elif isinstance(param, Tensor):
+        for axis, extent in enumerate(param.shape):
+            yield "", f"{name}.shape[{axis}]", f"p_{name}.shape[{axis}]", extent
+        for axis, stride in enumerate(param.strides or ()):
+            guard = f"if (rl_stride_matters(&p_{name}, {axis})) "
+            yield guard, f"{name}.strides[{axis}]", f"p_{name}.strides[{axis}]", stride

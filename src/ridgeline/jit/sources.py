@@ -1,0 +1,92 @@
+"""Wraps a kernel's source: dtype variables and constants before it, a prototype check after."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+from ..spec.dtypes import ELEMENTS
+from ..spec.expr import Expr, dtype_of
+from ..spec.interface import Arg, Interface, concrete
+from ..spec.params import Tensor
+
+Constant: TypeAlias = bool | int | float | str
+
+CPU_ENTRY = "rl_entry"
+
+# C would convert a mismatched argument silently.
+_STRICT_CALLS = (
+    "conversion",
+    "sign-conversion",
+    "int-conversion",
+    "pointer-sign",
+    "incompatible-pointer-types",
+)
+
+
+def _literal(value: Constant) -> str:
+    if isinstance(value, str):
+        # Octal escapes keep any text a string, trigraphs and comment marks included.
+        return '"' + "".join(f"\\{byte:03o}" for byte in value.encode()) + '"'
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"({'0.0' if math.isnan(value) else math.copysign(1, value)} / 0.0)"
+    text = repr(float(value) if isinstance(value, float) else int(value))
+    return f"({text})" if text.startswith("-") else text
+
+
+def _c_type(arg: Arg, dtypes: Mapping[str, str]) -> str:
+    if isinstance(arg, Tensor):
+        return ELEMENTS[concrete(arg.dtype, dtypes)].c_type + "*"
+    if isinstance(arg, Expr | int):
+        return ELEMENTS[concrete(dtype_of(arg), dtypes)].c_type
+    return "void*"
+
+
+def _label(arg: Arg) -> str:
+    return str(getattr(arg, "name", arg))
+
+
+def _cuda_check(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str]:
+    name, count = interface.name, len(interface.args)
+    yield f"using rl_kernel = rl_prototype::Of<decltype(&{name})>;"
+    yield (
+        f"static_assert(rl_kernel::count == {count}, "
+        f'"args has {count} items, and the prototype of {name} has another number");'
+    )
+    for index, arg in enumerate(interface.args):
+        c_type = _c_type(arg, dtypes)
+        yield (
+            f'static_assert(rl_kernel::takes<{index}, {c_type}>, "args[{index}], {_label(arg)}, '
+            f'is {c_type}, which does not fit the prototype of {name}");'
+        )
+
+
+def _cpu_entry(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str]:
+    yield from (f'#pragma GCC diagnostic error "-W{warning}"' for warning in _STRICT_CALLS)
+    yield f'__attribute__((visibility("default"))) void {CPU_ENTRY}(void** rl_args) {{'
+    yield f"  {interface.name}(  // args has to fit the prototype"
+    for index, arg in enumerate(interface.args):
+        comma = "," if index + 1 < len(interface.args) else ""
+        value = f"*({_c_type(arg, dtypes)}*)rl_args[{index}]"
+        yield f"      {value}{comma}  // args[{index}], {_label(arg)}"
+    yield "  );\n}"
+
+
+def wrap(
+    interface: Interface,
+    dtypes: Mapping[str, str],
+    constants: Mapping[str, Constant],
+    source: str,
+    *,
+    cuda: bool,
+) -> dict[str, str]:
+    """The files of a unit. The user's text is a file of its own, so its line numbers hold."""
+    suffix, header = (".cu", "prototype.cuh") if cuda else (".c", "types.h")
+    lines = [
+        f'#include "ridgeline/{header}"',
+        *(f"typedef {ELEMENTS[dtype].c_type} {name};" for name, dtype in sorted(dtypes.items())),
+        *(f"#define {name} {_literal(value)}" for name, value in constants.items()),
+        f'#include "{interface.name}{suffix}"',
+        *(f"#undef {name}" for name in constants),
+        *(_cuda_check if cuda else _cpu_entry)(interface, dtypes),
+    ]
+    return {f"ridgeline-main{suffix}": "\n".join(lines) + "\n", interface.name + suffix: source}

@@ -1,0 +1,100 @@
+"""A translation unit: everything that one compiler run reads, and its cache key."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Literal
+
+from ..errors import CompileError
+
+INCLUDE_FOLDER = Path(__file__).parent / "include"
+
+_INCLUDE = re.compile(
+    rb'^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|(\w+))', re.M
+)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """`files` maps names to text; the first is compiled, and includes the others."""
+
+    name: str
+    kind: Literal["cuda", "cpu", "launcher"]
+    target: str
+    compiler: str
+    flags: tuple[str, ...]
+    files: Mapping[str, str]
+    include_folders: tuple[Path, ...]
+
+    @cached_property
+    def key(self) -> str:
+        """No path goes in, so that installs in different places share entries."""
+        headers = _header_digests(self.files, self.include_folders)
+        parts = [self.kind, self.target, self.compiler, self.flags, [*self.files.items()], headers]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+    @contextmanager
+    def written(self) -> Iterator[Path]:
+        """The main file, beside the others in a private folder, so that errors can quote them."""
+        with tempfile.TemporaryDirectory(prefix="ridgeline-") as folder:
+            for name, text in self.files.items():
+                Path(folder, name).write_bytes(text.encode())
+            yield Path(folder, next(iter(self.files)))
+
+    def failure(self, output: str, main: Path) -> CompileError:
+        message = output.replace(f"{main.parent}/", "").strip()
+        what = "a launcher" if self.kind == "launcher" else self.name
+        return CompileError(f"{what} does not compile for {self.target}:\n{message}")
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A cubin or a shared library. `resources` has registers, spills and so on, for a cubin."""
+
+    image: bytes = field(repr=False)
+    symbol: str = ""
+    resources: Mapping[str, int] = field(default_factory=dict)
+
+
+def _includes(name: str, text: bytes) -> list[str]:
+    found = []
+    for quoted, angled, macro in _INCLUDE.findall(text):
+        if macro:
+            raise CompileError(
+                f"{name}: expected a file name after #include, got the macro {macro.decode()}: "
+                "the cache could not tell when that header changes"
+            )
+        found.append((quoted or angled).decode())
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _scan(name: str, text: bytes) -> tuple[str, list[str]]:
+    return hashlib.sha256(text).hexdigest(), _includes(name, text)
+
+
+def _header_digests(files: Mapping[str, str], folders: Sequence[Path]) -> list[tuple[str, str]]:
+    """Every header that an #include could reach in `folders`, whatever #if surrounds it.
+
+    The rest are the compiler's own, and its version stands for them.
+    """
+    pending = [
+        (header, folders)
+        for name, text in files.items()
+        for header in _includes(name, text.encode())
+        if header not in files
+    ]
+    digests: dict[Path, tuple[str, str]] = {}
+    for header, searched in pending:  # grows as headers are found
+        for candidate in (folder / header for folder in searched):
+            if candidate.is_file() and (path := candidate.resolve()) not in digests:
+                digest, nested = _scan(header, path.read_bytes())
+                digests[path] = header, digest
+                pending += [(name, (candidate.parent, *folders)) for name in nested]
+    return list(digests.values())

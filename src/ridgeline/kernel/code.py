@@ -1,0 +1,142 @@
+"""A kernel's sources, compiled and loaded for each device and dtype that it meets."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..arrays.plan import Array, Copy, Launch, Plan
+from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from ..jit import build, cc, nvrtc, sources
+from ..jit.launcher import Geometry, Launcher
+from ..jit.sources import Constant
+from ..jit.unit import Unit
+from ..spec.interface import Interface
+from ..spec.names import check_name
+from ..spec.params import Tensor
+from ..system import Device, cpu, cuda
+from .binding import bind_dtypes
+from .cuda import Cuda, geometry_of
+
+
+def _read_source(source: object, role: str) -> tuple[str, tuple[Path, ...]]:
+    """The text, and the folder that its own includes are relative to."""
+    if isinstance(source, str):
+        return source, ()
+    if not isinstance(source, os.PathLike):
+        raise ArgumentTypeError(
+            f"{role}: expected source text or a Path, got {type(source).__name__}"
+        )
+    path = Path(source).absolute()
+    try:
+        return path.read_text(encoding="utf-8-sig"), (path.parent,)
+    except (OSError, UnicodeDecodeError) as error:
+        raise ArgumentValueError(f"{role}: {path} is not a readable UTF-8 file: {error}") from None
+
+
+def _checked_constants(interface: Interface, given: Mapping[str, Constant]) -> dict[str, Constant]:
+    for name, value in given.items():
+        if check_name(name, "constant") in (interface.name, *interface.dtype_variables):
+            raise ArgumentValueError(f"constant {name}: the kernel or a dtype has that name")
+        if not isinstance(value, Constant):
+            raise ArgumentTypeError(
+                f"constant {name}: expected an int, float, bool or str, got {type(value).__name__}"
+            )
+        if isinstance(value, int) and not -(2**63) < value < 2**63:
+            raise ArgumentValueError(
+                f"constant {name}: expected a value that fits int64, got {value}"
+            )
+    return dict(given)
+
+
+class Code:
+    def __init__(
+        self,
+        interface: Interface,
+        on_cuda: Cuda | None,
+        on_cpu: str | Path | None,
+        constants: Mapping[str, Constant],
+        include_dirs: Sequence[str | Path],
+    ) -> None:
+        if not isinstance(on_cuda, Cuda | None):
+            raise ArgumentTypeError(f"cuda: expected an rl.Cuda, got {type(on_cuda).__name__}")
+        if isinstance(include_dirs, str | Path):
+            raise ArgumentTypeError("include_dirs: expected a list of folders, got one path")
+        self.interface = interface
+        self._constants = _checked_constants(interface, constants)
+        self._include_dirs = tuple(Path(folder).absolute() for folder in include_dirs)
+        given = {"cpu": on_cpu, "cuda": on_cuda and on_cuda.source}
+        self._sources = {k: _read_source(text, k) for k, text in given.items() if text is not None}
+        self._geometry = geometry_of(on_cuda) if on_cuda else None
+        if geometry := self._geometry:
+            extents = (*geometry.grid, *geometry.block, *geometry.cluster, geometry.shared_bytes)
+            interface.check_bound(extents, "the launch geometry")
+        self.backends = self._backends()
+        self._functions: dict[object, Callable[..., Any]] = {}
+
+    def _backends(self) -> tuple[str, ...]:
+        name, tensors = self.interface.name, self.interface.tensors
+        wanted = {tensor.device_type for tensor in tensors if tensor.device_type}
+        backends = tuple(backend for backend in self._sources if not wanted or backend in wanted)
+        if not backends:
+            missing = " or ".join(f"{backend}=" for backend in wanted or ("cuda", "cpu"))
+            raise ArgumentValueError(f"Kernel {name}: expected a source in {missing}, got none")
+        if len(backends) > 1 and not tensors:
+            raise ArgumentValueError(
+                f"Kernel {name}: with no tensor to pick the back end, expected one of cuda= and "
+                "cpu=, got both"
+            )
+        return backends
+
+    def unit(self, target: str, dtypes: Mapping[str, str]) -> Unit:
+        """What to compile for a GPU architecture (sm_...) or an instruction set."""
+        is_cuda = target.startswith("sm_")
+        text, folders = self._sources["cuda" if is_cuda else "cpu"]
+        files = sources.wrap(self.interface, dtypes, self._constants, text, cuda=is_cuda)
+        compiler = nvrtc if is_cuda else cc
+        unit: Unit = compiler.kernel_unit(
+            self.interface.name, target, files, (*folders, *self._include_dirs)
+        )
+        return unit
+
+    def _geometry_on(self, gpu: cuda.Gpu) -> Geometry | None:
+        if gpu.has_clusters or not self._geometry:
+            return self._geometry
+        if self._geometry.cluster != (1, 1, 1):
+            raise UnsupportedError(
+                f"{self.interface.text}: clusters need sm_90 or later, and {gpu.name} is "
+                f"{gpu.architecture}"
+            )
+        # An ordinary launch waits for the previous kernel, which is all that PDL promises.
+        return replace(self._geometry, pdl=False)
+
+    def _load(
+        self, device: Device, dtypes: Mapping[str, str], positions: Sequence[int] | None
+    ) -> Callable[..., Any]:
+        key = (device, *dtypes.items(), positions and tuple(positions))
+        if key not in self._functions:
+            gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
+            launcher = Launcher(self.interface, dtypes, gpu and self._geometry_on(gpu))
+            kernel = self.unit(gpu.architecture if gpu else cpu.instruction_set(), dtypes)
+            self._functions[key] = build.load(
+                cc.launcher_unit(launcher.source),
+                kernel,
+                self.interface.text,
+                launcher.table(positions),
+            )
+        return self._functions[key]
+
+    def record(self, plan: Plan, *args: Any) -> None:
+        """Adds a launch to `plan`, with every output given."""
+        dtypes = bind_dtypes(self.interface, args)
+        passed, written, copies_back = [], [], []
+        for param, arg in zip(self.interface.params, args, strict=True):
+            needs_copy = isinstance(arg, Array) and not arg.addressable
+            passed.append(plan.dense_copy(arg) if needs_copy else arg)
+            if isinstance(param, Tensor) and param.access != "read":
+                written.append(passed[-1])
+                copies_back += [Copy(arg, passed[-1])] if needs_copy else []
+        launch = Launch(partial(self._load, plan.device, dtypes), tuple(passed), tuple(written))
+        plan.steps += [launch, *copies_back]

@@ -1,0 +1,121 @@
+"""`rl.Kernel`: a signature and its sources, callable on the arrays of any framework."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..arrays.routine import Routine
+from ..errors import ArgumentTypeError, ArgumentValueError
+from ..jit import build
+from ..jit.sources import Constant
+from ..spec.dtypes import dtype_name
+from ..spec.expr import Var, variables
+from ..spec.interface import Arg, Interface, integers_in
+from ..spec.params import Param, Tensor
+from ..system.cpu import instruction_set
+from .binding import output_layouts
+from .code import Code
+from .cuda import Cuda
+
+
+def _routine(code: Code) -> Routine:
+    interface = code.interface
+    tensors = {i: param for i, param in enumerate(interface.params) if isinstance(param, Tensor)}
+    sizing = {
+        variable
+        for tensor in tensors.values()
+        if tensor.is_output
+        for value in integers_in(tensor)
+        for variable in variables(value)
+    }
+    integers_size_outputs = any(isinstance(p, Var) and p in sizing for p in interface.params)
+    return Routine(
+        interface.name,
+        [param.name for param in interface.params],
+        lambda *args: output_layouts(interface, args),
+        code.record,
+        results=[i for i, tensor in tensors.items() if tensor.access == "write"],
+        also_written=[i for i, tensor in tensors.items() if tensor.access in ("update", "scratch")],
+        unkeyed=(float,) if integers_size_outputs else (float, int),
+        backends=code.backends,
+        title=interface.text,
+        lead=min(tensors, key=lambda i: tensors[i].is_output, default=0),
+    )
+
+
+class Kernel:
+    """A C function for CUDA, the CPU or both, behind a launcher that checks every call.
+
+    `params` are what Python passes, and `args` what the function called `name` receives. A call
+    may leave the outputs out, to have them allocated. It returns the "write" tensors.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        params: Sequence[Param],
+        args: Sequence[Arg] | None = None,
+        *,
+        cuda: Cuda | None = None,
+        cpu: str | Path | None = None,
+        constants: Mapping[str, Constant] | None = None,
+        include_dirs: Sequence[str | Path] = (),
+    ) -> None:
+        interface = Interface(name, params, args)
+        self.name = name
+        self.signature = interface.text
+        self.code = Code(interface, cuda, cpu, constants or {}, include_dirs)
+        self._routine = _routine(self.code)
+        self._inputs = tuple(
+            position
+            for position, param in enumerate(interface.params)
+            if not (isinstance(param, Tensor) and param.is_output)
+        )
+        options = {"cuda": cuda, "cpu": cpu, "constants": constants, "include_dirs": include_dirs}
+        self._rebuild = partial(Kernel, name, params, args, **options)  # type: ignore[arg-type]
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        names, inputs = self._routine.names, self._inputs
+        if len(args) == len(names) and not named:
+            return self._routine(*args)
+        positions = inputs if len(args) == len(inputs) else range(len(names))
+        given = dict(zip(positions, args, strict=False))
+        for name, value in named.items():
+            if name not in names or names.index(name) in given:
+                raise ArgumentTypeError(f"{self.signature}: unexpected or repeated argument {name}")
+            given[names.index(name)] = value
+        if len(args) > len(names) or any(position not in given for position in inputs):
+            optional = f", or {len(names)} with the outputs" if len(inputs) < len(names) else ""
+            raise ArgumentTypeError(
+                f"{self.signature}: expected {len(inputs)} arguments{optional}, "
+                f"got {len(args) + len(named)}"
+            )
+        return self._routine(*[given.get(position) for position in range(len(names))])
+
+    def compile(self, target: str, /, **dtypes: object) -> Mapping[str, int]:
+        """Compile for "cpu" or a GPU architecture such as "sm_90a", which needs no GPU.
+
+        Takes a dtype for each dtype variable. Returns a cubin's registers, spill_bytes,
+        stack_bytes and shared_bytes.
+        """
+        interface = self.code.interface
+        backend = "cuda" if re.fullmatch(r"sm_[0-9]{2,3}[af]?", target) else target
+        if backend not in self.code.backends:
+            expected = " or ".join(self.code.backends).replace("cuda", "a name such as sm_90a")
+            raise ArgumentValueError(interface.refusal("target", expected, repr(target)))
+        names = {name: dtype_name(dtype) for name, dtype in dtypes.items()}
+        for name in names.keys() | interface.dtype_variables.keys():
+            variable = interface.dtype_variables.get(name)
+            if not variable or names.get(name) not in variable.options:
+                expected = " or ".join(variable.options) if variable else "no such dtype variable"
+                raise ArgumentTypeError(interface.refusal(name, expected, names.get(name)))
+        unit = self.code.unit(instruction_set() if target == "cpu" else target, names)
+        return build.build(unit).resources
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._rebuild, ()
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.signature}>"

@@ -1,0 +1,57 @@
+"""`rl.Op`: a forward and a backward, joined into one differentiable function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..arrays import adapter_of, dynamo_is_tracing
+from ..arrays.executable import MISS
+from ..arrays.routine import Routine
+from ..errors import ArgumentTypeError
+
+
+def _save_arguments(args: tuple[Any, ...], outputs: Any) -> Sequence[Any]:
+    return args
+
+
+class Op:
+    """A function that PyTorch's autograd and `jax.grad` can differentiate.
+
+    `forward(*args)` returns an array or a tuple of them; a `Kernel` will do. `backward(ctx,
+    *output_grads)` returns a gradient, or None, for each argument up to the last array. It finds
+    the arguments in `ctx.saved`, or whatever `save(args, outputs)` returned instead, and
+    `ctx.needs_grad` says which gradients are wanted.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any],
+        backward: Callable[..., Any],
+        *,
+        save: Callable[[tuple[Any, ...], Any], Sequence[Any]] = _save_arguments,
+    ) -> None:
+        for role, function in (("forward", forward), ("backward", backward), ("save", save)):
+            if not callable(function):
+                raise ArgumentTypeError(
+                    f"Op {name}: {role}: expected a function, got {type(function).__name__}"
+                )
+        self.name = name
+        self.forward = forward
+        self.backward = backward
+        self.save = save
+        self._routine = forward if isinstance(forward, Routine) else None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._routine is not None and (result := self._routine.warm(args)) is not MISS:
+            return result
+        if dynamo_is_tracing():
+            from ..arrays.torch_autograd import call_op
+
+            return call_op(self, args)
+        for arg in args:
+            if adapter := adapter_of(arg):
+                return adapter.differentiate(self, args)
+        return self.forward(*args)
+
+    def __repr__(self) -> str:
+        return f"<Op {self.name}>"

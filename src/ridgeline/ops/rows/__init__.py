@@ -1,0 +1,1 @@
+"""Memory-bound ops that work along the last axis, on one shared skeleton."""

@@ -1,0 +1,99 @@
+// Eight floats at a time, in the vector extension that GCC and Clang have on every processor.
+#pragma once
+#include "ridgeline/types.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum { LANES = 8 };
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+INLINE floats all(float value) { return value - (floats){0}; }
+
+// A comparison gives lanes of all ones or all zeros.
+INLINE floats where(ints mask, floats yes, floats no) {
+  return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+INLINE float sum_of_lanes(floats x) {
+  return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
+}
+
+// On x86 the conversions are spelled out: GCC makes slow code of the generic forms, and
+// <immintrin.h> alone would take longer to compile than a whole kernel.
+#if defined(__AVX2__) && defined(__F16C__)
+#define ON_X86(instruction, result_type, value) \
+  ({ result_type result; __asm__(instruction : "=x"(result) : "x"(value)); result; })
+
+INLINE words extend(halves bits) { return ON_X86("vpmovzxwd %1, %0", words, bits); }
+INLINE halves truncate(words bits) {
+  return ON_X86("vpackusdw %1, %1, %t0; vpermq $8, %t0, %t0", halves, bits);
+}
+INLINE floats widen_float16(halves bits) { return ON_X86("vcvtph2ps %1, %0", floats, bits); }
+INLINE halves narrow_float16(floats x) { return ON_X86("vcvtps2ph $0, %1, %0", halves, x); }
+#else
+INLINE words extend(halves bits) { return __builtin_convertvector(bits, words); }
+INLINE halves truncate(words bits) { return __builtin_convertvector(bits, halves); }
+#if defined(__aarch64__)
+typedef __fp16 float16s __attribute__((vector_size(2 * LANES)));
+INLINE floats widen_float16(halves bits) { return __builtin_convertvector((float16s)bits, floats); }
+INLINE halves narrow_float16(floats x) { return (halves)__builtin_convertvector(x, float16s); }
+#else
+INLINE floats widen_float16(halves bits) {
+  floats x;
+  for (int i = 0; i < LANES; ++i) x[i] = rl_widen_float16(bits[i]);
+  return x;
+}
+INLINE halves narrow_float16(floats x) {
+  halves bits;
+  for (int i = 0; i < LANES; ++i) bits[i] = rl_narrow_float16(x[i]);
+  return bits;
+}
+#endif
+#endif
+
+INLINE floats widen_bfloat16(halves bits) { return (floats)(extend(bits) << 16); }
+
+INLINE halves narrow_bfloat16(floats x) {
+  words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return truncate((rounded | (words)(x != x)) >> 16);  // rounding could carry a NaN into a number
+}
+
+INLINE floats same_floats(floats x) { return x; }
+
+// Loads and stores of `count` elements, at any alignment. The other lanes load as zero.
+#define DEFINE_ACCESS(name, element, raw, widen, narrow)               \
+  INLINE floats load_##name(const element* from, int count) {          \
+    raw bits = {0};                                                    \
+    __builtin_memcpy(&bits, from, count * sizeof(element));            \
+    return widen(bits);                                                \
+  }                                                                    \
+  INLINE void store_##name(element* to, int count, floats x) {         \
+    raw bits = narrow(x);                                              \
+    __builtin_memcpy(to, &bits, count * sizeof(element));              \
+  }
+DEFINE_ACCESS(float32, float, floats, same_floats, same_floats)
+DEFINE_ACCESS(float16, rl_float16, halves, widen_float16, narrow_float16)
+DEFINE_ACCESS(bfloat16, rl_bfloat16, halves, widen_bfloat16, narrow_bfloat16)
+
+#define FOR_TYPE(verb, pointer) \
+  _Generic(*(pointer), float: verb##_float32, rl_float16: verb##_float16, rl_bfloat16: verb##_bfloat16)
+
+// e^x to about one unit in the last place. Results below 2^-126 are flushed to zero.
+INLINE floats exponential(floats x) {
+  const float to_integer = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+  floats shifted = x * 0x1.715476p0f + to_integer, k = shifted - to_integer;
+  floats r = x - k * ln2_high - k * ln2_low;  // x = k ln 2 + r, with |r| <= ln 2 / 2
+  floats series = all(1.0f / 5040);
+  series = series * r + 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r * r + r + 1.0f;
+  floats result = (floats)((words)series + ((words)shifted << 23));
+  result = where(x > 88.72f, all(__builtin_inff()), result);
+  return where(x != x, x, where(x < -87.33f, all(0), result));
+}

@@ -1,0 +1,226 @@
+"""Variables, and integer expressions over them."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from ..errors import ArgumentTypeError, ArgumentValueError
+from .dtypes import ELEMENTS, DType, declared_dtype, options_of
+from .names import check_name
+
+MAX_TERMS = 256
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "ceil_div": lambda left, right: -(-left // right),
+    "minimum": min,
+    "maximum": max,
+}
+_PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
+
+
+class Expr:
+    """A value that is known when the kernel is called. `//` and `%` round as Python's do."""
+
+    def __add__(self, other: "IntLike") -> "Expr":
+        return _combine("+", self, other)
+
+    def __radd__(self, other: int) -> "Expr":
+        return _combine("+", other, self)
+
+    def __sub__(self, other: "IntLike") -> "Expr":
+        return _combine("-", self, other)
+
+    def __rsub__(self, other: int) -> "Expr":
+        return _combine("-", other, self)
+
+    def __mul__(self, other: "IntLike") -> "Expr":
+        return _combine("*", self, other)
+
+    def __rmul__(self, other: int) -> "Expr":
+        return _combine("*", other, self)
+
+    def __floordiv__(self, other: "IntLike") -> "Expr":
+        return _combine("//", self, other)
+
+    def __rfloordiv__(self, other: int) -> "Expr":
+        return _combine("//", other, self)
+
+    def __mod__(self, other: "IntLike") -> "Expr":
+        return _combine("%", self, other)
+
+    def __rmod__(self, other: int) -> "Expr":
+        return _combine("%", other, self)
+
+    def __neg__(self) -> "Expr":
+        return _combine("-", 0, self)
+
+    def __bool__(self) -> bool:
+        raise ArgumentTypeError(f"{self} has no value until the kernel is called")
+
+
+IntLike: TypeAlias = Expr | int
+
+
+@dataclass(frozen=True, init=False)
+class Var(Expr):
+    """A scalar parameter, an extent or a stride: bound where it first appears, then checked."""
+
+    name: str
+    dtype: str | DType
+    divisibility: int | None
+
+    def __init__(self, name: str, dtype: object, *, divisibility: int | None = None) -> None:
+        object.__setattr__(self, "name", check_name(name, "Var"))
+        object.__setattr__(self, "dtype", declared_dtype(dtype, f"Var {name}"))
+        object.__setattr__(self, "divisibility", divisibility)
+        if any(ELEMENTS[option].kind == "storage" for option in options_of(self.dtype)):
+            raise ArgumentValueError(
+                f"Var {name}: expected an integer, float, bool or handle type, got {self.dtype}"
+            )
+        if divisibility is None:
+            return
+        if not self.is_integer:
+            raise ArgumentValueError(f"Var {name}: divisibility needs an integer, got {self.dtype}")
+        if type(divisibility) is not int or not 0 < divisibility < 2**63:
+            raise ArgumentValueError(
+                f"Var {name}: expected a positive integer divisibility, got {divisibility!r}"
+            )
+
+    @property
+    def is_integer(self) -> bool:
+        return isinstance(self.dtype, str) and ELEMENTS[self.dtype].kind in ("int", "uint")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Half(Expr):
+    """A count of fp4 pairs. Where it appears it binds `whole` to twice its value."""
+
+    whole: Var
+
+    @property
+    def divisibility(self) -> int | None:
+        return max(1, self.whole.divisibility // 2) if self.whole.divisibility else None
+
+    def __str__(self) -> str:
+        return f"{self.whole} // 2"
+
+
+@dataclass(frozen=True)
+class DeviceId(Expr):
+    """The index of the call's device, as an int32."""
+
+    tensor: str
+
+    def __str__(self) -> str:
+        return f"{self.tensor}.device_id"
+
+
+@dataclass(frozen=True)
+class Binary(Expr):
+    op: str
+    left: IntLike
+    right: IntLike
+    terms: int = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        if self.op not in _PRECEDENCE:
+            return f"{self.op}({self.left}, {self.right})"
+        level = _PRECEDENCE[self.op]
+        return f"{_bracketed(self.left, level)} {self.op} {_bracketed(self.right, level + 1)}"
+
+
+def _bracketed(operand: IntLike, level: int) -> str:
+    op = operand.op if isinstance(operand, Binary) else "//" if isinstance(operand, Half) else ""
+    return f"({operand})" if _PRECEDENCE.get(op, level) < level else str(operand)
+
+
+def integer(value: object, role: str) -> IntLike:
+    """`value`, if it can stand where an integer is wanted."""
+    if isinstance(value, Var) and not value.is_integer:
+        raise ArgumentTypeError(f"{role}: expected an integer, got {value}: {value.dtype}")
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ArgumentTypeError(f"{role}: expected an integer or a Var, got {value!r}")
+    number = operator.index(value)
+    if not -(2**63) < number < 2**63:
+        raise ArgumentValueError(f"{role}: expected an integer that fits int64, got {number}")
+    return number
+
+
+def _combine(op: str, left: object, right: object) -> Expr:
+    operands = [integer(operand, f"operand of {op}") for operand in (left, right)]
+    if op in ("//", "%", "ceil_div") and operands[1] == 0:
+        raise ArgumentValueError(f"divisor of {left}: expected a non-zero integer, got 0")
+    terms = sum(operand.terms if isinstance(operand, Binary) else 1 for operand in operands)
+    if terms > MAX_TERMS:
+        raise ArgumentValueError(f"expression: expected at most {MAX_TERMS} terms, got {terms}")
+    return Binary(op, operands[0], operands[1], terms)
+
+
+def _apply(op: str, left: IntLike, right: IntLike) -> IntLike:
+    combined = _combine(op, left, right)
+    return combined if isinstance(left, Expr) or isinstance(right, Expr) else evaluate(combined, {})
+
+
+def ceil_div(numerator: IntLike, denominator: IntLike) -> IntLike:
+    """The quotient, rounded up."""
+    return _apply("ceil_div", numerator, denominator)
+
+
+def minimum(left: IntLike, right: IntLike) -> IntLike:
+    """The smaller of two integers or expressions."""
+    return _apply("minimum", left, right)
+
+
+def maximum(left: IntLike, right: IntLike) -> IntLike:
+    """The larger of two integers or expressions."""
+    return _apply("maximum", left, right)
+
+
+def variables(value: object) -> Iterator[Var]:
+    if isinstance(value, Var):
+        yield value
+    elif isinstance(value, Half):
+        yield value.whole
+    elif isinstance(value, Binary):
+        yield from variables(value.left)
+        yield from variables(value.right)
+
+
+def bound_by(value: IntLike) -> tuple[Var, int] | None:
+    """The variable that an extent or stride binds, and the factor from the one to the other."""
+    if isinstance(value, Half):
+        return value.whole, 2
+    return (value, 1) if isinstance(value, Var) else None
+
+
+def evaluate(value: IntLike, values: Mapping[str, int]) -> int:
+    """Works on a framework's symbolic integers too. Raises KeyError for an unbound variable."""
+    if isinstance(value, Binary):
+        result: int = _OPERATORS[value.op](
+            evaluate(value.left, values), evaluate(value.right, values)
+        )
+        return result
+    if isinstance(value, Half):
+        return values[value.whole.name] // 2
+    return values[str(value)] if isinstance(value, Expr) else value
+
+
+def dtype_of(value: IntLike) -> str | DType:
+    """An expression is int32 if all its variables fit int32. A bare number is int64."""
+    if isinstance(value, DeviceId):
+        return "int32"
+    if isinstance(value, Binary):
+        parts = {variable.dtype for variable in variables(value)}
+        return "int64" if parts & {"int64", "uint32", "uint64"} else "int32"
+    return next((variable.dtype for variable in variables(value)), "int64")

@@ -1,0 +1,99 @@
+"""The CUDA driver and its GPUs, through ctypes so that running a kernel needs no CUDA package."""
+
+import ctypes
+from dataclasses import dataclass
+from functools import cache
+
+from ..errors import SetupError
+
+# Library management (cuLibraryLoadData) came with CUDA 12.
+OLDEST_DRIVER = (12, 0)
+
+# CUdevice_attribute
+_MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 10 * major + minor
+    multiprocessors: int
+    l2_bytes: int
+
+    @property
+    def architecture(self) -> str:
+        # Hopper's own instructions (wgmma, setmaxnreg) need the "a" target.
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.capability >= 90
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        # Launchers leave the driver's symbols undefined and find them here.
+        return ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise SetupError(
+            f"no NVIDIA driver was found ({error}). Install one for CUDA 12 or later; "
+            "in a container, pass the GPU in (docker run --gpus all)"
+        ) from None
+
+
+def _call(function: str, *args: object) -> None:
+    if status := getattr(_library(), function)(*args):
+        text = ctypes.c_char_p()
+        _library().cuGetErrorString(status, ctypes.byref(text))
+        raise SetupError(
+            f"the NVIDIA driver answered {function} with: {(text.value or b'').decode()} "
+            f"(error {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+
+
+def _query(function: str, *args: object) -> int:
+    value = ctypes.c_int()
+    _call(function, ctypes.byref(value), *args)
+    return value.value
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA version that the driver runs."""
+    major, rest = divmod(_query("cuDriverGetVersion"), 1000)
+    return major, rest // 10
+
+
+@cache
+def initialize() -> None:
+    if (version := driver_version()) < OLDEST_DRIVER:
+        raise SetupError(
+            f"the NVIDIA driver runs CUDA {version[0]}.{version[1]}, and Ridgeline needs 12.0 or "
+            "later: install driver 525 or newer"
+        )
+    _call("cuInit", 0)
+
+
+def gpu_count() -> int:
+    initialize()
+    return _query("cuDeviceGetCount")
+
+
+def current_ordinal() -> int:
+    """The GPU of this thread's context, or the first."""
+    initialize()
+    ordinal = ctypes.c_int()
+    return 0 if _library().cuCtxGetDevice(ctypes.byref(ordinal)) else ordinal.value
+
+
+@cache
+def gpu(ordinal: int) -> Gpu:
+    initialize()
+    device = _query("cuDeviceGet", ordinal)
+    name = ctypes.create_string_buffer(256)
+    _call("cuDeviceGetName", name, len(name), device)
+    major, minor, multiprocessors, l2_bytes = (
+        _query("cuDeviceGetAttribute", attribute, device)
+        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _L2_BYTES)
+    )
+    return Gpu(name.value.decode(), 10 * major + minor, multiprocessors, l2_bytes)

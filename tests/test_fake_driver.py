@@ -1,0 +1,106 @@
+"""What needs two GPUs, an older GPU or a failing driver, against a stand-in for libcuda."""
+
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+from helpers import run_python
+
+from ridgeline.jit import cc
+
+PRELUDE = """
+import ctypes, os, sys
+sys.modules["torch"] = sys.modules["ml_dtypes"] = None
+import numpy, ridgeline as rl
+from ridgeline import spec
+from ridgeline.system import Device
+driver = ctypes.CDLL("libcuda.so.1")
+
+def seen(name):
+    return ctypes.c_long.in_dll(driver, name).value
+
+def launcher(**options):
+    x = spec.Tensor("x", [1], "float32")
+    kernel = rl.Kernel("f", [x], [], cuda=rl.Cuda("__global__ void f() {}", grid=2, block=1, **options))
+    return kernel.code._load(Device("cuda", 1), {}, None)
+
+def on_gpu(ordinal):
+    import tvm_ffi
+    capsule = numpy.zeros(1, "float32").__dlpack__()
+    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    (ctypes.c_int * 2).from_address(tensor + 8)[:] = 2, ordinal
+    return tvm_ffi.from_dlpack(capsule)
+
+def error_of(call):
+    try:
+        call()
+    except rl.RidgelineError as error:
+        return str(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def with_fake_driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("fake_driver.c")
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*cc.command(), *flags, source, "-o", folder / "libcuda.so.1"], check=True)
+    return lambda code, **variables: run_python(
+        PRELUDE + textwrap.dedent(code), LD_LIBRARY_PATH=folder, **variables
+    ).splitlines()
+
+
+def test_r38_the_tensors_device_is_current_for_the_launch_only(with_fake_driver):
+    lines = with_fake_driver("""
+        launch, current = launcher(pdl=True, cluster=2), ctypes.c_long()
+        def show(ordinal):
+            error = error_of(lambda: launch(on_gpu(ordinal)))
+            driver.cuCtxGetCurrent(ctypes.byref(current))
+            print(seen("launch_context"), current.value, seen("launch_attributes"), error)
+        show(1)
+        driver.cuCtxPushCurrent_v2(100)
+        show(1)
+        show(0)
+        os.environ["FAKE_LAUNCH_STATUS"] = "701"
+        show(1)
+    """)
+    assert lines[:3] == ["101 0 2 None", "101 100 2 None", "100 100 2 None"]
+    assert lines[3].startswith("101 100 2 f(x: ")
+    assert lines[3].endswith("failed to launch the kernel: fake failure (error 701)")
+
+
+def test_a_gpu_before_hopper_drops_pdl_and_refuses_clusters(with_fake_driver):
+    code = """
+        launcher(pdl=True)(on_gpu(1))
+        print(seen("launch_attributes"))
+        print(error_of(lambda: launcher(cluster=2)))
+    """
+    attributes, error = with_fake_driver(code, FAKE_MAJOR=8)
+    assert attributes == "0"
+    assert "clusters need sm_90 or later, and Fake GPU is sm_80" in error
+
+
+@pytest.mark.parametrize(
+    ("variables", "advice"),
+    [
+        ({"FAKE_VERSION": 11080}, "install driver 525"),
+        ({"FAKE_MAJOR": 7}, "sm_80 (Ampere) or later"),
+    ],
+)
+def test_too_old_a_driver_or_gpu(with_fake_driver, variables, advice):
+    assert advice in with_fake_driver("print(error_of(launcher))", **variables)[0]
+
+
+def test_doctor_notices_a_driver_older_than_nvrtc(with_fake_driver):
+    code = """
+        from ridgeline.cli.doctor import doctor
+        from ridgeline.jit import nvrtc
+        newer = nvrtc.library()._replace(version=(13, 0))
+        nvrtc.library = lambda: newer
+        doctor()
+    """
+    output = "\n".join(with_fake_driver(code, FAKE_VERSION=12040))
+    assert "runs CUDA 12.4, and NVRTC is 13.0: update the driver" in output
+    assert "CUDA kernels cannot run here" in output

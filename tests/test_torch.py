@@ -1,0 +1,195 @@
+"""Kernels and ops under PyTorch's compiler, autograd and other machinery."""
+
+import pytest
+import torch
+from helpers import both_kernel, run_python, scale_kernel
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import ridgeline as rl
+from ridgeline import spec
+
+BACKENDS = ["aot_eager", "inductor"]
+
+
+def chain(x, weight):
+    normed = rl.rms_norm(x * 2, weight, eps=1e-5, out_dtype=torch.float32)
+    return rl.silu_and_mul(rl.swiglu(normed, normed)) * 2
+
+
+def leaves(rows, device, width=64):
+    shapes = ((rows, 3, width), (width,))
+    return [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+
+
+def results(function, arrays):
+    y = function(*arrays)
+    return y, *torch.autograd.grad(y.sum(), arrays)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_ops_compile_once_for_all_shapes(device, compiled, backend):
+    counter = CompileCounterWithBackend(backend)
+    function = compiled(chain, backend=counter, dynamic=True)
+    for rows, width in ((7, 64), (9, 64), (33, 250)):
+        arrays = leaves(rows, device, width)
+        torch.testing.assert_close(results(function, arrays), results(chain, arrays))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("backend", ["eager", *BACKENDS])
+def test_a_kernel_compiles_with_no_further_code(device, compiled, backend):
+    scale = scale_kernel()
+
+    def both_forms(x, a, y):
+        scale(x + 1, a, y)
+        return scale(y, 2.0) + 1
+
+    function = compiled(both_forms, backend=backend)
+    for count, a in ((8, 3.0), (8, 5.0), (300, 0.5)):
+        x, y = torch.randn(count, device=device), torch.zeros(count, device=device)
+        torch.testing.assert_close(function(x, a, y), (x + 1) * a * 2 + 1)
+        torch.testing.assert_close(y, (x + 1) * a)
+
+
+def test_updates_shapes_and_sizing_integers_compile(device, compiled):
+    n, k = spec.Var("n", "int64"), spec.Var("k", "int64")
+    x = spec.Tensor("x", [n], "float32", access="update")
+    y = spec.Tensor("y", [n + k], "float32", access="write", zeroed=True)
+    bump = both_kernel("bump", [x], [x], "float* x", "x[0] += 1;")
+    pad = both_kernel("pad", [x, spec.Shape("s", [k]), y], [x, y], "float* x, float* y", "*y = *x;")
+
+    def function(values):
+        bump(values)
+        return pad(values, (values.shape[0] - 1,))
+
+    for count in (3, 4):
+        values = torch.ones(count, device=device)
+        assert compiled(function, dynamic=True)(values).tolist() == [2] + [0] * (2 * count - 2)
+        assert values[0] == 2
+
+
+def test_the_very_first_use_may_be_inside_compile():
+    code = """
+        import ridgeline as rl, torch
+        x = torch.ones(2, 8, requires_grad=True)
+        function = torch.compile(lambda x: rl.rms_norm(x, eps=0.0), fullgraph=True, backend="aot_eager")
+        function(x).sum().backward()
+        print(function(x).sum().item(), x.grad.abs().sum().item())
+    """
+    assert run_python(code) == "16.0 0.0\n"
+
+
+@pytest.mark.gpu
+def test_compile_with_cuda_graphs(compiled):
+    function = compiled(chain, mode="reduce-overhead")
+    for _ in range(4):
+        arrays = leaves(5, "cuda")
+        torch.testing.assert_close(results(function, arrays), results(chain, arrays))
+
+
+@pytest.mark.parametrize("backend", [None, *BACKENDS])
+def test_a_users_op(device, compiled, backend):
+    scale, outside = scale_kernel(), {"factor": 2.0}
+    op = rl.Op(
+        "scaled",
+        lambda x, a: scale(x, a * outside["factor"]),
+        lambda ctx, dy: scale(dy.contiguous(), ctx.saved[1] * outside["factor"]),
+    )
+    function = compiled(lambda x: op(x, 3.0), backend=backend) if backend else lambda x: op(x, 3.0)
+    for outside["factor"] in (2.0, 5.0):
+        x = torch.ones(4, device=device, requires_grad=True)
+        y, dx = results(function, [x])
+        assert y.tolist() == dx.tolist() == [3 * outside["factor"]] * 4
+
+
+def test_an_op_with_two_outputs_that_saves_one():
+    seen = []
+
+    def backward(ctx, dexp, dproduct):
+        seen.append(ctx.needs_grad)
+        exp, b = ctx.saved
+        return dexp * exp + dproduct * b, None
+
+    op = rl.Op(
+        "pair", lambda a, b: (a.exp(), a * b), backward, save=lambda args, outs: (outs[0], args[1])
+    )
+    a, b = torch.randn(3, dtype=torch.float64, requires_grad=True), torch.randn(3).double()
+    assert torch.autograd.gradcheck(op, (a, b))
+    assert set(seen) == {(True, False)}
+
+
+def test_a_backward_that_leaves_out_a_gradient():
+    op = rl.Op("add", lambda a, b: a + b, lambda ctx, dy: dy)
+    a = torch.ones(1, requires_grad=True)
+    with pytest.raises(ValueError, match="expected a gradient, or None, for argument 1"):
+        op(a, a * 2).backward()
+
+
+def test_tracers_see_the_kernels():
+    x, weight = (leaf.detach() for leaf in leaves(2, "cpu"))
+    expected = chain(x, weight)  # leaves warm plans, which tracing must not use
+    graph = make_fx(chain)(torch.zeros_like(x), weight)
+    assert torch.equal(graph(x, weight), expected)
+    assert chain(x.to("meta"), weight.to("meta")).shape == expected.shape
+    with FakeTensorMode() as mode:
+        assert chain(mode.from_tensor(x), mode.from_tensor(weight)).shape == expected.shape
+
+
+def test_subclasses_checkpoints_and_inference_mode(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    arrays = leaves(2, device)
+    expected = results(chain, arrays)
+    recomputed = results(lambda *a: checkpoint(chain, *a, use_reentrant=False), arrays)
+    assert all(map(torch.equal, recomputed, expected))
+    assert torch.equal(chain(arrays[0].as_subclass(Tagged), arrays[1]), expected[0])
+    with torch.inference_mode():
+        x = arrays[0].clone()
+        assert torch.equal(chain(x, arrays[1]), expected[0])
+        assert rl.rms_norm(x, out=x) is x
+
+
+def dual(x):
+    with forward_ad.dual_level():
+        return rl.rms_norm(forward_ad.make_dual(x, x))
+
+
+def twice(x):
+    x.requires_grad_()
+    return torch.autograd.grad(rl.rms_norm(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "use",
+    [dual, twice, torch.vmap(rl.rms_norm), lambda x: torch.jit.trace(lambda x: rl.rms_norm(x), x)],
+    ids=["forward mode", "second derivative", "vmap", "jit.trace"],
+)
+def test_what_would_be_silently_lost_is_refused(use):
+    x = torch.randn(2, 8)
+    rl.rms_norm(x), rl.rms_norm(x[0])
+    with pytest.raises(rl.RidgelineError):
+        use(x)
+
+
+def test_cpu_kernels_follow_torchs_thread_count_and_survive_a_fork():
+    code = """
+        import os, signal, numpy, torch, ridgeline as rl
+        x = numpy.ones((512, 4096), "float32")
+        rl.rms_norm(x[:1])
+        for threads in (1, 5):
+            torch.set_num_threads(threads)
+            before = len(os.listdir("/proc/self/task"))
+            rl.rms_norm(x)
+            print(len(os.listdir("/proc/self/task")) - before)
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(0 if (rl.rms_norm(x, eps=0.0) == 1).all() else 1)
+        print(os.wait()[1])
+    """
+    assert run_python(code).split() == ["0", "4", "0"]
