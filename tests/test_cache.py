@@ -68,7 +68,8 @@ def test_r43_damaged_entries_are_rebuilt(folder, damage):
 def test_r44_a_kill_in_mid_compile_leaves_nothing_to_clean(folder, tmp_path):
     started, wrapper = tmp_path / "started", tmp_path / "cc"
     wrapper.write_text(
-        f'#!/bin/sh\nif [ "$1" != --version ] && [ -n "$HANG" ]; then touch "{started}"; sleep 300; fi\n'
+        "#!/bin/sh\n"
+        f'if [ "$1" != --version ] && [ -n "$HANG" ]; then touch "{started}"; sleep 300; fi\n'
         f'exec {cc.command()[0]} "$@"\n'
     )
     wrapper.chmod(0o755)

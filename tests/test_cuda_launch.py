@@ -104,7 +104,9 @@ def test_dynamic_shared_memory_past_48_kb():
 def test_clusters():
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("no clusters")
-    source = '__global__ void rank(int* y) { asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(y[blockIdx.x])); }'
+    source = """__global__ void rank(int* y) {
+      asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(y[blockIdx.x]));
+    }"""
     rank = rl.Kernel("rank", [Y], [Y], cuda=rl.Cuda(source, grid=n, block=1, cluster=4))
     assert rank(ints(8)).tolist() == [0, 1, 2, 3] * 2
     with pytest.raises(ValueError, match=r"grid\[0\]: expected a multiple of 4"):

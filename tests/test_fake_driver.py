@@ -22,7 +22,8 @@ def seen(name):
 
 def launcher(**options):
     x = spec.Tensor("x", [1], "float32")
-    kernel = rl.Kernel("f", [x], [], cuda=rl.Cuda("__global__ void f() {}", grid=2, block=1, **options))
+    launch = rl.Cuda("__global__ void f() {}", grid=2, block=1, **options)
+    kernel = rl.Kernel("f", [x], [], cuda=launch)
     return kernel.code._load(Device("cuda", 1), {}, None)
 
 def on_gpu(ordinal):

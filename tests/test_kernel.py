@@ -94,7 +94,8 @@ def test_every_kind_of_parameter_reaches_the_function(device):
         [*scalars, pointer, m, m * 2 - 1, out.device_id, out],
         "bool b, int8_t i, uint64_t u, double d, void* h, const int64_t* p, int64_t m, "
         "int64_t odd, int32_t device, int64_t* out",
-        "int64_t all[] = {b, i, (int64_t)(u >> 60), (int64_t)(d * 4), (int64_t)h, *p, m, odd, device};"
+        "int64_t all[] = {b, i, (int64_t)(u >> 60), (int64_t)(d * 4), (int64_t)h, *p, m,"
+        " odd, device};"
         "for (int k = 0; k < 9; ++k) out[k] = all[k];",
     )
     pointed, result = (
@@ -210,13 +211,16 @@ def test_sources_as_editors_save_them(tmp_path):
         (folder / name).write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
         return folder / name
 
-    saved("factor.h", "// é\n#define FACTOR 3\n")
+    factor = saved("factor.h", "// é\n#define FACTOR 3\n")
     header = '#include "factor.h"\n'
     scale = scale_kernel(
         cuda=saved("Scale.CU", header + SCALE_CUDA.replace("a * x", "FACTOR * a * x")),
         cpu=saved("Scale.C", header + SCALE_C.replace("a * x", "FACTOR * a * x")),
     )
     assert scale(torch.ones(2), 2.0).tolist() == [6, 6]
+    with pytest.raises(rl.CompileError, match="byte order mark"):
+        scale.compile("sm_80")
+    factor.write_bytes(factor.read_bytes()[3:])
     assert scale.compile("sm_80")["registers"] > 0
     with pytest.raises(ValueError, match=r"missing\.c is not a readable"):
         scale_kernel(cpu=folder / "missing.c")

@@ -52,7 +52,7 @@ def reason(model, path):
 
 def runs_our_kernel(layer):
     weight = next(layer.parameters())
-    return "Ridgeline" in layer(weight.new_ones(2, 64)).grad_fn.name()
+    return "Ridgeline" in type(layer(weight.new_ones(2, 64)).grad_fn).__name__
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,10 @@ def test_every_class_in_the_table_passes_its_check():
     config = SimpleNamespace(**SIZES, hidden_act="silu", mlp_bias=False)
     layers = {}
     for family in dir(transformers.models):
-        if family.startswith(("llama", "qwen2", "qwen3", "mistral", "ministral", "mixtral")):
+        if (
+            family.startswith(("llama", "qwen2", "qwen3", "mistral", "ministral", "mixtral"))
+            and "." not in family
+        ):
             module = import_module(f"transformers.models.{family}.modeling_{family}")
             for name in _TRANSFORMERS.keys() & vars(module).keys():
                 kind = getattr(module, name)

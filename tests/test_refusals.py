@@ -70,7 +70,7 @@ REFUSALS = [
     ("f", lambda z: 1e39, ValueError, "f: expected a value that fits float32, got 1e+39"),
     ("s", lambda z: (3, 3), ValueError, "s[0]: expected 2 (m, from a.shape[0]), got 3"),
     ("s", lambda z: (2,), ValueError, "s: expected 2 ints, got 1"),
-    ("s", lambda z: (2.0, 3), TypeError, "s: expected a tuple of ints"),
+    ("s", lambda z: (2.5, 3), TypeError, "s: expected a tuple of ints"),
 ]
 
 

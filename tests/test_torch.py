@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import both_kernel, run_python, scale_kernel
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -32,12 +31,11 @@ def results(function, arrays):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_ops_compile_once_for_all_shapes(device, compiled, backend):
-    counter = CompileCounterWithBackend(backend)
-    function = compiled(chain, backend=counter, dynamic=True)
+    function = compiled(chain, backend=backend, dynamic=True)
     for rows, width in ((7, 64), (9, 64), (33, 250)):
         arrays = leaves(rows, device, width)
-        torch.testing.assert_close(results(function, arrays), results(chain, arrays))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if rows == 7 else "fail_on_recompile"):
+            torch.testing.assert_close(results(function, arrays), results(chain, arrays))
 
 
 @pytest.mark.parametrize("backend", ["eager", *BACKENDS])
@@ -76,7 +74,8 @@ def test_the_very_first_use_may_be_inside_compile():
     code = """
         import ridgeline as rl, torch
         x = torch.ones(2, 8, requires_grad=True)
-        function = torch.compile(lambda x: rl.rms_norm(x, eps=0.0), fullgraph=True, backend="aot_eager")
+        norm = lambda x: rl.rms_norm(x, eps=0.0)
+        function = torch.compile(norm, fullgraph=True, backend="aot_eager")
         function(x).sum().backward()
         print(function(x).sum().item(), x.grad.abs().sum().item())
     """

@@ -1,4 +1,4 @@
-"""Bounds that follow from rounding, so that they scale with the data and no constant hides a fault."""
+"""Bounds that follow from rounding, so they scale with the data and no constant hides a fault."""
 
 import math
 from collections.abc import Sequence
@@ -70,8 +70,9 @@ def check_close(
     if not right.all():
         index = tuple(int(i) for i in torch.unravel_index((~right).byte().argmax(), right.shape))
         raise AccuracyError(
-            f"{what}: {int((~right).sum())} of {right.numel()} elements are wrong; at {list(index)}, "
-            f"expected {expected[index]:.9g} within {bound[index]:.2g}, got {got[index]:.9g}"
+            f"{what}: {int((~right).sum())} of {right.numel()} elements are wrong; "
+            f"at {list(index)}, expected {expected[index]:.9g} within {bound[index]:.2g}, "
+            f"got {got[index]:.9g}"
         )
 
 

@@ -83,7 +83,7 @@ class EagerAdapter(Adapter):
         """A conversion, for an array that TVM-FFI cannot take as it is."""
         return None
 
-    def mark_written(self, array: Any) -> None:  # noqa: B027 (most frameworks keep no record)
+    def mark_written(self, array: Any) -> None:
         """Tells the framework that a kernel wrote into one of its arrays."""
 
     def _described(self, arg: Any, slot: int, unkeyed: frozenset[type]) -> Any:
@@ -102,12 +102,19 @@ class EagerAdapter(Adapter):
         routine.remember(key, args, executable)
         return result
 
-    def _keys(self, args: Sequence[Any], unkeyed: frozenset[type]) -> Iterator[Hashable]:
+    def _keys(self, args: Sequence[Any], unkeyed: frozenset[type]) -> Iterator[object]:
         for arg in args:
             if isinstance(arg, self.array_type):
                 yield type(arg), self.key(arg)
             elif type(arg) in unkeyed:
                 yield type(arg)
             else:
-                is_plain = isinstance(arg, Hashable) and not isinstance(arg, tuple)
-                yield type(arg), arg if is_plain else repr(arg)
+                yield type(arg), _hashable(arg)
+
+
+def _hashable(value: Any) -> Any:
+    try:
+        hash(value)
+    except TypeError:
+        return repr(value)
+    return value

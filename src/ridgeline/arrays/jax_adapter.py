@@ -108,7 +108,7 @@ class JaxAdapter(Adapter):
             return op.forward(*_joined(arrays, others))
 
         needs_grad = tuple(
-            array is not None and jax.dtypes.issubdtype(array.dtype, numpy.inexact)
+            array is not None and jax.numpy.issubdtype(array.dtype, numpy.inexact)
             for array in arrays
         )
         saved_others: list[Any] = []

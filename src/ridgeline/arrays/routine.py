@@ -58,7 +58,7 @@ class Routine:
         BY_TOKEN[self.token] = self
 
     def warm(self, args: Sequence[Any]) -> Any:
-        """The result, if the last plan for this shape fits and there is nothing to trace; or MISS."""
+        """The result, if the last plan for this shape fits and nothing traces; or MISS."""
         if dynamo_is_tracing():
             return MISS
         try:

@@ -44,5 +44,5 @@ def call_op(op: Differentiable, args: tuple[Any, ...]) -> Any:
     for arg in args:
         if isinstance(arg, torch.Tensor) and arg.requires_grad:
             inputs = _distinct(args) if torch.compiler.is_dynamo_compiling() else args
-            return RidgelineOp.apply(op, *inputs)
+            return RidgelineOp.apply(op, *inputs)  # type: ignore[no-untyped-call]
     return op.forward(*args)

@@ -44,7 +44,8 @@ def _take_apart(routine: Routine, args: Sequence[Any]) -> tuple[Any, ...]:
             home, arg = "floats", float(arg)
         else:
             raise UnsupportedError(
-                f"{routine.title}: {routine.names[position]}: a {type(arg).__name__} cannot be traced"
+                f"{routine.title}: {routine.names[position]}: "
+                f"a {type(arg).__name__} cannot be traced"
             )
         lists[home].append(arg)
         return home

@@ -83,8 +83,9 @@ class Case:
                 else:
                     sums.append(reference)
         if sums:
-            value, magnitude = (sum(part[field] for part in sums) for field in (0, 2))
-            check(results[-1], Reference(value, max(self.shape), magnitude))  # type: ignore[arg-type]
+            value = torch.stack([part.value for part in sums]).sum(0)
+            magnitude = torch.stack([p.magnitude for p in sums if p.magnitude is not None]).sum(0)
+            check(results[-1], Reference(value, max(self.shape), magnitude))
 
     def copy_clock(self, calls: int) -> tuple[Sampler, int]:
         """The limit, and the bytes that it moves.

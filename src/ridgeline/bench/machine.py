@@ -1,5 +1,6 @@
 """The device and dtype that a command measures on, and the record of what it ran on."""
 
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -38,7 +39,8 @@ def pick_dtype(name: str) -> torch.dtype:
 def describe(device: torch.device) -> dict[str, Any]:
     versions = {"ridgeline": __version__, "torch": str(torch.__version__)}
     for package in ("transformers", "liger-kernel", "quack-kernels"):
-        versions |= {package: found.version for found in metadata.distributions(name=package)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu.name()
     threads = torch.get_num_threads()
     return {"device": device.type, "name": name, "threads": threads, "versions": versions}

@@ -56,9 +56,7 @@ def print_report(report: dict[str, Any]) -> None:
         for case in cases
     ]
     threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
-    print(
-        f"{machine['name']}{threads}, {report['dtype']}: microseconds (share of the limit, a copy)\n"
-    )
+    print(f"{machine['name']}{threads}, {report['dtype']}: microseconds (share of copy speed)\n")
     print_table(
         ["op", "shape", "limit", *names],
         (

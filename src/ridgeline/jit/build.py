@@ -28,7 +28,7 @@ def _compile(unit: Unit) -> Binary:
             "and RIDGELINE_NO_COMPILE is set"
         )
     started = time.perf_counter()
-    binary = (nvrtc if unit.kind == "cuda" else cc).compile_unit(unit)
+    binary: Binary = (nvrtc if unit.kind == "cuda" else cc).compile_unit(unit)
     if settings.debug():
         seconds = time.perf_counter() - started
         print(f"ridgeline: compiled {unit.name} ({unit.key}) in {seconds:.2f} s", file=sys.stderr)

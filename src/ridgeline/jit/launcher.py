@@ -88,7 +88,8 @@ class Launcher:
             for guard, what, given, declared in _integer_fields(param):
                 if bound := bound_by(declared):
                     variable, factor = bound
-                    yield f'{guard}RL_TRY(rl_bind(call, &v_{variable}, "{what}", {given}, {factor}));'
+                    bind = f'rl_bind(call, &v_{variable}, "{what}", {given}, {factor})'
+                    yield f"{guard}RL_TRY({bind});"
 
     def _decode(self, param: Param, arg: str) -> Iterator[str]:
         name = param.name

@@ -14,6 +14,7 @@ _ADVICE = (
     "PyTorch's CUDA wheels bring it; without them, install Ridgeline with the extra "
     "[cu13] or [cu12], whichever your driver runs"
 )
+_BOM_ADVICE = "A header starts with a byte order mark, which NVRTC refuses: save it without one.\n"
 _FLAGS = (
     "--std=c++17",
     "--device-as-default-execution-space",
@@ -107,7 +108,7 @@ def compile_unit(unit: Unit) -> Binary:
             (status,) = nvrtc.api.nvrtcCompileProgram(program, len(encoded), encoded)
             log = nvrtc.fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
             if status != nvrtc.api.nvrtcResult.NVRTC_SUCCESS:
-                raise unit.failure(log, main)
+                raise unit.failure(_BOM_ADVICE * ("\ufeff" in log) + log, main)
             symbol = nvrtc.call("nvrtcGetLoweredName", program, entry).decode()
             return Binary(nvrtc.fetch("CUBIN", program), symbol, _resources(log, symbol))
         finally:

@@ -118,7 +118,7 @@ class Code:
         key = (device, *dtypes.items(), positions and tuple(positions))
         if key not in self._functions:
             gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
-            launcher = Launcher(self.interface, dtypes, gpu and self._geometry_on(gpu))
+            launcher = Launcher(self.interface, dtypes, self._geometry_on(gpu) if gpu else None)
             kernel = self.unit(gpu.architecture if gpu else cpu.instruction_set(), dtypes)
             self._functions[key] = build.load(
                 cc.launcher_unit(launcher.source),

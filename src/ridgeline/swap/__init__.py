@@ -1,6 +1,6 @@
 """Swaps Ridgeline's kernels into a PyTorch model."""
 
-from .kernelize import kernelize, restore
+from .decide import kernelize, restore
 from .mode import Mode
 from .report import kernel_report
 

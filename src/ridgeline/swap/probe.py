@@ -86,9 +86,9 @@ def _results(
 @contextmanager
 def _plain_autograd(device: torch.device) -> Iterator[None]:
     """Undoes whichever modes the caller of `kernelize` is in."""
-    with torch.inference_mode(False), torch.enable_grad(), device:
-        with torch.autocast(device.type, enabled=False):
-            yield
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast, device:
+        yield
 
 
 def probe(

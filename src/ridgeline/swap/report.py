@@ -52,7 +52,7 @@ def check_model(function: str, model: object) -> None:
 
 
 def kernel_report(model: nn.Module) -> Report:
-    """Every layer that `kernelize` swapped or left alone, with `.path`, `.swapped` and `.reason`."""
+    """The layers that `kernelize` swapped or left alone, with `.path`, `.swapped` and `.reason`."""
     check_model("kernel_report", model)
     return Report(
         Entry(path, type(module).__name__, *vars(module)[OUTCOME])

@@ -9,6 +9,7 @@ from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
 from ...spec import Tensor, Var
 from ...spec.dtypes import dtype_name
+from ...spec.interface import Arg
 from .column_sum import sum_columns, team_count
 from .config import RowConfig, backward_config, forward_config
 from .operands import (
@@ -75,7 +76,19 @@ def backward_kernel(
     teams = Var("teams", "int64")
     columns = row.width * (weight_grad + bias_grad)
     partials = Tensor("partials", [teams, columns], "float32", access="write")
-    args = [dy, dy_stride, x, x_stride, weight, dx, partials, _EPS, _OFFSET, row.rows, row.width]
+    args: list[Arg] = [
+        dy,
+        dy_stride,
+        x,
+        x_stride,
+        weight,
+        dx,
+        partials,
+        _EPS,
+        _OFFSET,
+        row.rows,
+        row.width,
+    ]
     return row.kernel(
         "rms_norm_backward",
         "norm",

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from ...arrays.plan import VECTOR_BYTES, Array, Copy, Layout, Number, Plan, dense_strides
@@ -75,9 +76,7 @@ def _is_rows(array: Array) -> bool:
     return (
         array.addressable
         and all(stride == 1 for _, stride in last)
-        and all(
-            outer == n * inner for (_, outer), (n, inner) in zip(leading, leading[1:], strict=False)
-        )
+        and all(outer == n * inner for (_, outer), (n, inner) in pairwise(leading))
     )
 
 
