@@ -12,7 +12,7 @@ import torch
 
 from ridgeline.arrays.routine import BY_TOKEN
 from ridgeline.bench.case import Case
-from ridgeline.bench.timing import GraphClock, estimate, take_turns
+from ridgeline.bench.timing import estimate, graph_clock, take_turns
 from ridgeline.ops.rows import config, gated, norm
 from ridgeline.ops.rows.config import RowConfig
 from ridgeline.spec.dtypes import dtype_name
@@ -40,17 +40,17 @@ def candidates(kind: str, width: int, vec: int) -> list[RowConfig]:
     if kind == "gated":
         shapes = itertools.product((1, 2, 4), (64, 128, 256, 512))
         return [RowConfig(vec, vecs, threads) for vecs, threads in shapes]
-    found = []
-    for threads, cluster in itertools.product((16, 32, 64, 128, 256, 512, 1024), (1, 2, 4, 8, 16)):
-        vecs = -(-width // (vec * threads * cluster))
-        if vecs > (8 if kind == "forward" else 4) or (cluster > 1 and (threads < 256 or vecs < 2)):
+    found, most_vecs = [], (8 if kind == "forward" else 4) * (4 if vec == 1 else 1)
+    for threads, cluster in itertools.product((16, 32, 64, 128, 256, 512, 1024), (1, 2, 4, 8)):
+        vecs, rows = -(-width // (vec * threads * cluster)), max(1, 128 // threads)
+        is_wasteful = width * 2 <= vec * threads * cluster or (
+            cluster > 1 and (threads < 128 or vecs < 2)
+        )
+        if vecs > most_vecs or is_wasteful:
             continue
-        if width * 2 <= vec * threads * cluster:
-            continue
-        rows = max(1, 128 // threads)
-        for sm_threads, holds in itertools.product((512, 1024, 1536, 2048), (False, True)):
+        for sm_threads, holds in itertools.product((512, 768, 1024, 1536, 2048), (False, True)):
             blocks = sm_threads // (threads * rows)
-            if blocks and (kind == "backward" or sm_threads > 512):
+            if blocks and (sm_threads <= 1024 if kind == "backward" else sm_threads >= 1024):
                 found.append(RowConfig(vec, vecs, threads, rows, cluster, False, holds, blocks))
     return list(dict.fromkeys(found))
 
@@ -60,10 +60,9 @@ def sweep(kind: str, width: int, dtype: torch.dtype, elements: int, top: int) ->
     case = Case(
         op, (max(1, elements // width), width), dtype, torch.device("cuda"), kind == "backward"
     )
-    vec = 16 // dtype.itemsize
-    current = getattr(config, chooser)(
-        *((width // 2, vec) if kind == "gated" else (width, vec, True))
-    )
+    vec = 1 if width * dtype.itemsize % 16 else 16 // dtype.itemsize
+    arguments = {"forward": (width, vec, True), "backward": (width, vec, True, False)}
+    current = getattr(config, chooser)(*arguments.get(kind, (width // 2, vec)))
     configs = list(dict.fromkeys([current, *candidates(kind, width, vec)]))
     architecture = cuda.gpu(0).architecture
 
@@ -79,7 +78,7 @@ def sweep(kind: str, width: int, dtype: torch.dtype, elements: int, top: int) ->
     shares = {}
     for candidate in (c for c in configs if not reports[c]["spill_bytes"]):
         use(module, chooser, candidate)
-        times = take_turns({"ours": GraphClock(calls), "copy": copy}, 3)
+        times = take_turns({"ours": graph_clock(calls), "copy": copy}, 3)
         ours, limit = estimate(times["ours"]).median, estimate(times["copy"]).median
         shares[candidate] = case.bytes_moved / copied * limit / ours, ours * 1e6
     ranked = sorted(shares, key=shares.__getitem__, reverse=True)

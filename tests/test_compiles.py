@@ -1,5 +1,7 @@
 """Every built-in kernel compiles for every architecture, with no GPU, and does not spill."""
 
+from functools import partial
+
 import pytest
 
 from ridgeline.ops.rows import config, gated, norm
@@ -8,6 +10,9 @@ from ridgeline.ops.rows.column_sum import column_sum_kernel
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 # Every config is picked by one of these.
 WIDTHS = sorted({factor << shift for factor in (2, 3) for shift in range(21)} | {1})
+
+light_backward = partial(config.backward_config, is_heavy=False)
+heavy_backward = partial(config.backward_config, is_heavy=True)
 
 
 def configs(choose, vec, has_clusters):
@@ -45,8 +50,10 @@ def test_kernels_do_not_spill(architecture, dtype, vec):
     has_clusters = int(architecture[3:].rstrip("a")) >= 90
     select = list if (architecture, vec) == ("sm_90a", 8) else heaviest_of_each_path
     for chosen in select(configs(config.forward_config, vec, has_clusters)):
-        check(norm.forward_kernel(chosen, True, True), architecture, dtype, W="float32")
-    for chosen in select(configs(config.backward_config, vec, has_clusters)):
+        check(norm.forward_kernel(chosen, True, True), architecture, dtype)
+    for chosen in select(configs(light_backward, vec, has_clusters)):
+        check(norm.backward_kernel(chosen, True, True, False), architecture, dtype)
+    for chosen in heaviest_of_each_path(configs(heavy_backward, vec, has_clusters)):
         kernel = norm.backward_kernel(chosen, True, True, True)
         check(kernel, architecture, dtype, W="float32", Y="float32")
     for backward in (False, True):
@@ -59,7 +66,7 @@ def test_kernels_do_not_spill(architecture, dtype, vec):
     check(column_sum_kernel(True), architecture, dtype)
 
 
-@pytest.mark.parametrize("choose", [config.forward_config, config.backward_config])
+@pytest.mark.parametrize("choose", [config.forward_config, light_backward, heavy_backward])
 @pytest.mark.parametrize("has_clusters", [False, True])
 @pytest.mark.parametrize("vec", [1, 4, 8])
 def test_configs_cover_their_rows_and_are_few(choose, has_clusters, vec):

@@ -1,5 +1,8 @@
 """Kernels and ops under PyTorch's compiler, autograd and other machinery."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from helpers import both_kernel, run_python, scale_kernel
@@ -80,6 +83,22 @@ def test_the_very_first_use_may_be_inside_compile():
         print(function(x).sum().item(), x.grad.abs().sum().item())
     """
     assert run_python(code) == "16.0 0.0\n"
+
+
+def test_no_tensor_outlives_its_call(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    for kind in (torch.Tensor, Tagged):  # a subclass takes the path of compiled graphs
+        gc.disable()
+        try:
+            x = torch.randn(3, 88, device=device).as_subclass(kind)
+            y = rl.rms_norm(x)
+            storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, y)]
+            del x, y
+            assert [storage() for storage in storages] == [None, None]
+        finally:
+            gc.enable()
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
     for extent in reversed(shape):
         strides.append(step)
-        step = step * extent
+        step *= max(extent, 1)
     return tuple(reversed(strides))
 
 

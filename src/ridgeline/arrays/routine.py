@@ -57,15 +57,20 @@ class Routine:
         self.token = f"{name}.{next(_serial)}" if name in BY_TOKEN else name
         BY_TOKEN[self.token] = self
 
-    def warm(self, args: Sequence[Any]) -> Any:
-        """The result, if the last plan for this shape fits and nothing traces; or MISS."""
-        if dynamo_is_tracing():
-            return MISS
-        try:
-            attempt = self._attempts[args[self._lead].shape]
-        except (LookupError, AttributeError, TypeError, RuntimeError):
-            return MISS
-        return attempt(args)
+    def call(self, args: Sequence[Any], otherwise: Callable[..., Any]) -> Any:
+        """The warm path: runs the last plan for this shape if it fits, and else `otherwise`.
+
+        No plan fits a call that the framework has to record, so `otherwise` may be an `Op`.
+        """
+        if not dynamo_is_tracing():
+            try:
+                attempt = self._attempts[args[self._lead].shape]
+            except (LookupError, AttributeError, TypeError, RuntimeError):
+                pass
+            else:
+                if (result := attempt(args)) is not MISS:
+                    return result
+        return otherwise(*args)
 
     def forget(self) -> None:
         self.executables.clear()
@@ -79,8 +84,9 @@ class Routine:
             self._attempts[args[self._lead].shape] = executable.attempt
 
     def __call__(self, *args: Any) -> Any:
-        if (result := self.warm(args)) is not MISS:
-            return result
+        return self.call(args, self._call_cold)
+
+    def _call_cold(self, *args: Any) -> Any:
         if dynamo_is_tracing():
             from .torch_dynamo import call_by_token
 

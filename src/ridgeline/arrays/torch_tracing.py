@@ -5,7 +5,7 @@ so it needs no shape function; the plan is chosen when the graph runs, from the 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,6 @@ import torch
 
 from ..errors import UnsupportedError
 from ..spec.dtypes import dtype_name
-from .executable import MISS
 from .plan import as_result
 from .routine import Routine, by_token
 from .torch_adapter import ADAPTER, allocate
@@ -24,54 +23,52 @@ _library.define(
     "float[] floats) -> ()"
 )
 
+_LISTS = ("read", "written", "ints", "floats")
 _parse = lru_cache(maxsize=1024)(json.loads)
 
 
+def _placed(arg: Any, home_of_tensors: str, lists: dict[str, list[Any]], what: str) -> Any:
+    """Puts `arg` into one of the operator's lists, and says where to find it."""
+    if arg is None or isinstance(arg, bool | str | torch.dtype):
+        return {"constant": dtype_name(arg) if isinstance(arg, torch.dtype) else arg}
+    if isinstance(arg, tuple | list):
+        return [_placed(item, home_of_tensors, lists, what) for item in arg]
+    if isinstance(arg, torch.Tensor):
+        home = home_of_tensors
+    elif isinstance(arg, int | torch.SymInt):
+        home = "ints"
+    elif isinstance(arg, float | torch.SymFloat):
+        home, arg = "floats", float(arg)
+    else:
+        raise UnsupportedError(f"{what}: a {type(arg).__name__} cannot be traced")
+    lists[home].append(arg)
+    return home
+
+
 def _take_apart(routine: Routine, args: Sequence[Any]) -> tuple[Any, ...]:
-    """The operator's arguments. `form` says, for each of the routine's, which list holds it."""
-    lists: dict[str, list[Any]] = {"read": [], "written": [], "ints": [], "floats": []}
-
-    def placed(arg: Any, position: int) -> Any:
-        if arg is None or isinstance(arg, bool | str | torch.dtype):
-            return {"constant": dtype_name(arg) if isinstance(arg, torch.dtype) else arg}
-        if isinstance(arg, tuple | list):
-            return [placed(item, position) for item in arg]
-        if isinstance(arg, torch.Tensor):
-            home = "written" if position in routine.written else "read"
-        elif isinstance(arg, int | torch.SymInt):
-            home = "ints"
-        elif isinstance(arg, float | torch.SymFloat):
-            home, arg = "floats", float(arg)
-        else:
-            raise UnsupportedError(
-                f"{routine.title}: {routine.names[position]}: "
-                f"a {type(arg).__name__} cannot be traced"
-            )
-        lists[home].append(arg)
-        return home
-
-    form = [placed(arg, position) for position, arg in enumerate(args)]
+    lists: dict[str, list[Any]] = {name: [] for name in _LISTS}
+    form = [
+        _placed(
+            arg, "written" if i in routine.written else "read", lists, f"{routine.title}: {name}"
+        )
+        for i, (name, arg) in enumerate(zip(routine.names, args, strict=True))
+    ]
     return routine.token, json.dumps(form), *lists.values()
 
 
-def _run(token: str, form: str, read: Any, written: Any, ints: Any, floats: Any) -> None:
-    lists = {
-        "read": iter(read),
-        "written": iter(written),
-        "ints": iter(ints),
-        "floats": iter(floats),
-    }
+# Not a closure: a recursive one is a reference cycle, which would keep the tensors alive.
+def _rebuilt(form: Any, lists: dict[str, Iterator[Any]]) -> Any:
+    if isinstance(form, list):
+        return tuple([_rebuilt(item, lists) for item in form])
+    value = form["constant"] if isinstance(form, dict) else next(lists[form])
+    is_subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
+    return value.as_subclass(torch.Tensor) if is_subclass else value
 
-    def rebuilt(item: Any) -> Any:
-        if isinstance(item, list):
-            return tuple(map(rebuilt, item))
-        value = item["constant"] if isinstance(item, dict) else next(lists[item])
-        is_subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
-        return value.as_subclass(torch.Tensor) if is_subclass else value
 
-    routine, args = by_token(token), rebuilt(_parse(form))
-    if routine.warm(args) is MISS:
-        ADAPTER.run(routine, args)
+def _run(token: str, form: str, *lists: Any) -> None:
+    routine = by_token(token)
+    args = _rebuilt(_parse(form), dict(zip(_LISTS, map(iter, lists), strict=True)))
+    routine.call(args, lambda *args: ADAPTER.run(routine, args))
 
 
 _library.impl("run", _run, "CompositeExplicitAutograd")

@@ -13,7 +13,7 @@ from ..accuracy import Reference, check_close, random_rows
 from ..errors import AccuracyError
 from ..system import cuda
 from .suites import OURS, SUITES, Function, Shape, Suite
-from .timing import Sampler, device_clock, estimate, host_clock, take_turns
+from .timing import Sampler, device_clock, estimate, event_clock, host_clock, take_turns
 
 _CPU_CACHE_BYTES = 2**26
 _MOST_INPUT_SETS = 256  # so the smallest shapes do stay in the cache
@@ -90,16 +90,14 @@ class Case:
     def copy_clock(self, calls: int) -> tuple[Sampler, int]:
         """The limit, and the bytes that it moves.
 
-        On a GPU it is a large copy. On a CPU it is a clone that moves as much as the op, since
-        page faults on fresh memory are much of the cost there.
+        On a GPU it is a large copy, launched eagerly: in a graph a copy runs a fifth slower. On a
+        CPU it is a clone that moves as much as the op, as page faults are much of the cost there.
         """
-        on_gpu = self.device.type == "cuda"
-        size = _LARGE_COPY_BYTES if on_gpu else self.bytes_moved // 2
-        sources = [
-            torch.randn(-(-size // 4), device=self.device) for _ in range(1 if on_gpu else calls)
-        ]
-        copies = [source.clone for source in sources] * (4 if on_gpu else 1)
-        return device_clock(copies, self.device), 2 * sources[0].nbytes
+        if self.device.type == "cuda":
+            source, target = torch.randn(2, _LARGE_COPY_BYTES // 4, device=self.device)
+            return event_clock(lambda: target.copy_(source), repeats=3), 2 * source.nbytes
+        sources = [torch.randn(-(-self.bytes_moved // 8)) for _ in range(calls)]
+        return device_clock([s.clone for s in sources], self.device), 2 * sources[0].nbytes
 
 
 def _first_line(error: Exception) -> str:

@@ -76,30 +76,35 @@ def host_clock(call: Call, device: torch.device, repeats: int) -> Sampler:
     return sample
 
 
-class GraphClock:
-    """Device time a call, from replaying a CUDA graph of them all."""
+def event_clock(call: Call, repeats: int = 1) -> Sampler:
+    """The GPU's time for a call that takes it longer than it takes the host."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self._calls = calls  # they keep the graph's inputs alive
-        self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            calls[0]()
-        with torch.cuda.graph(self._graph, stream=stream):
-            # Results stay alive to the end, or every call would write the same cached memory.
-            results = [call() for call in calls]
-        del results
-
-    def __call__(self) -> float:
+    def sample() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._graph.replay()  # keeps the GPU busy while the host queues the timed replay
+        call()  # keeps the GPU busy while the host queues the timed calls
         start.record()
-        self._graph.replay()
+        for _ in range(repeats):
+            call()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / len(self._calls)
+        return float(start.elapsed_time(end)) / 1e3 / repeats
+
+    return sample
+
+
+def graph_clock(calls: Sequence[Call]) -> Sampler:
+    """Device time a call, from replaying a CUDA graph of them all."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()
+    with torch.cuda.graph(graph, stream=stream):
+        # Results stay alive to the end, or every call would write the same cached memory.
+        results = [call() for call in calls]
+    del results
+    replay = event_clock(graph.replay)
+    return lambda: replay() / len(calls)  # `calls` keeps the graph's inputs alive
 
 
 def device_clock(calls: Sequence[Call], device: torch.device) -> Sampler:
-    return GraphClock(calls) if device.type == "cuda" else wall_clock(calls, device)
+    return graph_clock(calls) if device.type == "cuda" else wall_clock(calls, device)

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays import adapter_of, dynamo_is_tracing
-from ..arrays.executable import MISS
-from ..arrays.routine import Routine
 from ..errors import ArgumentTypeError
 
 
@@ -39,11 +37,8 @@ class Op:
         self.forward = forward
         self.backward = backward
         self.save = save
-        self._routine = forward if isinstance(forward, Routine) else None
 
     def __call__(self, *args: Any) -> Any:
-        if self._routine is not None and (result := self._routine.warm(args)) is not MISS:
-            return result
         if dynamo_is_tracing():
             from ..arrays.torch_autograd import call_op
 

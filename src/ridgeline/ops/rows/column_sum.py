@@ -21,6 +21,8 @@ def team_count(plan: Plan, config: RowConfig | None, shape: tuple[int, ...]) -> 
     rows, width = math.prod(shape[:-1]), shape[-1]
     if config:
         blocks = cuda.gpu(plan.device.ordinal).multiprocessors * config.blocks_per_sm
+        if config.cluster > 2:
+            blocks -= blocks // 8  # a cluster stays within one group of SMs, which leaves some over
         useful = min(blocks // config.cluster, -(-rows // config.rows))
     else:
         useful = min(_CPU_TEAMS, rows, rows * width // _CPU_TEAM_ELEMENTS)

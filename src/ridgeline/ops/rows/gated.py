@@ -33,13 +33,14 @@ Form: TypeAlias = Literal["flat", "rows", "halves"]
 
 def swiglu(gate: ArrayT, up: Any, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
     """`silu(gate) * up`, for two arrays of one shape. It computes in float32 and rounds once."""
-    y: ArrayT = (_swiglu_op if out is None else _swiglu)(gate, up, out_dtype, out)
+    y: ArrayT = _swiglu.call((gate, up, out_dtype, out), _swiglu_op if out is None else _swiglu)
     return y
 
 
 def silu_and_mul(x: ArrayT, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
     """`swiglu` of the two halves of the last axis. The gate is the first half."""
-    y: ArrayT = (_silu_and_mul_op if out is None else _silu_and_mul)(x, out_dtype, out)
+    otherwise = _silu_and_mul_op if out is None else _silu_and_mul
+    y: ArrayT = _silu_and_mul.call((x, out_dtype, out), otherwise)
     return y
 
 

@@ -8,8 +8,9 @@ using W = float;
 #endif
 
 // What multiplies the normalised row.
-template <bool held> struct Gain {
-  Input<W, held && HAS_WEIGHT> weight;
+struct Gain {
+  // A weight that is wider than the data would not fit the registers that the config counts on.
+  Input<W, HAS_WEIGHT && HOLDS_WEIGHT && sizeof(W) <= sizeof(X)> weight;
   float offset;
 
   Floats operator[](Slot slot) const { return HAS_WEIGHT ? weight[slot] + offset : 1.0f; }
@@ -28,7 +29,7 @@ ROW_KERNEL rms_norm_forward(const X* xs, int64_t x_stride, const W* weight, cons
   begin();
   const Row row = row_of(team(), count, width);
   const Input<X> x(row, xs + row.index * x_stride);
-  const Gain<HOLDS_WEIGHT> gain{{row, weight}, weight_offset};
+  const Gain gain{{row, weight}, weight_offset};
   const Input<B, false> bias(row, biases);
 
   float squares[1] = {};
@@ -50,7 +51,7 @@ ROW_KERNEL rms_norm_backward(const Y* dys, int64_t dy_stride, const X* xs, int64
                              float weight_offset, int64_t count, int64_t width) {
   RowSum<2> sum;
   begin();
-  const Gain<HOLDS_WEIGHT> gain{{Row{0, Column(width)}, weight}, weight_offset};
+  const Gain gain{{Row{0, Column(width)}, weight}, weight_offset};
   partials += team() * (WEIGHT_GRAD + BIAS_GRAD) * width;
   ColumnSum dweight(partials, WEIGHT_GRAD * width);
   ColumnSum dbias(partials + WEIGHT_GRAD * width, BIAS_GRAD * width);

@@ -42,8 +42,8 @@ def rms_norm(
 
     It computes in float32 and rounds once, to `out_dtype` or the dtype of `x`.
     """
-    function = _differentiable if out is None else _forward
-    y: ArrayT = function(x, weight, bias, eps, weight_offset, out_dtype, out)
+    args = (x, weight, bias, eps, weight_offset, out_dtype, out)
+    y: ArrayT = _forward.call(args, _differentiable if out is None else _forward)
     return y
 
 
@@ -155,7 +155,9 @@ def _record_backward(
     width, totals = x.shape[-1], [total for total in (dweight, dbias) if total]
     config = None
     if plan.device.type == "cuda":
-        config = backward_config(width, vector_length(width, x, dy, weight, dx), has_clusters(plan))
+        is_heavy = bool(dbias) or (dy.dtype == "float32") > (x.dtype == "float32")
+        vec = vector_length(width, x, dy, weight, dx)
+        config = backward_config(width, vec, has_clusters(plan), is_heavy)
     teams = team_count(plan, config, x.shape)
     partials = plan.allocate(Layout((teams, len(totals) * width), "float32"))
     kernel = backward_kernel(config, bool(weight), bool(dweight), bool(dbias))
