@@ -24,7 +24,10 @@ static void run_tiles(const void* shared, int64_t task) {
     const U* up = job.ups + at.row * job.up_stride + at.start;
     Y* y = job.ys + at.row * job.y_stride + at.start;
 #if !BACKWARD
-    EACH_VECTOR(at.width, { STORE(y, LOAD(gate) * sigmoid(LOAD(gate)) * LOAD(up)); });
+    EACH_VECTOR(at.width, {
+      const floats g = LOAD(gate);
+      STORE(y, g * sigmoid(g) * LOAD(up));
+    });
 #else
     const int64_t first = at.row * job.grad_stride + at.start;
     EACH_VECTOR(at.width, {

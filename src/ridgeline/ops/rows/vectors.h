@@ -8,7 +8,8 @@ enum { LANES = 8 };
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef float singles __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 INLINE floats all(float value) { return value - (floats){0}; }
 
@@ -22,28 +23,34 @@ INLINE float sum_of_lanes(floats x) {
 }
 
 // On x86 the conversions are spelled out: GCC makes slow code of the generic forms, and
-// <immintrin.h> alone would take longer to compile than a whole kernel.
+// <immintrin.h> alone would take longer to compile than a whole kernel. Widening reads memory,
+// where copying 16 bytes into both halves of a register is free.
 #if defined(__AVX2__) && defined(__F16C__)
-#define ON_X86(instruction, result_type, value) \
-  ({ result_type result; __asm__(instruction : "=x"(result) : "x"(value)); result; })
+#define ON_X86(instructions, result_type, ...) \
+  ({ result_type result; __asm__(instructions : "=&x"(result) : __VA_ARGS__); result; })
 
-INLINE words extend(halves bits) { return ON_X86("vpmovzxwd %1, %0", words, bits); }
-INLINE halves truncate(words bits) {
-  return ON_X86("vpackusdw %1, %1, %t0; vpermq $8, %t0, %t0", halves, bits);
+INLINE floats widen_bfloat16(const halves* bits) {
+  const words to_high_halves = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  return ON_X86("vbroadcasti128 %1, %0; vpshufb %2, %0, %0", floats, "m"(*bits), "x"(to_high_halves));
 }
-INLINE floats widen_float16(halves bits) { return ON_X86("vcvtph2ps %1, %0", floats, bits); }
-INLINE halves narrow_float16(floats x) { return ON_X86("vcvtps2ph $0, %1, %0", halves, x); }
+INLINE halves high_halves(words bits) {
+  const words gather = {0x07060302, 0x0f0e0b0a, 0, 0, 0x07060302, 0x0f0e0b0a, 0, 0};
+  return ON_X86("vpshufb %2, %1, %t0; vpermq $8, %t0, %t0", halves, "x"(bits), "x"(gather));
+}
+INLINE floats widen_float16(const halves* bits) { return ON_X86("vcvtph2ps %1, %0", floats, "m"(*bits)); }
+INLINE halves narrow_float16(floats x) { return ON_X86("vcvtps2ph $0, %1, %0", halves, "x"(x)); }
 #else
-INLINE words extend(halves bits) { return __builtin_convertvector(bits, words); }
-INLINE halves truncate(words bits) { return __builtin_convertvector(bits, halves); }
+INLINE floats widen_bfloat16(const halves* bits) { return (floats)(__builtin_convertvector(*bits, words) << 16); }
+INLINE halves high_halves(words bits) { return __builtin_convertvector(bits >> 16, halves); }
 #if defined(__aarch64__)
 typedef __fp16 float16s __attribute__((vector_size(2 * LANES)));
-INLINE floats widen_float16(halves bits) { return __builtin_convertvector((float16s)bits, floats); }
+INLINE floats widen_float16(const halves* bits) { return __builtin_convertvector((float16s)*bits, floats); }
 INLINE halves narrow_float16(floats x) { return (halves)__builtin_convertvector(x, float16s); }
 #else
-INLINE floats widen_float16(halves bits) {
+INLINE floats widen_float16(const halves* bits) {
   floats x;
-  for (int i = 0; i < LANES; ++i) x[i] = rl_widen_float16(bits[i]);
+  for (int i = 0; i < LANES; ++i) x[i] = rl_widen_float16((*bits)[i]);
   return x;
 }
 INLINE halves narrow_float16(floats x) {
@@ -54,29 +61,29 @@ INLINE halves narrow_float16(floats x) {
 #endif
 #endif
 
-INLINE floats widen_bfloat16(halves bits) { return (floats)(extend(bits) << 16); }
-
 INLINE halves narrow_bfloat16(floats x) {
   words bits = (words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return truncate((rounded | (words)(x != x)) >> 16);  // rounding could carry a NaN into a number
+  return high_halves(rounded | (words)(x != x));  // rounding could carry a NaN into a number
 }
 
-INLINE floats same_floats(floats x) { return x; }
+INLINE floats widen_float32(const singles* x) { return *x; }
+INLINE singles narrow_float32(floats x) { return x; }
 
 // Loads and stores of `count` elements, at any alignment. The other lanes load as zero.
-#define DEFINE_ACCESS(name, element, raw, widen, narrow)               \
+#define DEFINE_ACCESS(name, element, raw)                              \
   INLINE floats load_##name(const element* from, int count) {          \
+    if (count == LANES) return widen_##name((const raw*)from);         \
     raw bits = {0};                                                    \
     __builtin_memcpy(&bits, from, count * sizeof(element));            \
-    return widen(bits);                                                \
+    return widen_##name(&bits);                                        \
   }                                                                    \
   INLINE void store_##name(element* to, int count, floats x) {         \
-    raw bits = narrow(x);                                              \
+    raw bits = narrow_##name(x);                                       \
     __builtin_memcpy(to, &bits, count * sizeof(element));              \
   }
-DEFINE_ACCESS(float32, float, floats, same_floats, same_floats)
-DEFINE_ACCESS(float16, rl_float16, halves, widen_float16, narrow_float16)
-DEFINE_ACCESS(bfloat16, rl_bfloat16, halves, widen_bfloat16, narrow_bfloat16)
+DEFINE_ACCESS(float32, float, singles)
+DEFINE_ACCESS(float16, rl_float16, halves)
+DEFINE_ACCESS(bfloat16, rl_bfloat16, halves)
 
 #define FOR_TYPE(verb, pointer) \
   _Generic(*(pointer), float: verb##_float32, rl_float16: verb##_float16, rl_bfloat16: verb##_bfloat16)
