@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -53,3 +54,17 @@ def compiled():
     """torch.compile, with nothing left over from other tests."""
     torch.compiler.reset()
     return lambda function, **options: torch.compile(function, fullgraph=True, **options)
+
+
+@pytest.fixture(autouse=True)
+def _no_inductor_without_a_cxx_compiler(monkeypatch):
+    """Inductor needs one on the CPU, and Ridgeline does not: trace without generating code."""
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        real = torch.compile
+
+        def compile_without_inductor(function, backend="inductor", mode=None, **options):
+            return real(
+                function, backend="aot_eager" if backend == "inductor" else backend, **options
+            )
+
+        monkeypatch.setattr(torch, "compile", compile_without_inductor)

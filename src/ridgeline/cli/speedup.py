@@ -1,5 +1,6 @@
 """ridgeline speedup"""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -27,6 +28,7 @@ def speedup(
     as_json: JsonOption = False,
 ) -> None:
     """Kernelize a language model, check its outputs, and time it before and after."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would announce itself
     from ..bench import machine
     from ..bench.speedup import Options, run
 

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+PINS := torch==2.13.0 'transformers==5.17.*'
+
+.PHONY: demo test lint format
+
+demo: .venv/.demo
+	$(BIN)/python -m ridgeline speedup $(MODEL)
+
+# Each worker holds PyTorch and up to 5 GB of test data.
+test: .venv/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+.venv/.demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(PINS) -e .
+	touch $@
+
+.venv/.dev: .venv/.demo requirements-dev.txt
+	$(BIN)/python -m pip install $(PINS) -r requirements-dev.txt
+	touch $@

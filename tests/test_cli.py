@@ -1,0 +1,171 @@
+import json
+import sys
+
+import pytest
+import torch
+from helpers import run_python, scale_kernel
+from test_kernelize import tiny
+
+import ridgeline as rl
+from ridgeline import cli
+from ridgeline.bench import suites, timing
+from ridgeline.cli.speedup import verdict
+from ridgeline.swap import layers
+
+QUICK = ("--rounds", "2", "--batch", "2", "--tokens", "16")
+
+
+@pytest.fixture
+def ridgeline(monkeypatch, capsys):
+    """Runs the command. Returns its output, or with `fails` its one-line message."""
+
+    def run(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["ridgeline", *map(str, arguments)])
+        monkeypatch.setattr("warnings.formatwarning", None)
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        assert bool(ended.value.code) == fails, ended.value.code
+        output = capsys.readouterr().out
+        return ended.value.code if fails and isinstance(ended.value.code, str) else output
+
+    return run
+
+
+@pytest.fixture
+def config_folder(tmp_path):
+    tiny().config.save_pretrained(tmp_path / "my model")
+    return tmp_path / "my model"
+
+
+def test_import_and_help_load_nothing_heavy():
+    code = """
+        import sys, ridgeline, ridgeline.cli
+        ridgeline.Kernel, ridgeline.spec, ridgeline.rms_norm
+        try:
+            ridgeline.cli.app(["--help"])
+        except SystemExit:
+            print({"torch", "numpy", "tvm_ffi", "cuda"} & set(sys.modules))
+    """
+    output = run_python(code)
+    assert "speedup" in output
+    assert output.endswith("set()\n")
+
+
+def test_version(ridgeline):
+    assert ridgeline("--version") == f"{rl.__version__}\n"
+
+
+def test_doctor(ridgeline, monkeypatch):
+    ready = json.loads(ridgeline("doctor", "--json"))["ready"]
+    assert ready["cpu"]
+    assert ready["cuda"] or not torch.cuda.is_available()
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "apt install gcc" in ridgeline("doctor", fails=True)
+
+
+def test_cache_lists_shows_and_clears(ridgeline, monkeypatch, tmp_path):
+    monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path))
+    assert "0 entries" in ridgeline("cache")
+    registers = scale_kernel().compile("sm_80")["registers"]
+    (entry,) = json.loads(ridgeline("cache", "list", "--json"))["entries"]
+    assert entry["key"][:12] in ridgeline("cache", "list")
+    shown = ridgeline("cache", "show", entry["key"][:8])
+    for fact in (f"registers     {registers}", "spill bytes   0", "y[i] = a * x[i];"):
+        assert fact in shown
+    assert "matches 0 entries" in ridgeline("cache", "show", "nothing", fails=True)
+    (tmp_path / "v1" / "thesis.zip").touch()
+    assert "removed 1 " in ridgeline("cache", "clear")
+    assert [path.name for path in (tmp_path / "v1").iterdir()] == ["thesis.zip"]
+
+
+def test_bench(ridgeline, device, tmp_path):
+    options = ("--shape", "8X64", "--device", device, "--peers", "eager", "--rounds", "2")
+    report = json.loads(ridgeline("bench", *options, "--json", "--plot", tmp_path / "a plot.PNG"))
+    assert (tmp_path / "a plot.PNG").read_bytes().startswith(b"\x89PNG")
+    assert report["format"] == 1
+    assert [case["bytes"] // 1024 for case in report["cases"]] == [2, 5, 1, 4, 3, 8]
+    for case in report["cases"]:
+        assert list(case["contenders"]) == ["ridgeline", "eager"]
+        for result in case["contenders"].values():
+            assert result["share"] == pytest.approx(case["limit_us"] / result["us"]["median"])
+    assert "rms_norm + backward" in ridgeline("bench", "RMS_norm", *options)
+
+
+def test_bench_times_no_wrong_result(ridgeline, monkeypatch):
+    arguments = ("bench", "swiglu", "--shape", "4x8", "--no-backward", "--peers", "eager")
+    functions = suites.SUITES["swiglu"].functions
+    monkeypatch.setitem(functions, "eager", lambda gate, up: gate * up)
+    (case,) = json.loads(ridgeline(*arguments, "--json"))["cases"]
+    assert case["contenders"]["eager"].keys() == {"status", "error"}
+    monkeypatch.setitem(functions, "ridgeline", functions["eager"])
+    assert "elements are wrong" in ridgeline(*arguments, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "gemv"], "expected one of rms_norm"),
+        (["bench", "--shape", "4096"], "expected ROWSxWIDTH"),
+        (["bench", "--shape", "4x7"], "silu_and_mul expects an even width"),
+        (["bench", "--dtype", "int8"], "--dtype: expected"),
+        (["bench", "--device", "tpu"], "--device: expected"),
+        (["bench", "--peers", "triton"], "--peers: expected"),
+        (["bench", "--plot", "no/folder/plot.png"], "a folder that exists"),
+        (["bench", "--plot", "plot.docx"], "expected a name in .png"),
+        (["speedup", "./missing"], "neither a model folder nor a Hub id"),
+        (["speedup", "/"], "holds no config.json"),
+    ],
+)
+def test_bad_arguments_get_one_line(ridgeline, arguments, message):
+    assert message in ridgeline(*arguments, fails=True)
+
+
+@pytest.mark.parametrize("train", [[], ["--train"]], ids=["forward", "train"])
+def test_speedup_on_a_config(ridgeline, device, config_folder, train):
+    arguments = ("speedup", config_folder, "--random-weights", "--device", device, *QUICK, *train)
+    report = json.loads(ridgeline(*arguments, "--dtype", "bf16", "--json"))
+    assert sum(layer["swapped"] for layer in report["layers"]) == 7
+    assert list(report["error"]) == ["logits", "gradient"][: 1 + len(train)]
+    assert all(1e-4 < error < 0.05 for error in report["error"]["logits"].values())
+    assert list(report["time"]) == ["model", "swapped_layers"]
+    assert min(report["peak_bytes"].values()) > 2 * tiny().num_parameters()
+    assert "7 of 18 layers swapped" in ridgeline(*arguments)
+
+
+def test_speedup_says_what_a_folder_lacks(ridgeline, config_folder):
+    assert "--random-weights" in ridgeline("speedup", config_folder, fails=True)
+    (config_folder / "config.json").write_text("{")
+    assert "not a valid JSON" in ridgeline("speedup", config_folder, "--random-weights", fails=True)
+
+
+def test_speedup_refuses_a_model_that_computes_something_else(
+    ridgeline, config_folder, monkeypatch
+):
+    monkeypatch.setattr("ridgeline.swap.decide.probe", lambda *_: None)
+    monkeypatch.setattr(layers, "swiglu", lambda gate, up, **_: gate * up)
+    message = ridgeline("speedup", config_folder, "--random-weights", *QUICK, fails=True)
+    assert "the kernelized model's logits" in message
+
+
+@pytest.mark.hub
+def test_speedup_on_a_real_model(ridgeline):
+    from huggingface_hub import snapshot_download
+
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"the Hub is out of reach: {error}")
+    report = json.loads(ridgeline("speedup", model, "--dtype", "float32", *QUICK, "--json"))
+    assert sum(layer["swapped"] for layer in report["layers"]) == 91
+    assert 0 < report["error"]["logits"]["kernelized"] < 1e-4
+
+
+def test_intervals_and_verdicts():
+    assert timing.estimate(range(1, 12)) == (6, 2, 10)
+    assert timing.estimate([3.0]) == (3, 3, 3)
+    words = [
+        verdict({"median": low + 0.05, "low": low, "high": low + 0.1}).partition(":")[0]
+        for low in (0.8, 0.95, 1.01)
+    ]
+    assert words == ["slower", "no measurable change", "faster"]

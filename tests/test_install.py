@@ -1,0 +1,47 @@
+"""Ridgeline works away from its checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+USE = """
+import numpy, ridgeline as rl
+from ridgeline.bench import loading
+from ridgeline.ops.rows import config, norm
+assert rl.swiglu(*numpy.full((2, 3), 32, "float32")).tolist() == [1024] * 3
+kernel = norm.forward_kernel(config.forward_config(64, 8, True), False, False)
+assert kernel.compile("sm_90a", X="float16", Y="float16") and loading._TEXT.is_file()
+print(rl.__file__)
+"""
+
+
+def pip(*arguments):
+    options = ("--quiet", "--no-deps", "--no-build-isolation", "--no-index")
+    subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs(origin, tmp_path):
+    pytest.importorskip("hatchling")
+    if origin == "wheel":
+        pip("wheel", ROOT, "--wheel-dir", tmp_path)
+        (source,) = tmp_path.glob("ridgeline-*-py3-none-any.whl")
+    elif (ROOT / ".git").exists():
+        source = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("not a git checkout")
+    site = tmp_path / "site packages"
+    pip("install", source, "--target", site)
+
+    def output_of(*arguments):
+        variables = {**os.environ, "PYTHONPATH": str(site), "RIDGELINE_CACHE": str(tmp_path / "c")}
+        return subprocess.check_output(
+            [sys.executable, *arguments], cwd=tmp_path, env=variables, text=True
+        )
+
+    assert output_of("-c", USE).startswith(str(site))
+    assert "CPU kernels can run" in output_of(site / "bin" / "ridgeline", "doctor")
