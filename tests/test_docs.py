@@ -1,7 +1,9 @@
 """The documentation's Python blocks run, a page at a time."""
 
 import re
+import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -19,7 +21,8 @@ def code_of(page):
 def test_examples_run(device, page, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    names = {"__name__": "example"}
+    monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # torch.compile looks it up
+    names = vars(sys.modules["page"])
     exec(compile(code_of(page), page.name, "exec"), names)
     assert names["device"] == device
     for kernel in (value for value in names.values() if isinstance(value, rl.Kernel)):

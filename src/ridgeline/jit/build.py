@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 from .. import settings
@@ -91,10 +92,11 @@ def load(
     if launcher.key in _binders:
         binary = build(kernel)
     else:
-        with ThreadPoolExecutor(1) as pool:  # the two compilers run side by side
-            launcher_binary = pool.submit(build, launcher)
-            binary = build(kernel)
-        _binders[launcher.key] = _load_binder(launcher, launcher_binary.result())
+        with ThreadPoolExecutor(2) as pool:  # the compilers and a slow import run side by side
+            binaries = pool.map(build, (launcher, kernel))
+            import_module("tvm_ffi")
+            launcher_binary, binary = binaries
+        _binders[launcher.key] = _load_binder(launcher, launcher_binary)
     image = binary.image if kernel.kind == "cuda" else _entry_address(kernel, binary)
     function = _binders[launcher.key](signature, image, binary.symbol, *table)
     return _functions.setdefault(identity, function)
