@@ -57,9 +57,9 @@ def compiled():
 
 
 @pytest.fixture(autouse=True)
-def _no_inductor_without_a_cxx_compiler(monkeypatch):
-    """Inductor needs one on the CPU, and Ridgeline does not: trace without generating code."""
-    if not shutil.which(os.environ.get("CXX", "g++")):
+def _no_inductor_where_it_cannot_build(monkeypatch):
+    """Unlike Ridgeline, it needs a C++ compiler and a path with no spaces. Trace without it."""
+    if not shutil.which(os.environ.get("CXX", "g++")) or " " in torch.__file__:
         real = torch.compile
 
         def compile_without_inductor(function, backend="inductor", mode=None, **options):

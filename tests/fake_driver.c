@@ -5,29 +5,64 @@
 static __thread long contexts[8], depth;
 long launch_context, launch_attributes;
 
-static int setting(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+static int setting(const char* name, int usual) {
+  return getenv(name) ? atoi(getenv(name)) : usual;
+}
 
 int cuInit(int flags) { return 0; }
-int cuDriverGetVersion(int* version) { *version = setting("FAKE_VERSION", 99000); return 0; }
-int cuDeviceGetCount(int* count) { *count = 2; return 0; }
-int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return 0; }
-int cuDeviceGetName(char* name, int size, int device) { strcpy(name, "Fake GPU"); return 0; }
+int cuDriverGetVersion(int* version) {
+  *version = setting("FAKE_VERSION", 99000);
+  return 0;
+}
+int cuDeviceGetCount(int* count) {
+  *count = 2;
+  return 0;
+}
+int cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  return 0;
+}
+int cuDeviceGetName(char* name, int size, int device) {
+  strcpy(name, "Fake GPU");
+  return 0;
+}
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   *value = attribute == 75 ? setting("FAKE_MAJOR", 9) : attribute == 76 ? 0 : 100000;
   return 0;
 }
-int cuDevicePrimaryCtxRetain(long* context, int device) { *context = 100 + device; return 0; }
-int cuCtxGetCurrent(long* context) { *context = contexts[depth]; return 0; }
+int cuDevicePrimaryCtxRetain(long* context, int device) {
+  *context = 100 + device;
+  return 0;
+}
+int cuCtxGetCurrent(long* context) {
+  *context = contexts[depth];
+  return 0;
+}
 int cuCtxGetDevice(int* device) { return depth ? *device = contexts[depth] - 100, 0 : 201; }
-int cuCtxPushCurrent_v2(long context) { contexts[++depth] = context; return 0; }
-int cuCtxPopCurrent_v2(long* context) { *context = contexts[depth--]; return 0; }
+int cuCtxPushCurrent_v2(long context) {
+  contexts[++depth] = context;
+  return 0;
+}
+int cuCtxPopCurrent_v2(long* context) {
+  *context = contexts[depth--];
+  return 0;
+}
 int cuLibraryLoadData(long* library) { return 0; }
 int cuLibraryGetKernel(long* kernel) { return 0; }
-int cuKernelGetFunction(long* function) { *function = contexts[depth]; return 0; }
-int cuFuncGetAttribute(int* value) { *value = 1024; return 0; }
+int cuKernelGetFunction(long* function) {
+  *function = contexts[depth];
+  return 0;
+}
+int cuFuncGetAttribute(int* value) {
+  *value = 1024;
+  return 0;
+}
 int cuFuncSetAttribute(void) { return 0; }
 int cuMemsetD8Async(void) { return 0; }
-int cuGetErrorString(int status, const char** text) { *text = "fake failure"; return 0; }
+int cuGetErrorString(int status, const char** text) {
+  *text = "fake failure";
+  return 0;
+}
 int cuLaunchKernelEx(const int* config, long function) {
   launch_context = contexts[depth];
   launch_attributes = config[12];

@@ -141,3 +141,25 @@ def test_no_compile_and_no_compiler_say_so(folder, monkeypatch):
     monkeypatch.setenv("PATH", str(folder))
     with pytest.raises(rl.RidgelineError, match=r"no C compiler.*apt install gcc"):
         scale_kernel().compile("cpu")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '/* a */ #include /* b */ "h.h"',
+        '#include \\\n"h.h"',
+        '#include "../sub/h.h"',
+        "#include <h.h>",
+    ],
+)
+def test_every_spelling_of_an_include_is_followed(line, tmp_path, monkeypatch):
+    folder, temporary = tmp_path / "sub", tmp_path / "tmp"
+    for decoy in (folder, temporary / "sub"):
+        decoy.mkdir(parents=True)
+        (decoy / "h.h").write_text("#define FACTOR 666\n")
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    monkeypatch.setenv("CC", f"{cc.command()[0]} -I '{folder}'")
+    for factor in (2, 3):
+        (folder / "h.h").write_text(f"#define FACTOR {factor}\n")
+        scale = scale_kernel(cpu=line + SCALE_C.replace("a * x", "FACTOR * x"))
+        assert scale(torch.ones(1), 0.0).item() == factor

@@ -146,3 +146,33 @@ def test_r37_a_norm_waits_for_a_producer_that_releases_it_early():
         return torch.stack(results)
 
     assert torch.equal(run(lambda: None), run(torch.cuda.synchronize))
+
+
+def test_pdl_holds_back_loads_through_restrict_pointers():
+    late = """__global__ void late(int* y, int value) {
+      rl_release_next_kernel();
+      __nanosleep(50000);
+      y[threadIdx.x] = value;
+    }"""
+    eager = """__global__ void eager(const int* __restrict__ x, int* __restrict__ y) {
+      __shared__ int zero[32];
+      zero[threadIdx.x] = 0;
+      __syncthreads();
+      rl_wait_for_previous_kernel();
+      y[threadIdx.x] = x[threadIdx.x] + zero[31 - threadIdx.x];
+    }"""
+    value, x = spec.Var("value", "int32"), spec.Tensor("x", [n], "int32")
+    produce = rl.Kernel("late", [Y, value], [Y, value], cuda=rl.Cuda(late, grid=1, block=32))
+    consume = rl.Kernel("eager", [x, Y], [x, Y], cuda=rl.Cuda(eager, grid=1, block=32, pdl=True))
+    between = ints(32)
+    results = [consume(produce(between, step)) for step in range(200)]
+    assert torch.stack(results)[:, 0].tolist() == list(range(200))
+
+
+def test_scratch_is_not_allocated_for_another_stream():
+    work = spec.Tensor("work", [n], "int32", access="scratch")
+    launch = rl.Cuda("__global__ void idle() {}", grid=1, block=1)
+    idle = rl.Kernel("idle", [Y, spec.Stream("stream"), work], [], cuda=launch)
+    idle(ints(1), 0, ints(1))
+    with pytest.raises(ValueError, match=r"work: expected an array .* there is a Stream"):
+        idle(ints(1), 0)

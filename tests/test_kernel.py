@@ -240,3 +240,20 @@ def test_first_call_from_many_new_threads(device):
         list(pool.map(lambda a: scale(x, float(a), outputs[a]), range(8)))
     for a, y in enumerate(outputs):
         assert torch.equal(y, a * x)
+
+
+def test_a_copy_is_the_kernel_as_it_was_declared():
+    constants = {"FACTOR": 2}
+    scale = scale_kernel(cpu=SCALE_C.replace("a * x", "FACTOR * x"), constants=constants)
+    constants["FACTOR"] = 3
+    assert copy.deepcopy(scale)(torch.ones(1), 0.0).item() == 2
+
+
+def test_a_plan_keeps_no_value_of_an_earlier_call():
+    h, f, out = spec.Var("h", "handle"), spec.Var("f", "float32"), written("out", [2], "float32")
+    body = "out[0] = (float)(int64_t)h; out[1] = 1 / f;"
+    show = both_kernel("show", [out, h, f], [out, h, f], "float* out, void* h, float f", body)
+    result, address = np.zeros(2, np.float32), ctypes.c_void_p(64)
+    assert show(result, address, np.float32(0.0)).tolist() == [64, np.inf]
+    address.value = 128
+    assert show(result, ctypes.c_void_p(64), np.float32(-0.0)).tolist() == [64, -np.inf]

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 import pickle
 
@@ -309,3 +310,11 @@ def test_h6_the_kernels_package_plays_no_part(monkeypatch):
 def test_bad_arguments(options, error):
     with pytest.raises(error, match=f"kernelize: {next(iter(options))}: expected"):
         rl.kernelize(**{"model": nn.RMSNorm(8), **options})
+
+
+def test_a_compiled_model_and_a_forward_that_was_put_back():
+    model = tiny()
+    model.model.norm.forward = model.model.norm.forward  # what removing Accelerate's hooks leaves
+    rl.kernelize(torch.compile(model), exclude=["model.layers.0"])
+    assert len(swapped(model)) == 4
+    assert list(inspect.signature(model.model.norm.forward).parameters) == ["hidden_states"]

@@ -7,6 +7,7 @@ from helpers import SCALE_C, SCALE_CUDA, both_kernel, scale_kernel
 
 import ridgeline as rl
 from ridgeline import spec
+from ridgeline.jit import cc
 
 T = spec.DType("T", ["float16", "float32"])
 m, n = spec.Var("m", "int8"), spec.Var("n", "int32", divisibility=4)
@@ -69,6 +70,7 @@ REFUSALS = [
     ("f", lambda z: z(1), TypeError, "f: expected a Python value, got an array"),
     ("f", lambda z: 1e39, ValueError, "f: expected a value that fits float32, got 1e+39"),
     ("s", lambda z: (3, 3), ValueError, "s[0]: expected 2 (m, from a.shape[0]), got 3"),
+    ("s", lambda z: (2**70, 3), ValueError, "s: expected a value that fits int8"),
     ("s", lambda z: (2,), ValueError, "s: expected 2 ints, got 1"),
     ("s", lambda z: (2.5, 3), TypeError, "s: expected a tuple of ints"),
 ]
@@ -149,10 +151,13 @@ def test_a_compile_error_points_at_the_users_line(target):
         "const float* x, float* y, int a, int64_t n",
         "const float* x, float a, float* y, int64_t n",
         "const float* x, float* y, float a",
+        "float* y, const float* x, float a, int64_t n",
         "const float* x, float* y, float a, int64_t n, int extra",
     ],
 )
 def test_args_that_do_not_fit_the_prototype(target, prototype):
+    if prototype.startswith("float* y") and target == "cpu" and "clang" in cc.version():
+        pytest.skip("only GCC can tell that an output is const")
     source = f"void scale({prototype}) {{}}"
     with pytest.raises(rl.CompileError, match="args"):
         scale_kernel(f"__global__ {source}", source).compile(target)
@@ -168,3 +173,21 @@ def test_qualifiers_and_linkage_do_not_matter():
     prototype = "const float4* __restrict__ x, void* const y, const float a, long n"
     kernel = scale_kernel(f'extern "C" __global__ void scale({prototype}) {{}}')
     assert kernel.compile("sm_80")["registers"] > 0
+
+
+def test_an_output_whose_elements_overlap_is_refused(device):
+    step = spec.Var("step", "int64")
+    x = spec.Tensor("x", [3, 3], "float32", strides=[step, 1])
+    y = spec.Tensor("y", [3, 3], "float32", strides=[step, 1], access="write")
+    windows = torch.zeros(5, device=device).unfold(0, 3, 1)
+    with pytest.raises(ValueError, match=r"y.strides\[0\]: expected distinct elements"):
+        both_kernel("idle", [x, y], [y], "float* y", "")(windows)
+    with pytest.raises(ValueError, match="out: expected distinct elements"):
+        rl.rms_norm(windows.clone(), out=windows)
+
+
+def test_no_arithmetic_on_the_upper_half_of_uint64():
+    seed = spec.Var("seed", "uint64")
+    kernel = both_kernel("idle", [OUT, seed], [seed % 1000], "int64_t rest", "")
+    with pytest.raises(ValueError, match="seed % 1000: expected a value that fits int64"):
+        kernel(torch.zeros(1), 2**64 - 1)

@@ -211,3 +211,65 @@ def test_cpu_kernels_follow_torchs_thread_count_and_survive_a_fork():
         print(os.wait()[1])
     """
     assert run_python(code).split() == ["0", "4", "0"]
+
+
+def test_a_fork_before_the_import_is_survived_too():
+    code = """
+        import os, signal, numpy, torch
+        torch.set_num_threads(2)
+        torch.ones(2**22).sum()
+        if not os.fork():
+            signal.alarm(60)
+            import ridgeline as rl
+            os._exit(0 if rl.rms_norm(numpy.ones((512, 512), "float32")).all() else 1)
+        print(os.wait()[1])
+    """
+    assert run_python(code) == "0\n"
+
+
+def test_a_redefined_kernel_gets_a_new_graph(compiled):
+    x, holder = spec.Tensor("x", [2], "float32"), {}
+    function = compiled(lambda values: holder["kernel"](values), backend="aot_eager")
+    for size in (1, 3):
+        holder.clear()
+        gc.collect()
+        y = spec.Tensor("y", [size], "float32", access="write", zeroed=True)
+        holder["kernel"] = both_kernel("redefined", [x, y], [y], "float* y", "")
+        assert function(torch.ones(2)).tolist() == [0] * size
+
+
+def test_an_op_may_not_overwrite_what_requires_grad():
+    op = rl.Op("double", lambda x: x.mul_(2) + 0, lambda ctx, dy: 2 * dy, save=lambda *_: ())
+    with pytest.raises(NotImplementedError, match="overwrote an argument"):
+        op(torch.ones(1, requires_grad=True) + 0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_is_refused(strict):
+    with pytest.raises(Exception, match=r"torch\.export would lose"):
+        torch.export.export(rl.kernelize(torch.nn.RMSNorm(8)), (torch.ones(8),), strict=strict)
+
+
+def test_a_graph_traced_without_gradients_does_not_lose_them():
+    graph = make_fx(lambda x: rl.rms_norm(x))(torch.ones(8))
+    with pytest.raises(NotImplementedError, match="without its gradient"):
+        graph(torch.ones(8, requires_grad=True))
+
+
+def test_a_kernel_that_writes_through_an_address_is_not_dropped():
+    x, pointer, count = spec.Tensor("x", [1], "float32"), spec.DataPointer("p"), torch.zeros(1)
+    bump, address = (
+        both_kernel("bump", [x, pointer], [pointer], "float* p", "*p += 1;"),
+        count.data_ptr(),
+    )
+    function = torch.compile(lambda x: (bump(x, address), x + 1)[1], backend="aot_eager")
+    function(torch.ones(1)), function(torch.ones(1))
+    assert count.item() == 2
+
+
+def test_a_list_of_outputs_and_a_bare_saved_array():
+    x = torch.ones(2, requires_grad=True)
+    sum(rl.Op("pair", lambda x: [x * 1, x * 2], lambda ctx, a, b: a + 2 * b)(x)).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+    with pytest.raises(TypeError, match="save of exp: expected a tuple"):
+        rl.Op("exp", torch.exp, lambda ctx, dy: dy * ctx.saved[0], save=lambda args, y: y)(x)

@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import ArgumentValueError
+from ..errors import ArgumentTypeError, ArgumentValueError
 from .executable import Executable
 from .plan import Array, Layout, Number, Plan
 from .routine import Routine
@@ -22,6 +23,13 @@ class Differentiable(Protocol):
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     save: Callable[[tuple[Any, ...], Any], Sequence[Any]]
+
+
+def values_to_save(op: Differentiable, args: tuple[Any, ...], outputs: Any) -> Sequence[Any]:
+    saved = op.save(args, outputs)
+    if not isinstance(saved, tuple | list):  # a bare array would be taken apart by rows
+        raise ArgumentTypeError(f"save of {op.name}: expected a tuple, got {type(saved).__name__}")
+    return saved
 
 
 def gradients(op: Differentiable, context: Context, incoming: Sequence[Any]) -> tuple[Any, ...]:
@@ -89,7 +97,7 @@ class EagerAdapter(Adapter):
     def _described(self, arg: Any, slot: int, unkeyed: frozenset[type]) -> Any:
         if isinstance(arg, self.array_type):
             return self.describe(arg, slot)
-        if type(arg) in unkeyed:
+        if _is_unkeyed(arg, unkeyed):
             return Number(slot, type(arg))
         return tuple(arg) if isinstance(arg, list) else arg  # the plan keeps it
 
@@ -106,10 +114,15 @@ class EagerAdapter(Adapter):
         for arg in args:
             if isinstance(arg, self.array_type):
                 yield type(arg), self.key(arg)
-            elif type(arg) in unkeyed:
+            elif _is_unkeyed(arg, unkeyed):
                 yield type(arg)
             else:
                 yield type(arg), _hashable(arg)
+
+
+def _is_unkeyed(value: Any, unkeyed: frozenset[type]) -> bool:
+    """NumPy's floats count as floats."""
+    return type(value) in unkeyed or (isinstance(value, Real) and not isinstance(value, Integral))
 
 
 def _hashable(value: Any) -> Any:

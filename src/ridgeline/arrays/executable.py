@@ -80,7 +80,11 @@ class Executable:
 
     def _exported(self, arg: Any) -> str:
         export = self._adapter.exporter(arg) if isinstance(arg, Array) else None
-        return self._call(export, arg) if export else self._value(arg)
+        if export:
+            return self._call(export, arg)
+        # The call's own object, not the equal one that was planned with: that may have changed.
+        slots = (slot for slot, planned in enumerate(self._plan.args) if planned is arg)
+        return next((f"s{slot}" for slot in slots), None) or self._value(arg)
 
     def _call(self, function: Callable[..., Any], *args: Any) -> str:
         return f"{self._name(function)}({', '.join(map(self._value, args))})"

@@ -10,7 +10,7 @@ import numpy
 
 from ..errors import SetupError, UnsupportedError
 from ..system import CPU, Device, cpu
-from .adapter import Adapter, Context, Differentiable, gradients
+from .adapter import Adapter, Context, Differentiable, gradients, values_to_save
 from .plan import Array, Host, Launch, as_result, dense_strides
 from .routine import Routine
 
@@ -115,7 +115,7 @@ class JaxAdapter(Adapter):
 
         def forward_and_save(arrays: list[Any]) -> tuple[Any, list[Any]]:
             outputs = forward(arrays)
-            saved, saved_others[:] = _split(op.save(_joined(arrays, others), outputs))
+            saved, saved_others[:] = _split(values_to_save(op, _joined(arrays, others), outputs))
             return outputs, saved
 
         def backward(saved: list[Any], incoming: Any) -> tuple[list[Any]]:

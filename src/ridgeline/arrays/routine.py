@@ -2,20 +2,22 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ..system import Device, cuda
-from . import adapter_named, common_adapter, dynamo_is_tracing
+from . import adapter_named, adapter_of, common_adapter, dynamo_is_tracing
 from .executable import MISS, Executable
 from .plan import Array, Layout, Plan
 
 MAX_PLANS = 1024
 
-# Compiled graphs name the routine that they call.
+# Compiled graphs name the routine that they call. A token is never reused, or a graph that was
+# traced for one kernel would serve its redefinition.
 BY_TOKEN: "weakref.WeakValueDictionary[str, Routine]" = weakref.WeakValueDictionary()
-_serial = itertools.count()
+_serials: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 class Routine:
@@ -54,7 +56,7 @@ class Routine:
         self._lead = lead  # an argument that is usually an array
         self.executables: dict[Hashable, Executable] = {}
         self._attempts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
-        self.token = f"{name}.{next(_serial)}" if name in BY_TOKEN else name
+        self.token = f"{name}.{next(_serials[name])}"
         BY_TOKEN[self.token] = self
 
     def call(self, args: Sequence[Any], otherwise: Callable[..., Any]) -> Any:
@@ -80,7 +82,7 @@ class Routine:
         if len(self.executables) >= MAX_PLANS:
             self.forget()
         self.executables[key] = executable
-        if executable.attempt and args and hasattr(args[self._lead], "shape"):
+        if executable.attempt and args and adapter_of(args[self._lead]):
             self._attempts[args[self._lead].shape] = executable.attempt
 
     def __call__(self, *args: Any) -> Any:
@@ -88,9 +90,9 @@ class Routine:
 
     def _call_cold(self, *args: Any) -> Any:
         if dynamo_is_tracing():
-            from .torch_dynamo import call_by_token
+            from .torch_dynamo import call_by_token, call_outside_graph
 
-            return call_by_token(self.token, *args)
+            return (call_by_token if self.written else call_outside_graph)(self.token, *args)
         adapter = common_adapter(self.title, self.names, args) or adapter_named("numpy")
         return adapter.call(self, args)
 

@@ -134,6 +134,8 @@ def _refuse_what_would_be_lost(title: str, tensors: dict[str, Tensor]) -> None:
     _refuse_torch_func(title)
     if jit_is_tracing():
         raise UnsupportedError(f"{title}: torch.jit.trace cannot record it; use torch.compile")
+    if torch.compiler.is_exporting():
+        raise UnsupportedError(f"{title}: torch.export would lose its code and its gradient")
     for name, tensor in tensors.items():
         if tensor.layout != torch.strided or tensor.is_nested:
             kind = "nested" if tensor.is_nested else tensor.layout

@@ -4,22 +4,33 @@ from typing import Any
 
 import torch
 
-from .adapter import Context, Differentiable, gradients
+from ..errors import UnsupportedError
+from .adapter import Context, Differentiable, gradients, values_to_save
+
+
+def _forward_leaving_inputs(op: Differentiable, args: tuple[Any, ...]) -> Any:
+    """Autograd would not know of a change to an input, and its gradient would be wrong."""
+    tracked = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    versions = [tensor._version for tensor in tracked]
+    outputs = op.forward(*args)
+    if versions != [tensor._version for tensor in tracked]:
+        raise UnsupportedError(f"{op.name} overwrote an argument that requires grad")
+    return outputs
 
 
 class RidgelineOp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Differentiable, *args: Any) -> Any:
-        if torch.is_grad_enabled():  # only while torch.compile traces
-            with torch.no_grad():
+        if torch.compiler.is_dynamo_compiling():
+            with torch.no_grad():  # autograd does this itself, but not while it is traced
                 outputs = op.forward(*args)
         else:
-            outputs = op.forward(*args)
-        saved = op.save(args, outputs)
+            outputs = _forward_leaving_inputs(op, args)
+        saved = values_to_save(op, args, outputs)
         ctx.save_for_backward(*[item if isinstance(item, torch.Tensor) else None for item in saved])
         ctx.others = [None if isinstance(item, torch.Tensor) else item for item in saved]
         ctx.op = op
-        return outputs
+        return tuple(outputs) if isinstance(outputs, list) else outputs  # autograd skips a list
 
     @staticmethod
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[Any, ...]:

@@ -67,6 +67,8 @@ def _rebuilt(form: Any, lists: dict[str, Iterator[Any]]) -> Any:
 
 def _run(token: str, form: str, *lists: Any) -> None:
     routine = by_token(token)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in lists[0]):
+        raise UnsupportedError(f"{routine.title}: this graph was traced without its gradient")
     args = _rebuilt(_parse(form), dict(zip(_LISTS, map(iter, lists), strict=True)))
     routine.call(args, lambda *args: ADAPTER.run(routine, args))
 
@@ -81,6 +83,8 @@ def call_through_dispatcher(routine: Routine, args: Sequence[Any]) -> Any:
         ADAPTER.describe(arg, slot) if isinstance(arg, torch.Tensor) else arg
         for slot, arg in enumerate(args)
     ]
+    if not routine.written:
+        raise UnsupportedError(f"{routine.title}: it writes no tensor, so a trace would drop it")
     layouts = routine.missing_outputs(described)
     routine.device_of(described)
     device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))

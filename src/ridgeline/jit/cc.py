@@ -1,5 +1,6 @@
 """The system's C compiler, for launchers and CPU kernels."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ _ADVICE = (
     "Install one (apt install gcc, dnf install gcc, or conda install c-compiler), "
     "or name one in the CC variable"
 )
+_CAST_ADVICE = "To convert a 16-bit float in C, use rl_to_float(x) and rl_from_float(T, x)."
 _SHARED_LIBRARY = ("-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden")
 _KERNEL_FLAGS = (
     "-O3",
@@ -76,9 +78,15 @@ def launcher_unit(source: str) -> Unit:
     return Unit("launcher", "launcher", cpu.baseline(), version(), flags, files, folders)
 
 
+def _implicit_folders() -> tuple[Path, ...]:
+    """Where else the compiler finds headers that a user may edit, so that the key covers them."""
+    named = re.findall(r"\0-(?:I|isystem|iquote)\0?([^\0]+)", "\0".join(command()))
+    return (*map(Path, named), *settings.c_include_path(), Path("/usr/local/include"))
+
+
 def kernel_unit(name: str, target: str, files: Mapping[str, str], folders: Sequence[Path]) -> Unit:
     flags = (*_SHARED_LIBRARY, *_KERNEL_FLAGS, *cpu.INSTRUCTION_SETS.get(target, ()))
-    searched = (INCLUDE_FOLDER, *folders, *settings.c_include_path())
+    searched = (INCLUDE_FOLDER, *folders, *_implicit_folders())
     return Unit(name, "cpu", target, version(), flags, files, searched)
 
 
@@ -91,5 +99,6 @@ def compile_unit(unit: Unit) -> Binary:
             [*command(), *unit.flags, *includes, str(main), "-o", str(library), *libraries]
         )
         if answer.returncode:
-            raise unit.failure(answer.stderr, main)
+            is_cast = re.search("aggregate value used|non-scalar type|rl_b?float16", answer.stderr)
+            raise unit.failure(answer.stderr + _CAST_ADVICE * bool(is_cast), main)
         return Binary(library.read_bytes())

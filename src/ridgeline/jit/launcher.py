@@ -76,7 +76,7 @@ class Launcher:
             return f"v_{value.whole}.value / 2"
         if isinstance(value, DeviceId):
             return "call->device.device_id"
-        return self._entry(value) if isinstance(value, int) else f"v_{value}.value"
+        return self._entry(value) if isinstance(value, int) else f"rl_operand(call, &v_{value})"
 
     def _read(self) -> Iterator[str]:
         """Decodes each argument, and binds the variables that stand alone in it."""
@@ -149,6 +149,8 @@ class Launcher:
             yield f"{target}.pointer = stream;"
         elif isinstance(arg, DataPointer) or (isinstance(arg, Var) and not arg.is_integer):
             yield f"{target} = p_{arg.name};"
+        elif isinstance(arg, Var):
+            yield f"{target}.integer = v_{arg}.value;"
         else:
             yield f"{target}.integer = {self._integer(arg)};"
             if isinstance(arg, Binary):

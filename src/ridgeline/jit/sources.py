@@ -41,6 +41,10 @@ def _c_type(arg: Arg, dtypes: Mapping[str, str]) -> str:
     return "void*"
 
 
+def _is_written(arg: Arg) -> bool:
+    return isinstance(arg, Tensor) and arg.access != "read"
+
+
 def _label(arg: Arg) -> str:
     return str(getattr(arg, "name", arg))
 
@@ -53,14 +57,24 @@ def _cuda_check(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str
         f'"args has {count} items, and the prototype of {name} has another number");'
     )
     for index, arg in enumerate(interface.args):
-        c_type = _c_type(arg, dtypes)
+        given = described = _c_type(arg, dtypes)
+        if _is_written(arg):
+            given, described = f"rl_prototype::Written<{given[:-1]}>", f"a written {given}"
         yield (
-            f'static_assert(rl_kernel::takes<{index}, {c_type}>, "args[{index}], {_label(arg)}, '
-            f'is {c_type}, which does not fit the prototype of {name}");'
+            f'static_assert(rl_kernel::takes<{index}, {given}>, "args[{index}], {_label(arg)}, '
+            f'is {described}, which does not fit the prototype of {name}");'
         )
 
 
 def _cpu_entry(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str]:
+    yield "#if __has_attribute(access)  // GCC refuses it on a pointer to const"
+    for index, arg in enumerate(interface.args):
+        if _is_written(arg):
+            yield (
+                f"__typeof__({interface.name}) rl_writes_{index} __attribute__(("
+                f"access(read_write, {index + 1})));  // args[{index}], {_label(arg)}, is written"
+            )
+    yield "#endif"
     yield from (f'#pragma GCC diagnostic error "-W{warning}"' for warning in _STRICT_CALLS)
     yield f'__attribute__((visibility("default"))) void {CPU_ENTRY}(void** rl_args) {{'
     yield f"  {interface.name}(  // args has to fit the prototype"
@@ -78,6 +92,7 @@ def wrap(
     source: str,
     *,
     cuda: bool,
+    pdl: bool,
 ) -> dict[str, str]:
     """The files of a unit. The user's text is a file of its own, so its line numbers hold."""
     suffix, header = (".cu", "prototype.cuh") if cuda else (".c", "types.h")
@@ -85,6 +100,8 @@ def wrap(
         f'#include "ridgeline/{header}"',
         *(f"typedef {ELEMENTS[dtype].c_type} {name};" for name, dtype in sorted(dtypes.items())),
         *(f"#define {name} {_literal(value)}" for name, value in constants.items()),
+        # The compiler would move loads through such a pointer ahead of the wait.
+        *(["#define __restrict__", "#define __restrict"] if pdl else []),
         f'#include "{interface.name}{suffix}"',
         *(f"#undef {name}" for name in constants),
         *(_cuda_check if cuda else _cpu_entry)(interface, dtypes),

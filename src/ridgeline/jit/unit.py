@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +16,11 @@ from ..errors import CompileError
 
 INCLUDE_FOLDER = Path(__file__).parent / "include"
 
-_INCLUDE = re.compile(
-    rb'^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include\b[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>|(\w+))', re.M
-)
+# It matches anywhere, even in a comment: a header too many costs nothing but a recompile.
+_GAP = rb"(?:[ \t]|/\*.*?\*/)*"
+_INCLUDE = re.compile(rb"#%sinclude%s(?:\"([^\"\n]+)\"|<([^>\n]+)>)" % (_GAP, _GAP))
+_COMPUTED_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+(\w+)", re.M)
+_LINE_SPLICE = re.compile(rb"\\\r?\n")
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,10 @@ class Unit:
     @contextmanager
     def written(self) -> Iterator[Path]:
         """The main file, beside the others in a private folder, so that errors can quote them."""
-        with tempfile.TemporaryDirectory(prefix="ridgeline-") as folder:
+        with tempfile.TemporaryDirectory(prefix="ridgeline-") as root:
+            # Deep enough that an #include "../name" cannot find a stray file beside the root.
+            folder = Path(root, *["_"] * 8)
+            folder.mkdir(parents=True)
             for name, text in self.files.items():
                 Path(folder, name).write_bytes(text.encode())
             yield Path(folder, next(iter(self.files)))
@@ -63,15 +69,13 @@ class Binary:
 
 
 def _includes(name: str, text: bytes) -> list[str]:
-    found = []
-    for quoted, angled, macro in _INCLUDE.findall(text):
-        if macro:
-            raise CompileError(
-                f"{name}: expected a file name after #include, got the macro {macro.decode()}: "
-                "the cache could not tell when that header changes"
-            )
-        found.append((quoted or angled).decode())
-    return found
+    text = _LINE_SPLICE.sub(b"", text)
+    if computed := _COMPUTED_INCLUDE.search(text):
+        raise CompileError(
+            f"{name}: expected a file name after #include, got the macro {computed[1].decode()}: "
+            "the cache could not tell when that header changes"
+        )
+    return [os.fsdecode(quoted or angled) for quoted, angled in _INCLUDE.findall(text)]
 
 
 @lru_cache(maxsize=1024)
@@ -82,7 +86,7 @@ def _scan(name: str, text: bytes) -> tuple[str, list[str]]:
 def _header_digests(files: Mapping[str, str], folders: Sequence[Path]) -> list[tuple[str, str]]:
     """Every header that an #include could reach in `folders`, whatever #if surrounds it.
 
-    The rest are the compiler's own, and its version stands for them.
+    The rest belong to the compiler and the system, and the compiler's version stands for them.
     """
     pending = [
         (header, folders)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..arrays.plan import VECTOR_BYTES, Array, Layout, Number
 from ..errors import ArgumentTypeError, ArgumentValueError
-from ..spec.dtypes import DType, options_of
+from ..spec.dtypes import ELEMENTS, DType, options_of
 from ..spec.expr import IntLike, Var, bound_by, ceil_div, evaluate
 from ..spec.interface import Interface, concrete
 from ..spec.params import Shape, Tensor
@@ -78,7 +78,19 @@ def _bind_variables(interface: Interface, args: Sequence[Any]) -> dict[str, int]
         for declared, given in pairs:
             if bound := bound_by(declared):
                 values.setdefault(bound[0].name, given * bound[1])
+                if not isinstance(param, Tensor):
+                    _check_range(interface, param.name, bound[0], given * bound[1])
     return values
+
+
+def _check_range(interface: Interface, name: str, variable: Var, value: int) -> None:
+    """An array's extents are sizes that exist. A bare number might size an absurd output."""
+    element = ELEMENTS[str(variable.dtype)]
+    least = -(2 ** (element.bits - 1)) if element.kind == "int" else 0
+    if isinstance(value, int) and not least <= value < least + 2**element.bits:
+        raise ArgumentValueError(
+            interface.refusal(name, f"a value that fits {variable.dtype}", value)
+        )
 
 
 def _is_integer(value: object) -> bool:
@@ -126,6 +138,8 @@ def output_layouts(interface: Interface, args: Sequence[Any]) -> Mapping[int, La
             ) from None
         if any(isinstance(size, int) and size < 0 for size in (*shape, *(strides or ()))):
             expected = "extents and strides of 0 or more"
-            raise ArgumentValueError(interface.refusal(param.name, expected, list(shape)))
+            raise ArgumentValueError(
+                interface.refusal(param.name, expected, f"{list(shape)} and {list(strides or ())}")
+            )
         layouts[position] = Layout(shape, dtype, strides, param.data_alignment or VECTOR_BYTES)
     return layouts

@@ -15,7 +15,7 @@ from ..jit.sources import Constant
 from ..jit.unit import Unit
 from ..spec.interface import Interface
 from ..spec.names import check_name
-from ..spec.params import Tensor
+from ..spec.params import Stream, Tensor
 from ..system import Device, cpu, cuda
 from .binding import bind_dtypes
 from .cuda import Cuda, geometry_of
@@ -37,6 +37,8 @@ def _read_source(source: object, role: str) -> tuple[str, tuple[Path, ...]]:
 
 
 def _checked_constants(interface: Interface, given: Mapping[str, Constant]) -> dict[str, Constant]:
+    if not isinstance(given, Mapping):
+        raise ArgumentTypeError(f"constants: expected a dict, got {type(given).__name__}")
     for name, value in given.items():
         if check_name(name, "constant") in (interface.name, *interface.dtype_variables):
             raise ArgumentValueError(f"constant {name}: the kernel or a dtype has that name")
@@ -62,8 +64,10 @@ class Code:
     ) -> None:
         if not isinstance(on_cuda, Cuda | None):
             raise ArgumentTypeError(f"cuda: expected an rl.Cuda, got {type(on_cuda).__name__}")
-        if isinstance(include_dirs, str | Path):
-            raise ArgumentTypeError("include_dirs: expected a list of folders, got one path")
+        if not isinstance(include_dirs, list | tuple):
+            raise ArgumentTypeError(
+                f"include_dirs: expected a list of folders, got {include_dirs!r}"
+            )
         self.interface = interface
         self._constants = _checked_constants(interface, constants)
         self._include_dirs = tuple(Path(folder).absolute() for folder in include_dirs)
@@ -75,6 +79,9 @@ class Code:
             interface.check_bound(extents, "the launch geometry")
         self.backends = self._backends()
         self._functions: dict[object, Callable[..., Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_functions": {}}
 
     def _backends(self) -> tuple[str, ...]:
         name, tensors = self.interface.name, self.interface.tensors
@@ -94,7 +101,8 @@ class Code:
         """What to compile for a GPU architecture (sm_...) or an instruction set."""
         is_cuda = target.startswith("sm_")
         text, folders = self._sources["cuda" if is_cuda else "cpu"]
-        files = sources.wrap(self.interface, dtypes, self._constants, text, cuda=is_cuda)
+        pdl = bool(is_cuda and self._geometry and self._geometry.pdl)
+        files = sources.wrap(self.interface, dtypes, self._constants, text, cuda=is_cuda, pdl=pdl)
         compiler = nvrtc if is_cuda else cc
         unit: Unit = compiler.kernel_unit(
             self.interface.name, target, files, (*folders, *self._include_dirs)
@@ -131,9 +139,20 @@ class Code:
     def record(self, plan: Plan, *args: Any) -> None:
         """Adds a launch to `plan`, with every output given."""
         dtypes = bind_dtypes(self.interface, args)
+        has_own_stream = plan.device.type == "cuda" and any(
+            isinstance(param, Stream) for param in self.interface.params
+        )
         passed, written, copies_back = [], [], []
         for param, arg in zip(self.interface.params, args, strict=True):
             needs_copy = isinstance(arg, Array) and not arg.addressable
+            is_temporary = needs_copy or (
+                isinstance(param, Tensor) and param.access == "scratch" and arg not in plan.args
+            )
+            if is_temporary and has_own_stream:
+                # The framework would hand its memory on while the other stream still uses it.
+                expected = "an array that can be used as it is, since there is a Stream"
+                got = "one that needs a copy" if needs_copy else "nothing"
+                raise ArgumentValueError(self.interface.refusal(param.name, expected, got))
             passed.append(plan.dense_copy(arg) if needs_copy else arg)
             if isinstance(param, Tensor) and param.access != "read":
                 written.append(passed[-1])

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,18 +62,22 @@ class Kernel:
         constants: Mapping[str, Constant] | None = None,
         include_dirs: Sequence[str | Path] = (),
     ) -> None:
-        interface = Interface(name, params, args)
-        self.name = name
-        self.signature = interface.text
-        self.code = Code(interface, cuda, cpu, constants or {}, include_dirs)
-        self._routine = _routine(self.code)
+        code = Code(Interface(name, params, args), cuda, cpu, constants or {}, include_dirs)
+        self.__setstate__(code)
+
+    def __getstate__(self) -> Code:
+        return self.code
+
+    def __setstate__(self, code: Code) -> None:
+        self.code = code
+        self.name = code.interface.name
+        self.signature = code.interface.text
+        self._routine = _routine(code)
         self._inputs = tuple(
             position
-            for position, param in enumerate(interface.params)
+            for position, param in enumerate(code.interface.params)
             if not (isinstance(param, Tensor) and param.is_output)
         )
-        options = {"cuda": cuda, "cpu": cpu, "constants": constants, "include_dirs": include_dirs}
-        self._rebuild = partial(Kernel, name, params, args, **options)  # type: ignore[arg-type]
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         names, inputs = self._routine.names, self._inputs
@@ -101,7 +104,7 @@ class Kernel:
         stack_bytes and shared_bytes.
         """
         interface = self.code.interface
-        backend = "cuda" if re.fullmatch(r"sm_[0-9]{2,3}[af]?", target) else target
+        backend = "cuda" if re.fullmatch(r"sm_[0-9]{2,3}[af]?", str(target)) else target
         if backend not in self.code.backends:
             expected = " or ".join(self.code.backends).replace("cuda", "a name such as sm_90a")
             raise ArgumentValueError(interface.refusal("target", expected, repr(target)))
@@ -113,9 +116,6 @@ class Kernel:
                 raise ArgumentTypeError(interface.refusal(name, expected, names.get(name)))
         unit = self.code.unit(instruction_set() if target == "cpu" else target, names)
         return build.build(unit).resources
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._rebuild, ()
 
     def __repr__(self) -> str:
         return f"<Kernel {self.signature}>"

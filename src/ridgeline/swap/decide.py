@@ -149,7 +149,8 @@ class _Judge:
 
     def _exclusion(self, path: str, *names: str | None) -> str | None:
         """A pattern that matches a module also covers everything inside it."""
-        paths = list(accumulate(path.split("."), "{}.{}".format))
+        spellings = (path, path.replace("_orig_mod.", ""))  # torch.compile adds that
+        paths = [prefix for p in spellings for prefix in accumulate(p.split("."), "{}.{}".format)]
         matching = [
             pattern
             for pattern in self._patterns
@@ -161,7 +162,7 @@ class _Judge:
     def _obstacle(self, module: nn.Module, recipe: Recipe, base: type[nn.Module]) -> str | None:
         if type(module).forward is not base.forward:
             return f"it overrides the forward of {base.__name__}"
-        if "forward" in vars(module) and not patch.patch_of(module):
+        if patch.has_foreign_forward(module):
             return "something else has replaced its forward; call kernelize before that"
         if recipe.layer_name == SWIGLU_MLP and (
             obstacle := activation_obstacle(getattr(module, "act_fn", None))

@@ -1,7 +1,9 @@
 """Replaces the forward of one instance, in a way that copies, pickles and compiles."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import nn
@@ -14,12 +16,22 @@ _REPLICATE = "_replicate_for_data_parallel"
 class Patch:
     """Stands as `module.forward`. A bound method would do, but pickle looks those up by name."""
 
+    __name__ = "forward"
+
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         self.module = module
         self.function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(self.module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(self.function, self.module))
+
+    @property
+    def __code__(self) -> CodeType:
+        return self.function.__code__
 
     def replicate(self) -> nn.Module:
         """A DataParallel replica copies the attributes, and would run on the original's weights."""
@@ -30,6 +42,13 @@ class Patch:
 
 def patch_of(module: nn.Module) -> Patch | None:
     return vars(module).get(_PATCH)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """A wrapper that was removed may leave the original, or our patch, on the instance."""
+    forward = module.forward
+    is_original = getattr(forward, "__func__", None) is type(module).forward
+    return not (is_original or isinstance(forward, Patch) or patch_of(module))
 
 
 def install(module: nn.Module, function: Callable[..., Any]) -> None:

@@ -57,13 +57,17 @@ def thread_count() -> int:
     return torch.get_num_threads() if torch else len(os.sched_getaffinity(0))
 
 
-_first_process = os.getpid()
+_FIRST_PROCESS = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 
 
 @cache
-def _openmp_entry() -> int:
+def _openmp_entry(process: int) -> int:
+    flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     entry = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
-    return ctypes.cast(entry, ctypes.c_void_p).value or 0 if entry else 0
+    if not entry or process != _FIRST_PROCESS or flags & _FORKED_WITHOUT_EXEC:
+        return 0
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
 def openmp_pool() -> int:
@@ -72,4 +76,4 @@ def openmp_pool() -> int:
     Its workers spin between jobs, so threads of our own would fight them for the cores. They do
     not survive a fork, and a child that waits for them hangs.
     """
-    return _openmp_entry() if os.getpid() == _first_process else 0
+    return _openmp_entry(os.getpid())

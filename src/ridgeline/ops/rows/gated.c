@@ -18,7 +18,7 @@ typedef struct {
 
 static void run_tiles(const void* shared, int64_t task) {
   const gated_job job = *(const gated_job*)shared;
-  EACH_OF_SHARE(index, job.tiles, task, job.tasks) {
+  EACH_OF_SHARE (index, job.tiles, task, job.tasks) {
     const tile at = tile_at(index, job.width);
     const G* gate = job.gates + at.row * job.gate_stride + at.start;
     const U* up = job.ups + at.row * job.up_stride + at.start;
@@ -50,7 +50,8 @@ static void run(gated_job job, int64_t count, int32_t threads, void* pool) {
 void swiglu_forward(const G* gates, int64_t gate_stride, const U* ups, int64_t up_stride,
                     int64_t up_offset, Y* ys, int64_t y_stride, int64_t count, int64_t width,
                     int32_t threads, void* pool) {
-  run((gated_job){gates, ups + up_offset, ys, NULL, NULL, gate_stride, up_stride, y_stride, 0, width},
+  run((gated_job){gates, ups + up_offset, ys, NULL, NULL, gate_stride, up_stride, y_stride, 0,
+                  width},
       count, threads, pool);
 }
 
@@ -58,7 +59,8 @@ void swiglu_forward(const G* gates, int64_t gate_stride, const U* ups, int64_t u
 
 void swiglu_backward(const G* gates, int64_t gate_stride, const U* ups, int64_t up_stride,
                      int64_t up_offset, Y* dys, int64_t dy_stride, G* dgates, U* dups,
-                     int64_t grad_stride, int64_t count, int64_t width, int32_t threads, void* pool) {
+                     int64_t grad_stride, int64_t count, int64_t width, int32_t threads,
+                     void* pool) {
   run((gated_job){gates, ups + up_offset, dys, dgates, dups + up_offset, gate_stride, up_stride,
                   dy_stride, grad_stride, width},
       count, threads, pool);

@@ -17,13 +17,15 @@ template <class Result> Floats sigmoid(const Floats& values) {
 #if !BACKWARD
 
 ROW_KERNEL swiglu_forward(const G* gates, int64_t gate_stride, const U* ups, int64_t up_stride,
-                          int64_t up_offset, Y* ys, int64_t y_stride, int64_t count, int64_t width) {
+                          int64_t up_offset, Y* ys, int64_t y_stride, int64_t count,
+                          int64_t width) {
   begin();
   const Tile tile = tile_of(count, width);
   const Input<G> gate(tile, gates + tile.index * gate_stride + tile.start);
   const Input<U> up(tile, ups + tile.index * up_stride + up_offset + tile.start);
   Y* y = ys + tile.index * y_stride + tile.start;
-  tile.each([&](Slot slot) { store(y + slot.column, gate[slot] * sigmoid<Y>(gate[slot]) * up[slot]); });
+  tile.each(
+      [&](Slot slot) { store(y + slot.column, gate[slot] * sigmoid<Y>(gate[slot]) * up[slot]); });
 }
 
 #else

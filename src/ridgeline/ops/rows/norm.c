@@ -26,12 +26,13 @@ typedef struct {
 
 static void forward_rows(const void* shared, int64_t task) {
   const forward_job job = *(const forward_job*)shared;
-  EACH_OF_SHARE(row, job.count, task, job.tasks) {
+  EACH_OF_SHARE (row, job.count, task, job.tasks) {
     const X* x = job.xs + row * job.x_stride;
     Y* y = job.ys + row * job.y_stride;
     const float scale = 1 / sqrtf(ROW_SUM(job.width, LOAD(x) * LOAD(x)) / job.width + job.eps);
     EACH_VECTOR(job.width, {
-      __builtin_prefetch(x + job.x_stride + column, 0, 2);  // read the next row while this is written
+      // Read the next row while this one is written.
+      __builtin_prefetch(x + job.x_stride + column, 0, 2);
       const floats scaled = LOAD(x) * scale * GAIN(job);
       STORE(y, HAS_BIAS ? scaled + LOAD(job.bias) : scaled);
     });
@@ -39,11 +40,12 @@ static void forward_rows(const void* shared, int64_t task) {
 }
 
 void rms_norm_forward(const X* xs, int64_t x_stride, const W* weight, const B* bias, Y* ys,
-                      int64_t y_stride, float eps, float weight_offset, int64_t count, int64_t width,
-                      int32_t threads, void* pool) {
-  const forward_job job = {xs, weight, bias, ys, x_stride, y_stride, count, width,
-                           task_count(count, threads), eps, weight_offset};
-  in_parallel(threads, pool, count * width, job.tasks, forward_rows, &job);
+                      int64_t y_stride, float eps, float weight_offset, int64_t count,
+                      int64_t width, int32_t threads, void* pool) {
+  const int64_t tasks = task_count(count, threads);
+  const forward_job job = {xs,    weight, bias,  ys,  x_stride,     y_stride,
+                           count, width,  tasks, eps, weight_offset};
+  in_parallel(threads, pool, count * width, tasks, forward_rows, &job);
 }
 
 #else
@@ -65,12 +67,13 @@ static void backward_rows(const void* shared, int64_t team) {
   float* dbias = dweight + WEIGHT_GRAD * job.width;
   for (int64_t column = 0; column < columns; ++column) dweight[column] = 0;
 
-  EACH_OF_SHARE(row, job.count, team, job.teams) {
+  EACH_OF_SHARE (row, job.count, team, job.teams) {
     const X* x = job.xs + row * job.x_stride;
     const Y* dy = job.dys + row * job.dy_stride;
     X* dx = job.dxs + row * job.width;
     const float scale = 1 / sqrtf(ROW_SUM(job.width, LOAD(x) * LOAD(x)) / job.width + job.eps);
-    const float projection = ROW_SUM(job.width, LOAD(x) * (LOAD(dy) * GAIN(job))) * scale / job.width;
+    const float projection =
+        ROW_SUM(job.width, LOAD(x) * (LOAD(dy) * GAIN(job))) * scale / job.width;
     EACH_VECTOR(job.width, {
       const floats normed = LOAD(x) * scale, incoming = LOAD(dy);
       STORE(dx, (incoming * GAIN(job) - normed * projection) * scale);
@@ -80,11 +83,11 @@ static void backward_rows(const void* shared, int64_t team) {
   }
 }
 
-void rms_norm_backward(const Y* dys, int64_t dy_stride, const X* xs, int64_t x_stride, const W* weight,
-                       X* dxs, float* partials, float eps, float weight_offset, int64_t count,
-                       int64_t width, int64_t teams, int32_t threads, void* pool) {
-  const backward_job job = {dys, xs, weight, dxs, partials, dy_stride, x_stride, count, width, teams,
-                            eps, weight_offset};
+void rms_norm_backward(const Y* dys, int64_t dy_stride, const X* xs, int64_t x_stride,
+                       const W* weight, X* dxs, float* partials, float eps, float weight_offset,
+                       int64_t count, int64_t width, int64_t teams, int32_t threads, void* pool) {
+  const backward_job job = {dys,      xs,    weight, dxs,   partials, dy_stride,
+                            x_stride, count, width,  teams, eps,      weight_offset};
   in_parallel(threads, pool, count * width, teams, backward_rows, &job);
 }
 

@@ -70,7 +70,8 @@ ROW_KERNEL rms_norm_backward(const Y* dys, int64_t dy_stride, const X* xs, int64
 
     row.each([&](Slot slot) {
       const Floats normed = x[slot] * scale, incoming = dy[slot];
-      store(dxs + row.index * width + slot.column, (incoming * gain[slot] - normed * projection) * scale);
+      store(dxs + row.index * width + slot.column,
+            (incoming * gain[slot] - normed * projection) * scale);
       if (WEIGHT_GRAD) dweight.add(slot, incoming * normed);
       if (BIAS_GRAD) dbias.add(slot, incoming);
     });

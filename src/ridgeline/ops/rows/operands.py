@@ -54,8 +54,6 @@ def _check_out(op: str, out: Any, shape: Sequence[int], dtype: str) -> None:
     check_array(op, "out", out, shape)
     if out.dtype != dtype:
         raise ArgumentTypeError(f"{op}: out.dtype: expected {dtype}, got {out.dtype}")
-    if 0 not in shape and any(s == 0 and n > 1 for s, n in zip(out.strides, shape, strict=True)):
-        raise ArgumentValueError(f"{op}: out: expected distinct elements, got an expanded array")
 
 
 def _axes(array: Array, stop: int | None = None) -> list[tuple[int, int]]:
@@ -87,6 +85,13 @@ def as_rows(plan: Plan, array: Array) -> Array:
 @contextmanager
 def rows_to_write(plan: Plan, array: Array) -> Iterator[Array]:
     """`array`, or a stand-in that is copied into it afterwards."""
+    reach = 0
+    for extent, stride in sorted(_axes(array), key=lambda axis: abs(axis[1])):
+        if abs(stride) <= reach:
+            raise ArgumentValueError(
+                f"out: expected distinct elements, got strides {array.strides}"
+            )
+        reach += (extent - 1) * abs(stride)
     if _is_rows(array):
         yield array
         return

@@ -7,7 +7,8 @@ namespace rows {
 
 template <int lanes> float sum_over_lanes(float value) {
 #pragma unroll
-  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(0xffffffffu, value, step);
+  for (int step = lanes / 2; step > 0; step /= 2)
+    value += __shfl_xor_sync(0xffffffffu, value, step);
   return value;
 }
 
@@ -24,24 +25,31 @@ struct Mailbox {
   }
 
   void expect(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Writes `*place` in the block of rank `peer`, and counts it in that block's mailbox.
   void send(int peer, float* place, float value) {
-    asm volatile("{ .reg .b32 place, barrier;\n"
-                 "  mapa.shared::cluster.u32 place, %0, %2;\n"
-                 "  mapa.shared::cluster.u32 barrier, %1, %2;\n"
-                 "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %3, [barrier]; }"
-                 ::"r"(shared_address(place)), "r"(shared_address(this)), "r"(peer), "f"(value) : "memory");
+    asm volatile(
+        "{ .reg .b32 place, barrier;\n"
+        "  mapa.shared::cluster.u32 place, %0, %2;\n"
+        "  mapa.shared::cluster.u32 barrier, %1, %2;\n"
+        "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [place], %3, [barrier]; "
+        "}" ::"r"(shared_address(place)),
+        "r"(shared_address(this)), "r"(peer), "f"(value)
+        : "memory");
   }
 
   void wait(uint32_t parity) {
-    asm volatile("{ .reg .pred done;\n"
-                 "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-                 "  @!done bra again; }"
-                 ::"r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "  @!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 #endif
@@ -78,13 +86,15 @@ template <int count> class RowSum {
 
   void operator()(float (&values)[count]) {
 #pragma unroll
-    for (int i = 0; i < count; ++i) values[i] = sum_over_lanes<(THREADS < 32 ? THREADS : 32)>(values[i]);
+    for (int i = 0; i < count; ++i)
+      values[i] = sum_over_lanes<(THREADS < 32 ? THREADS : 32)>(values[i]);
     if constexpr (kPartials > 1) exchange(values);
   }
 
  private:
   void exchange(float (&values)[count]) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x % THREADS / 32, row = threadIdx.x / THREADS;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x % THREADS / 32;
+    const int row = threadIdx.x / THREADS;
     auto& partials = shared().partials[round % 2];
 #if CLUSTER > 1
     Mailbox& mailbox = shared().mailbox[round % 2];
@@ -92,7 +102,8 @@ template <int count> class RowSum {
     if (threadIdx.x == 0) mailbox.expect(sizeof partials);
 #pragma unroll
     for (int i = 0; i < count; ++i)
-      if (lane < CLUSTER) mailbox.send(lane, &partials[i][row][blockIdx.x % CLUSTER * kWarps + warp], values[i]);
+      if (lane < CLUSTER)
+        mailbox.send(lane, &partials[i][row][blockIdx.x % CLUSTER * kWarps + warp], values[i]);
     mailbox.wait(round / 2 % 2);
 #else
 #pragma unroll
@@ -105,7 +116,8 @@ template <int count> class RowSum {
     for (int i = 0; i < count; ++i) {
       float sum = 0;
 #pragma unroll
-      for (int first = 0; first < kPartials; first += kLanes) sum += partials[i][row][first + lane % kLanes];
+      for (int first = 0; first < kPartials; first += kLanes)
+        sum += partials[i][row][first + lane % kLanes];
       values[i] = sum_over_lanes<kLanes>(sum);
     }
     ++round;

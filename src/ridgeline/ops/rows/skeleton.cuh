@@ -31,7 +31,9 @@ struct Row {
   int64_t index;
   Column width;
 
-  static Column first_column() { return (blockIdx.x % CLUSTER * THREADS + threadIdx.x % THREADS) * VEC; }
+  static Column first_column() {
+    return (blockIdx.x % CLUSTER * THREADS + threadIdx.x % THREADS) * VEC;
+  }
 
   template <class Function> void each_in_span(Column start, Function function) const {
 #pragma unroll
@@ -41,7 +43,8 @@ struct Row {
 
   template <class Function> void each(Function function) const {
     if constexpr (STREAMS)
-      for (Column start = first_column(); start < width; start += kSpan) each_in_span(start, function);
+      for (Column start = first_column(); start < width; start += kSpan)
+        each_in_span(start, function);
     else
       each_in_span(first_column(), function);
   }
@@ -71,8 +74,10 @@ template <class Element, bool held = !STREAMS> class Input {
   }
 
   Floats operator[](Slot slot) const {
-    if constexpr (held) return packs[slot.index].floats();
-    else return load(data + slot.column).floats();
+    if constexpr (held)
+      return packs[slot.index].floats();
+    else
+      return load(data + slot.column).floats();
   }
 };
 
@@ -90,15 +95,18 @@ class ColumnSum {
   }
 
   void add(Slot slot, const Floats& values) {
-    if constexpr (STREAMS) store(partial + slot.column, load(partial + slot.column).floats() + values);
-    else held[slot.index] = held[slot.index] + values;
+    if constexpr (STREAMS)
+      store(partial + slot.column, load(partial + slot.column).floats() + values);
+    else
+      held[slot.index] = held[slot.index] + values;
   }
 
   // Every thread of the block has to call it.
   void finish() {
     if constexpr (ROWS > 1) add_other_rows();
     if (!STREAMS && threadIdx.x < THREADS)
-      columns.each([&](Slot slot) { store(partial + slot.column, held[STREAMS ? 0 : slot.index]); });
+      columns.each(
+          [&](Slot slot) { store(partial + slot.column, held[STREAMS ? 0 : slot.index]); });
   }
 
  private:
@@ -111,7 +119,8 @@ class ColumnSum {
       __syncthreads();
       if (threadIdx.x < THREADS)
 #pragma unroll 1
-        for (int other = threadIdx.x + THREADS; other < kBlock; other += THREADS) sum = sum + sums[other].floats();
+        for (int other = threadIdx.x + THREADS; other < kBlock; other += THREADS)
+          sum = sum + sums[other].floats();
     }
   }
 };

@@ -30,7 +30,8 @@ static void in_parallel(int32_t threads, void* pool, int64_t elements, int64_t c
   int64_t useful = elements / ELEMENTS_A_THREAD < count ? elements / ELEMENTS_A_THREAD : count;
   if (useful <= 1 || threads <= 1) return work(&tasks);
   // The whole pool even for a few tasks: a smaller team would make OpenMP end the other threads.
-  if (pool) return ((void (*)(void (*)(void*), void*, unsigned, unsigned))pool)(work, &tasks, threads, 0);
+  if (pool)
+    return ((void (*)(void (*)(void*), void*, unsigned, unsigned))pool)(work, &tasks, threads, 0);
 
   pthread_t helpers[MAX_THREADS];
   int started = 0;

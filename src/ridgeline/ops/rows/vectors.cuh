@@ -20,10 +20,10 @@ template <class Function> Floats map(Floats x, Function function) {
   return x;
 }
 
-#define ROWS_LANEWISE(op)                                           \
-  inline Floats operator op(Floats left, const Floats& right) {     \
+#define ROWS_LANEWISE(op)                                                                         \
+  inline Floats operator op(Floats left, const Floats& right) {                                   \
     _Pragma("unroll") for (int i = 0; i < VEC; ++i) left.lane[i] = left.lane[i] op right.lane[i]; \
-    return left;                                                    \
+    return left;                                                                                  \
   }
 ROWS_LANEWISE(+)
 ROWS_LANEWISE(-)
@@ -44,7 +44,8 @@ inline void widen(uint32_t word, float* lanes, const rl_bfloat16*) {
 }
 inline void widen(uint32_t word, float* lanes, const rl_float16*) {
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-      : "=f"(lanes[0]), "=f"(lanes[1]) : "r"(word));
+      : "=f"(lanes[0]), "=f"(lanes[1])
+      : "r"(word));
 }
 
 inline uint32_t narrow(const float* lanes, const float*) { return __float_as_uint(lanes[0]); }
@@ -60,7 +61,8 @@ inline uint32_t narrow(const float* lanes, const rl_float16*) {
 }
 
 // Whole words, so that the compiler moves a pack with the widest loads and never splits it.
-template <class Element, bool = (VEC > 1)> struct alignas(VEC * sizeof(Element) < 16 ? 8 : 16) Pack {
+template <class Element, bool = (VEC > 1)>
+struct alignas(VEC * sizeof(Element) < 16 ? 8 : 16) Pack {
   static constexpr int kPerWord = 4 / sizeof(Element), kWords = VEC / kPerWord;
   uint32_t word[kWords];
 
@@ -74,7 +76,8 @@ template <class Element, bool = (VEC > 1)> struct alignas(VEC * sizeof(Element) 
   static Pack of(const Floats& values) {
     Pack pack;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) pack.word[i] = narrow(values.lane + i * kPerWord, (Element*)nullptr);
+    for (int i = 0; i < kWords; ++i)
+      pack.word[i] = narrow(values.lane + i * kPerWord, (Element*)nullptr);
     return pack;
   }
 };

@@ -26,27 +26,38 @@ INLINE float sum_of_lanes(floats x) {
 // <immintrin.h> alone would take longer to compile than a whole kernel. Widening reads memory,
 // where copying 16 bytes into both halves of a register is free.
 #if defined(__AVX2__) && defined(__F16C__)
-#define ON_X86(instructions, result_type, ...) \
-  ({ result_type result; __asm__(instructions : "=&x"(result) : __VA_ARGS__); result; })
+#define ON_X86(instructions, result_type, ...)           \
+  ({                                                     \
+    result_type result;                                  \
+    __asm__(instructions : "=&x"(result) : __VA_ARGS__); \
+    result;                                              \
+  })
 
 INLINE floats widen_bfloat16(const halves* bits) {
   const words to_high_halves = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
                                 0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
-  return ON_X86("vbroadcasti128 %1, %0; vpshufb %2, %0, %0", floats, "m"(*bits), "x"(to_high_halves));
+  return ON_X86("vbroadcasti128 %1, %0; vpshufb %2, %0, %0", floats, "m"(*bits),
+                "x"(to_high_halves));
 }
 INLINE halves high_halves(words bits) {
   const words gather = {0x07060302, 0x0f0e0b0a, 0, 0, 0x07060302, 0x0f0e0b0a, 0, 0};
   return ON_X86("vpshufb %2, %1, %t0; vpermq $8, %t0, %t0", halves, "x"(bits), "x"(gather));
 }
-INLINE floats widen_float16(const halves* bits) { return ON_X86("vcvtph2ps %1, %0", floats, "m"(*bits)); }
+INLINE floats widen_float16(const halves* bits) {
+  return ON_X86("vcvtph2ps %1, %0", floats, "m"(*bits));
+}
 INLINE halves narrow_float16(floats x) { return ON_X86("vcvtps2ph $0, %1, %0", halves, "x"(x)); }
 #else
-INLINE floats widen_bfloat16(const halves* bits) { return (floats)(__builtin_convertvector(*bits, words) << 16); }
+INLINE floats widen_bfloat16(const halves* bits) {
+  return (floats)(__builtin_convertvector(*bits, words) << 16);
+}
 INLINE halves high_halves(words bits) { return __builtin_convertvector(bits >> 16, halves); }
 #if defined(__aarch64__)
 typedef __fp16 float16s __attribute__((vector_size(2 * LANES)));
-INLINE floats widen_float16(const halves* bits) { return __builtin_convertvector((float16s)*bits, floats); }
-INLINE halves narrow_float16(floats x) { return (halves)__builtin_convertvector(x, float16s); }
+INLINE floats widen_float16(const halves* bits) {
+  return __builtin_convertvector((float16s)*bits, floats);
+}
+INLINE halves narrow_float16(floats x) { return (halves) __builtin_convertvector(x, float16s); }
 #else
 INLINE floats widen_float16(const halves* bits) {
   floats x;
@@ -70,23 +81,26 @@ INLINE floats widen_float32(const singles* x) { return *x; }
 INLINE singles narrow_float32(floats x) { return x; }
 
 // Loads and stores of `count` elements, at any alignment. The other lanes load as zero.
-#define DEFINE_ACCESS(name, element, raw)                              \
-  INLINE floats load_##name(const element* from, int count) {          \
-    if (count == LANES) return widen_##name((const raw*)from);         \
-    raw bits = {0};                                                    \
-    __builtin_memcpy(&bits, from, count * sizeof(element));            \
-    return widen_##name(&bits);                                        \
-  }                                                                    \
-  INLINE void store_##name(element* to, int count, floats x) {         \
-    raw bits = narrow_##name(x);                                       \
-    __builtin_memcpy(to, &bits, count * sizeof(element));              \
+#define DEFINE_ACCESS(name, element, raw)                      \
+  INLINE floats load_##name(const element* from, int count) {  \
+    if (count == LANES) return widen_##name((const raw*)from); \
+    raw bits = {0};                                            \
+    __builtin_memcpy(&bits, from, count * sizeof(element));    \
+    return widen_##name(&bits);                                \
+  }                                                            \
+  INLINE void store_##name(element* to, int count, floats x) { \
+    raw bits = narrow_##name(x);                               \
+    __builtin_memcpy(to, &bits, count * sizeof(element));      \
   }
 DEFINE_ACCESS(float32, float, singles)
 DEFINE_ACCESS(float16, rl_float16, halves)
 DEFINE_ACCESS(bfloat16, rl_bfloat16, halves)
 
-#define FOR_TYPE(verb, pointer) \
-  _Generic(*(pointer), float: verb##_float32, rl_float16: verb##_float16, rl_bfloat16: verb##_bfloat16)
+#define FOR_TYPE(verb, pointer)   \
+  _Generic(*(pointer),            \
+      float: verb##_float32,      \
+      rl_float16: verb##_float16, \
+      rl_bfloat16: verb##_bfloat16)
 
 // e^x to about one unit in the last place. Results below 2^-126 are flushed to zero.
 INLINE floats exponential(floats x) {

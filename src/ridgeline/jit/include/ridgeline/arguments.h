@@ -22,13 +22,18 @@ static inline const DLTensor* rl_array_in(const TVMFFIAny* any) {
 static const char* rl_kind_of(const TVMFFIAny* any) {
   switch (any->type_index) {
     case kTVMFFINone: return "None";
-    case kTVMFFIInt: case kTVMFFIBigInt: return "an int";
+    case kTVMFFIInt:
+    case kTVMFFIBigInt: return "an int";
     case kTVMFFIBool: return "a bool";
     case kTVMFFIFloat: return "a float";
     case kTVMFFIOpaquePtr: return "a pointer";
-    case kTVMFFITensor: case kTVMFFIDLTensorPtr: return "an array";
-    case kTVMFFIRawStr: case kTVMFFISmallStr: case kTVMFFIStr: return "a str";
-    case kTVMFFIArray: case kTVMFFIShape: return "a tuple";
+    case kTVMFFITensor:
+    case kTVMFFIDLTensorPtr: return "an array";
+    case kTVMFFIRawStr:
+    case kTVMFFISmallStr:
+    case kTVMFFIStr: return "a str";
+    case kTVMFFIArray:
+    case kTVMFFIShape: return "a tuple";
     default: return "another kind of object";
   }
 }
@@ -40,7 +45,8 @@ static int rl_refuse_kind(const rl_call* call, const char* name, const char* exp
 
 static rl_name rl_device_name(DLDevice device) {
   rl_name name = {"cpu"};
-  if (device.device_type == kDLCUDA) snprintf(name.text, sizeof name.text, "cuda:%d", device.device_id);
+  if (device.device_type == kDLCUDA)
+    snprintf(name.text, sizeof name.text, "cuda:%d", device.device_id);
   else if (device.device_type != kDLCPU)
     snprintf(name.text, sizeof name.text, "DLPack device type %d", device.device_type);
   return name;
@@ -48,7 +54,8 @@ static rl_name rl_device_name(DLDevice device) {
 
 static int rl_check_device(rl_call* call, const char* name, DLDevice device) {
   if (device.device_type == kDLCUDAManaged) device.device_type = kDLCUDA;
-  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) device = (DLDevice){kDLCPU, 0};
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost)
+    device = (DLDevice){kDLCPU, 0};
   if (!call->first_tensor) {
     call->first_tensor = name;
     call->device.device_id = device.device_id;
@@ -66,7 +73,8 @@ static inline bool rl_stride_matters(const rl_tensor* tensor, int axis) {
 
 // Copies extents and strides, folding the leading axes into the first if there are too many.
 static int rl_read_layout(const rl_call* call, const DLTensor* given, rl_tensor* tensor) {
-  for (int axis = 0; axis < tensor->rank; ++axis) tensor->shape[axis] = 1, tensor->strides[axis] = 0;
+  for (int axis = 0; axis < tensor->rank; ++axis)
+    tensor->shape[axis] = 1, tensor->strides[axis] = 0;
   tensor->count = 1;
   for (int from = 0; from < given->ndim; ++from) tensor->count *= given->shape[from];
   int64_t dense = 1;
@@ -74,8 +82,10 @@ static int rl_read_layout(const rl_call* call, const DLTensor* given, rl_tensor*
     int axis = from + tensor->rank - given->ndim;
     if (axis < 0) axis = 0;
     int64_t stride = given->strides ? given->strides[from] : dense;
-    if (tensor->shape[axis] == 1) tensor->strides[axis] = stride;
-    else if (tensor->count && given->shape[from] > 1 && stride != tensor->shape[0] * tensor->strides[0])
+    if (tensor->shape[axis] == 1)
+      tensor->strides[axis] = stride;
+    else if (tensor->count && given->shape[from] > 1 &&
+             stride != tensor->shape[0] * tensor->strides[0])
       return rl_refuse(call, RL_VALUE_ERROR, "%s.strides[%d]: expected %ld, got %ld", tensor->name,
                        from, tensor->shape[0] * tensor->strides[0], stride);
     tensor->shape[axis] *= given->shape[from];
@@ -116,25 +126,36 @@ static int rl_check_dense(const rl_call* call, const rl_tensor* tensor) {
   for (int axis = tensor->rank - 1; axis >= 0; dense *= tensor->shape[axis--])
     if (rl_stride_matters(tensor, axis) && tensor->strides[axis] != dense)
       return rl_refuse(call, RL_VALUE_ERROR,
-                       "%s.strides[%d]: expected %ld (contiguous, row-major), got %ld", tensor->name,
-                       axis, dense, tensor->strides[axis]);
+                       "%s.strides[%d]: expected %ld (contiguous, row-major), got %ld",
+                       tensor->name, axis, dense, tensor->strides[axis]);
   return 0;
 }
 
+// Elements are distinct if each axis steps past all that the finer axes reach.
 static int rl_check_writable(const rl_call* call, const rl_tensor* tensor) {
-  for (int axis = 0; axis < tensor->rank; ++axis)
-    if (rl_stride_matters(tensor, axis) && tensor->strides[axis] == 0)
+  for (int axis = 0; axis < tensor->rank; ++axis) {
+    int64_t step = __builtin_labs(tensor->strides[axis]), reach = 0;
+    for (int finer = 0; finer < tensor->rank; ++finer) {
+      int64_t other = __builtin_labs(tensor->strides[finer]);
+      if (other < step || (other == step && finer > axis))
+        reach += (tensor->shape[finer] - 1) * other;
+    }
+    if (rl_stride_matters(tensor, axis) && step <= reach)
       return rl_refuse(call, RL_VALUE_ERROR,
-                       "%s.strides[%d]: expected distinct elements to write, got a stride of 0",
-                       tensor->name, axis);
+                       "%s.strides[%d]: expected distinct elements to write, got a stride of %ld",
+                       tensor->name, axis, tensor->strides[axis]);
+  }
   return 0;
 }
 
 // A folded tensor as `count` runs of `bytes`, `step` bytes apart, within [first, end).
-typedef struct { int64_t start, bytes, count, step, first, end; } rl_runs;
+typedef struct {
+  int64_t start, bytes, count, step, first, end;
+} rl_runs;
 
 static rl_runs rl_runs_of(const rl_tensor* tensor) {
-  rl_runs runs = {(int64_t)tensor->data, tensor->shape[tensor->rank - 1] * tensor->element_bytes, 1};
+  rl_runs runs = {(int64_t)tensor->data, tensor->shape[tensor->rank - 1] * tensor->element_bytes,
+                  1};
   if (tensor->rank == 2 && tensor->shape[0] > 1)
     runs.count = tensor->shape[0], runs.step = tensor->strides[0] * tensor->element_bytes;
   int64_t reach = (runs.count - 1) * runs.step;
@@ -153,7 +174,8 @@ static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const
       return 0;
     int64_t period = in.step < 0 ? -in.step : in.step;
     int64_t offset = period ? ((out.start - in.start) % period + period) % period : 0;
-    if (offset >= in.bytes && offset + out.bytes <= period) return 0;  // other columns of one matrix
+    if (offset >= in.bytes && offset + out.bytes <= period)
+      return 0;  // other columns of one matrix
   }
   return rl_refuse(call, RL_VALUE_ERROR,
                    "%s: expected the very elements of %s or none of them, got a partial overlap",
@@ -192,10 +214,14 @@ static int rl_read_float(const rl_call* call, const TVMFFIAny* any, const char* 
     return rl_refuse_kind(call, name, "a float", any);
   double given = any->type_index == kTVMFFIInt ? (double)any->v_int64 : any->v_float64;
   double kept = given;
-  if (dtype.bits == 64) value->float64 = given;
-  else if (dtype.bits == 32) kept = value->float32 = (float)given;
-  else if (dtype.code == kDLBfloat) kept = rl_widen_bfloat16(value->integer = rl_narrow_bfloat16(given));
-  else kept = rl_widen_float16(value->integer = rl_narrow_float16(given));
+  if (dtype.bits == 64)
+    value->float64 = given;
+  else if (dtype.bits == 32)
+    kept = value->float32 = (float)given;
+  else if (dtype.code == kDLBfloat)
+    kept = rl_widen_bfloat16(value->integer = rl_narrow_bfloat16(given));
+  else
+    kept = rl_widen_float16(value->integer = rl_narrow_float16(given));
   if (__builtin_isinf(kept) && !__builtin_isinf(given))
     return rl_refuse(call, RL_VALUE_ERROR, "%s: expected a value that fits %s, got %g", name,
                      rl_dtype_name(dtype).text, given);
@@ -205,7 +231,8 @@ static int rl_read_float(const rl_call* call, const TVMFFIAny* any, const char* 
 static int rl_read_scalar(const rl_call* call, const TVMFFIAny* any, rl_var* var, rl_value* value) {
   switch (var->dtype.code) {
     case kDLOpaqueHandle: return rl_read_pointer(call, any, var->name, value);
-    case kDLFloat: case kDLBfloat: return rl_read_float(call, any, var->name, var->dtype, value);
+    case kDLFloat:
+    case kDLBfloat: return rl_read_float(call, any, var->name, var->dtype, value);
     case kDLBool:
       value->integer = any->v_int64;
       return any->type_index == kTVMFFIBool ? 0 : rl_refuse_kind(call, var->name, "a bool", any);
@@ -226,10 +253,13 @@ static int rl_read_shape(const rl_call* call, const TVMFFIAny* any, const char* 
     return rl_refuse_kind(call, name, "a tuple of ints", any);
   const TVMFFISeqCell* items = (void*)(any->v_obj + 1);  // a Shape starts with the same two fields
   if (items->size != rank)
-    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected %d ints, got %ld", name, rank, items->size);
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected %d ints, got %ld", name, rank,
+                     items->size);
   for (int axis = 0; axis < rank; ++axis) {
-    if (any->type_index == kTVMFFIShape) dims[axis] = ((int64_t*)items->data)[axis];
-    else RL_TRY(rl_read_integer(call, (TVMFFIAny*)items->data + axis, name, &dims[axis]));
+    if (any->type_index == kTVMFFIShape)
+      dims[axis] = ((int64_t*)items->data)[axis];
+    else
+      RL_TRY(rl_read_integer(call, (TVMFFIAny*)items->data + axis, name, &dims[axis]));
     if (dims[axis] < 0)
       return rl_refuse(call, RL_VALUE_ERROR, "%s[%d]: expected 0 or more, got %ld", name, axis,
                        dims[axis]);

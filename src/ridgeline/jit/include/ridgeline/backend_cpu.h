@@ -4,7 +4,9 @@
 
 #define RL_DEVICE_TYPE kDLCPU
 
-typedef struct { void (*entry)(void** args); } rl_code;
+typedef struct {
+  void (*entry)(void** args);
+} rl_code;
 
 static int rl_load(const rl_call* call, const TVMFFIAny* image, const char* symbol, rl_code* code) {
   code->entry = image->v_ptr;

@@ -7,7 +7,10 @@
 #define RL_DEVICE_TYPE kDLCUDA
 
 // The driver's ABI, declared here so that a launcher builds with no CUDA toolkit.
-typedef struct { int id; _Alignas(8) unsigned value[16]; } rl_cu_attribute;
+typedef struct {
+  int id;
+  _Alignas(8) unsigned value[16];
+} rl_cu_attribute;
 typedef struct {
   unsigned grid[3], block[3], shared_bytes;
   void* stream;
@@ -16,7 +19,12 @@ typedef struct {
 } rl_cu_config;
 
 enum { RL_LAUNCH_CLUSTER = 4, RL_LAUNCH_PDL = 6, RL_DEVICE_MAX_SHARED = 97 };
-enum { RL_MAX_THREADS = 0, RL_STATIC_SHARED = 1, RL_MAX_DYNAMIC_SHARED = 8, RL_LARGE_CLUSTERS = 14 };
+enum {
+  RL_MAX_THREADS = 0,
+  RL_STATIC_SHARED = 1,
+  RL_MAX_DYNAMIC_SHARED = 8,
+  RL_LARGE_CLUSTERS = 14
+};
 
 int cuCtxGetCurrent(void** context);
 int cuCtxGetDevice(int* device);
@@ -30,7 +38,8 @@ int cuGetErrorString(int status, const char** text);
 int cuKernelGetFunction(void** function, void* kernel);
 int cuLaunchKernelEx(const rl_cu_config* config, void* function, void** args, void** extra);
 int cuLibraryGetKernel(void** kernel, void* library, const char* name);
-int cuLibraryLoadData(void** library, const void* image, void*, void*, unsigned, void*, void*, unsigned);
+int cuLibraryLoadData(void** library, const void* image, void*, void*, unsigned, void*, void*,
+                      unsigned);
 int cuMemsetD8Async(void* address, unsigned char value, size_t bytes, void* stream);
 
 enum { RL_MAX_DEVICES = 64, RL_PORTABLE_CLUSTER = 8 };
@@ -57,8 +66,9 @@ static int rl_driver(const rl_call* call, const char* step, int status) {
 // The library is never unloaded: a captured graph may outlive the Python object.
 static int rl_load(const rl_call* call, const TVMFFIAny* image, const char* symbol, rl_code* code) {
   void* library;
-  RL_TRY(rl_driver(call, "load the kernel",
-                   cuLibraryLoadData(&library, rl_bytes(image).data, NULL, NULL, 0, NULL, NULL, 0)));
+  RL_TRY(
+      rl_driver(call, "load the kernel",
+                cuLibraryLoadData(&library, rl_bytes(image).data, NULL, NULL, 0, NULL, NULL, 0)));
   return rl_driver(call, "find the kernel", cuLibraryGetKernel(&code->kernel, library, symbol));
 }
 
@@ -75,7 +85,8 @@ static int rl_prepare(const rl_call* call, void* kernel, rl_on_device* on) {
   RL_TRY(rl_driver(call, step, cuKernelGetFunction(&function, kernel)));
   RL_TRY(rl_driver(call, step, cuFuncGetAttribute(&threads, RL_MAX_THREADS, function)));
   RL_TRY(rl_driver(call, step, cuFuncGetAttribute(&used, RL_STATIC_SHARED, function)));
-  RL_TRY(rl_driver(call, step, cuDeviceGetAttribute(&limit, RL_DEVICE_MAX_SHARED, call->device.device_id)));
+  RL_TRY(rl_driver(call, step,
+                   cuDeviceGetAttribute(&limit, RL_DEVICE_MAX_SHARED, call->device.device_id)));
   RL_TRY(rl_driver(call, step, cuFuncSetAttribute(function, RL_MAX_DYNAMIC_SHARED, limit - used)));
   on->max_threads = threads;
   on->max_shared_bytes = limit - used;
@@ -86,7 +97,8 @@ static int rl_prepare(const rl_call* call, void* kernel, rl_on_device* on) {
 static int rl_check_within(const rl_call* call, const char* what, int64_t value, int64_t least,
                            int64_t most) {
   if (least <= value && value <= most) return 0;
-  return rl_refuse(call, RL_VALUE_ERROR, "%s: expected %ld to %ld, got %ld", what, least, most, value);
+  return rl_refuse(call, RL_VALUE_ERROR, "%s: expected %ld to %ld, got %ld", what, least, most,
+                   value);
 }
 
 static int rl_check_geometry(const rl_call* call, const rl_job* job, const rl_on_device* on) {
@@ -106,29 +118,36 @@ static int rl_check_geometry(const rl_call* call, const rl_job* job, const rl_on
   return rl_check_within(call, "shared_memory", job->shared_bytes, 0, on->max_shared_bytes);
 }
 
-static int rl_launch_in_context(const rl_call* call, void* kernel, const rl_job* job, rl_on_device* on) {
+static int rl_launch_in_context(const rl_call* call, void* kernel, const rl_job* job,
+                                rl_on_device* on) {
   if (!on->function) RL_TRY(rl_prepare(call, kernel, on));
   bool idle = job->nothing_to_write || !job->grid[0] || !job->grid[1] || !job->grid[2];
   if (!idle) RL_TRY(rl_check_geometry(call, job, on));
   for (rl_tensor** tensor = job->zeroed; *tensor; ++tensor) {
     size_t bytes = (*tensor)->count * (*tensor)->element_bytes;
     if (bytes)
-      RL_TRY(rl_driver(call, "zero an output", cuMemsetD8Async((*tensor)->data, 0, bytes, job->stream)));
+      RL_TRY(rl_driver(call, "zero an output",
+                       cuMemsetD8Async((*tensor)->data, 0, bytes, job->stream)));
   }
   if (idle) return 0;
 
   rl_cu_attribute attributes[2];
   rl_cu_config config = {{job->grid[0], job->grid[1], job->grid[2]},
                          {job->block[0], job->block[1], job->block[2]},
-                         job->shared_bytes, job->stream, attributes, 0};
+                         job->shared_bytes,
+                         job->stream,
+                         attributes,
+                         0};
   int64_t cluster_blocks = job->cluster[0] * job->cluster[1] * job->cluster[2];
   if (cluster_blocks > RL_PORTABLE_CLUSTER)
-    RL_TRY(rl_driver(call, "allow a large cluster", cuFuncSetAttribute(on->function, RL_LARGE_CLUSTERS, 1)));
+    RL_TRY(rl_driver(call, "allow a large cluster",
+                     cuFuncSetAttribute(on->function, RL_LARGE_CLUSTERS, 1)));
   if (cluster_blocks > 1)
     attributes[config.attribute_count++] =
         (rl_cu_attribute){RL_LAUNCH_CLUSTER, {job->cluster[0], job->cluster[1], job->cluster[2]}};
   if (job->pdl) attributes[config.attribute_count++] = (rl_cu_attribute){RL_LAUNCH_PDL, {1}};
-  return rl_driver(call, "launch the kernel", cuLaunchKernelEx(&config, on->function, job->args, NULL));
+  return rl_driver(call, "launch the kernel",
+                   cuLaunchKernelEx(&config, on->function, job->args, NULL));
 }
 
 static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {
@@ -136,7 +155,8 @@ static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {
   rl_on_device* on = &code->on[call->device.device_id];
   void *context = on->context, *current = NULL;
   if (!context) {
-    RL_TRY(rl_driver(call, "open the device", cuDevicePrimaryCtxRetain(&context, call->device.device_id)));
+    RL_TRY(rl_driver(call, "open the device",
+                     cuDevicePrimaryCtxRetain(&context, call->device.device_id)));
     on->context = context;
   }
   // A new thread has no context, and another device's may be current.

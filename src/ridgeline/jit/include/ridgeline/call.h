@@ -37,8 +37,10 @@ typedef struct {
   int64_t divisibility;
 } rl_var;
 
-__attribute__((cold, noinline, format(printf, 3, 4)))
-static int rl_refuse(const rl_call* call, const char* kind, const char* format, ...) {
+__attribute__((cold, noinline, format(printf, 3, 4))) static int rl_refuse(const rl_call* call,
+                                                                           const char* kind,
+                                                                           const char* format,
+                                                                           ...) {
   char problem[1024];
   va_list values;
   va_start(values, format);
@@ -56,7 +58,9 @@ static TVMFFIByteArray rl_bytes(const TVMFFIAny* any) {
   return *(const TVMFFIByteArray*)(any->v_obj + 1);
 }
 
-typedef struct { char text[32]; } rl_name;
+typedef struct {
+  char text[32];
+} rl_name;
 
 static rl_name rl_dtype_name(DLDataType dtype) {
   rl_name name = {"an unknown dtype"};
@@ -81,9 +85,8 @@ static int rl_check_arithmetic(const rl_call* call, const char* what) {
 
 static int rl_check_range(const rl_call* call, const char* what, int64_t value, DLDataType dtype) {
   RL_TRY(rl_check_arithmetic(call, what));
-  bool fits = dtype.code == kDLUInt
-                  ? value >= 0 && (dtype.bits == 64 || value >> dtype.bits == 0)
-                  : value >> (dtype.bits - 1) == (value < 0 ? -1 : 0);
+  bool fits = dtype.code == kDLUInt ? value >= 0 && (dtype.bits == 64 || value >> dtype.bits == 0)
+                                    : value >> (dtype.bits - 1) == (value < 0 ? -1 : 0);
   if (fits) return 0;
   return rl_refuse(call, RL_VALUE_ERROR, "%s: expected a value that fits %s, got %ld", what,
                    rl_dtype_name(dtype).text, value);
@@ -105,8 +108,8 @@ static int rl_bind(const rl_call* call, rl_var* var, const char* what, int64_t v
   if (var->source) {
     if (var->value == value * factor) return 0;
     if (var->value % factor)
-      return rl_refuse(call, RL_VALUE_ERROR, "%s: expected an even %s for %s, got %ld",
-                       var->source, var->name, what, var->value);
+      return rl_refuse(call, RL_VALUE_ERROR, "%s: expected an even %s for %s, got %ld", var->source,
+                       var->name, what, var->value);
     return rl_refuse(call, RL_VALUE_ERROR, "%s: expected %ld (%s%s, from %s), got %ld", what,
                      var->value / factor, var->name, factor == 2 ? " // 2" : "", var->source,
                      value);
@@ -120,11 +123,17 @@ static int rl_bind(const rl_call* call, rl_var* var, const char* what, int64_t v
   return 0;
 }
 
-#define RL_CHECKED(name, builtin)                                             \
-  static inline int64_t name(rl_call* call, int64_t left, int64_t right) {    \
-    int64_t result;                                                           \
-    call->bad_arithmetic |= builtin(left, right, &result);                    \
-    return result;                                                            \
+// The upper half of uint64 can be passed on, but not computed with.
+static inline int64_t rl_operand(rl_call* call, const rl_var* var) {
+  call->bad_arithmetic |= var->dtype.code == kDLUInt && var->value < 0;
+  return var->value;
+}
+
+#define RL_CHECKED(name, builtin)                                          \
+  static inline int64_t name(rl_call* call, int64_t left, int64_t right) { \
+    int64_t result;                                                        \
+    call->bad_arithmetic |= builtin(left, right, &result);                 \
+    return result;                                                         \
   }
 RL_CHECKED(rl_add, __builtin_add_overflow)
 RL_CHECKED(rl_subtract, __builtin_sub_overflow)
@@ -136,7 +145,9 @@ static inline int64_t rl_floor_div(rl_call* call, int64_t left, int64_t right) {
 }
 
 static inline int64_t rl_modulo(rl_call* call, int64_t left, int64_t right) {
-  return rl_subtract(call, left, rl_multiply(call, rl_floor_div(call, left, right), right));
+  if (right == 0) return call->bad_arithmetic = true;
+  int64_t rest = right == -1 ? 0 : left % right;
+  return rest != 0 && (rest < 0) != (right < 0) ? rest + right : rest;
 }
 
 static inline int64_t rl_ceil_div(rl_call* call, int64_t left, int64_t right) {

@@ -30,7 +30,8 @@ static int64_t rl_fingerprint(const TVMFFIAny* args, int count) {
     if (!array) continue;
     hash = rl_mix(hash, array->dtype.code | array->dtype.bits << 8 | array->dtype.lanes << 16);
     hash = rl_mix(rl_mix(hash, array->device.device_type), array->device.device_id);
-    hash = rl_mix(rl_mix(hash, array->ndim), ((uintptr_t)array->data + array->byte_offset) % 16 == 0);
+    hash =
+        rl_mix(rl_mix(hash, array->ndim), ((uintptr_t)array->data + array->byte_offset) % 16 == 0);
     for (int axis = 0; axis < array->ndim; ++axis)
       hash = rl_mix(rl_mix(hash, array->shape[axis]), array->strides ? array->strides[axis] : 0);
   }
@@ -57,7 +58,8 @@ static void rl_release(void* handle) {
   free(handle);
 }
 
-TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void* handle, const TVMFFIAny* args, int32_t count,
+                                      TVMFFIAny* result) {
   enum { SIGNATURE, IMAGE, SYMBOL, TABLE };
   TVMFFIByteArray signature = rl_bytes(&args[SIGNATURE]);
   rl_call call = {signature.data};

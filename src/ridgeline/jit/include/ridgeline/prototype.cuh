@@ -9,16 +9,30 @@ struct __nv_bfloat16;
 
 namespace rl_prototype {
 
-template <class Type> struct Bare { using type = Type; };
+template <class Type> struct Bare {
+  using type = Type;
+};
 template <class Type> struct Bare<const Type> : Bare<Type> {};
 template <class Type> struct Bare<volatile Type> : Bare<Type> {};
 template <class Type> struct Bare<const volatile Type> : Bare<Type> {};
-template <class Type> struct Bare<Type* __restrict__> { using type = Type*; };
-template <> struct Bare<long long> { using type = long; };
-template <> struct Bare<unsigned long long> { using type = unsigned long; };
-template <> struct Bare<char> { using type = signed char; };
-template <> struct Bare<__half> { using type = rl_float16; };
-template <> struct Bare<__nv_bfloat16> { using type = rl_bfloat16; };
+template <class Type> struct Bare<Type* __restrict__> {
+  using type = Type*;
+};
+template <> struct Bare<long long> {
+  using type = long;
+};
+template <> struct Bare<unsigned long long> {
+  using type = unsigned long;
+};
+template <> struct Bare<char> {
+  using type = signed char;
+};
+template <> struct Bare<__half> {
+  using type = rl_float16;
+};
+template <> struct Bare<__nv_bfloat16> {
+  using type = rl_bfloat16;
+};
 
 template <class Left, class Right> constexpr bool same = false;
 template <class Type> constexpr bool same<Type, Type> = true;
@@ -34,6 +48,11 @@ template <class Given, class Wanted>
 constexpr bool fits<Given*, Wanted*> =
     same<Given, typename Bare<Wanted>::type> || same<Given, void> ||
     same<typename Bare<Wanted>::type, void> || is_foreign_struct<typename Bare<Wanted>::type>;
+
+// A tensor that the kernel writes must not arrive as const: most likely two args are swapped.
+template <class Element> struct Written;
+template <class Given, class Wanted>
+constexpr bool fits<Written<Given>, Wanted*> = fits<Given*, Wanted*> && !same<Wanted, const Wanted>;
 
 template <int index, class Given, class... Wanted> constexpr bool fits_at = true;
 template <int index, class Given, class First, class... Rest>

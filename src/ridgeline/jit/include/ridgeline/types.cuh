@@ -12,10 +12,10 @@ typedef unsigned int uint32_t;
 typedef unsigned long uint64_t;
 
 // Compound assignment for a type that computes in float.
-#define RL_COMPOUND_ASSIGNMENT(type)                                            \
-  __device__ type& operator+=(float other) { return *this = *this + other; }    \
-  __device__ type& operator-=(float other) { return *this = *this - other; }    \
-  __device__ type& operator*=(float other) { return *this = *this * other; }    \
+#define RL_COMPOUND_ASSIGNMENT(type)                                         \
+  __device__ type& operator+=(float other) { return *this = *this + other; } \
+  __device__ type& operator-=(float other) { return *this = *this - other; } \
+  __device__ type& operator*=(float other) { return *this = *this * other; } \
   __device__ type& operator/=(float other) { return *this = *this / other; }
 
 struct rl_float16 {

@@ -5,11 +5,19 @@
 #include <stdint.h>
 
 static inline uint32_t rl_bits_of(float value) {
-  return (union { float value; uint32_t bits; }){.value = value}.bits;
+  return (union {
+           float value;
+           uint32_t bits;
+         }){.value = value}
+      .bits;
 }
 
 static inline float rl_float_of(uint32_t bits) {
-  return (union { uint32_t bits; float value; }){.bits = bits}.value;
+  return (union {
+           uint32_t bits;
+           float value;
+         }){.bits = bits}
+      .value;
 }
 
 static inline float rl_widen_bfloat16(uint16_t bits) { return rl_float_of((uint32_t)bits << 16); }
@@ -42,15 +50,23 @@ static inline uint16_t rl_narrow_float16(float value) {
 #ifdef __FLT16_MAX__
 typedef _Float16 rl_float16;
 #else
-typedef struct { uint16_t bits; } rl_float16;
+typedef struct {
+  uint16_t bits;
+} rl_float16;
 #endif
 #ifdef __BFLT16_MAX__
 typedef __bf16 rl_bfloat16;
 #else
-typedef struct { uint16_t bits; } rl_bfloat16;
+typedef struct {
+  uint16_t bits;
+} rl_bfloat16;
 #endif
 
-typedef union { uint16_t bits; rl_float16 float16; rl_bfloat16 bfloat16; } rl_16_bits;
+typedef union {
+  uint16_t bits;
+  rl_float16 float16;
+  rl_bfloat16 bfloat16;
+} rl_16_bits;
 
 static inline float rl_from_float16(rl_float16 value) {
   return rl_widen_float16((rl_16_bits){.float16 = value}.bits);
@@ -66,10 +82,14 @@ static inline rl_bfloat16 rl_to_bfloat16(float value) {
 }
 static inline float rl_same_float(float value) { return value; }
 
-#define rl_to_float(value) \
-  _Generic((value), rl_float16: rl_from_float16, rl_bfloat16: rl_from_bfloat16, \
-           default: rl_same_float)(value)
+#define rl_to_float(value)           \
+  _Generic((value),                  \
+      rl_float16: rl_from_float16,   \
+      rl_bfloat16: rl_from_bfloat16, \
+      default: rl_same_float)(value)
 
-#define rl_from_float(type, value) \
-  _Generic((type*)0, rl_float16*: rl_to_float16, rl_bfloat16*: rl_to_bfloat16, \
-           default: rl_same_float)(value)
+#define rl_from_float(type, value)  \
+  _Generic((type*)0,                \
+      rl_float16*: rl_to_float16,   \
+      rl_bfloat16*: rl_to_bfloat16, \
+      default: rl_same_float)(value)
