@@ -48,6 +48,7 @@ def load(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # transformers and the Hub client have no common base
-        cause = " ".join(str(error).split())[:400]
+        unknown = "its config has the unknown value " * isinstance(error, KeyError)
+        cause = unknown + " ".join(str(error).split())[:400]
         raise ArgumentValueError(f"{source} does not load as a language model: {cause}") from error
     return model.to(device), torch.tensor(tokens, device=device)

@@ -24,18 +24,25 @@ typedef struct {
   float eps, weight_offset;
 } forward_job;
 
+// Each row is written in the loop that sums the next, so reads and writes overlap as in a copy.
 static void forward_rows(const void* shared, int64_t task) {
   const forward_job job = *(const forward_job*)shared;
+  const X* first = job.xs + share(job.count, task, job.tasks) * job.x_stride;
+  float squares = ROW_SUM(job.width, LOAD(first) * LOAD(first));
   EACH_OF_SHARE (row, job.count, task, job.tasks) {
     const X* x = job.xs + row * job.x_stride;
+    const X* next = row + 1 < last ? x + job.x_stride : x;
     Y* y = job.ys + row * job.y_stride;
-    const float scale = 1 / sqrtf(ROW_SUM(job.width, LOAD(x) * LOAD(x)) / job.width + job.eps);
-    EACH_VECTOR(job.width, {
-      // Read the next row while this one is written.
-      __builtin_prefetch(x + job.x_stride + column, 0, 2);
-      const floats scaled = LOAD(x) * scale * GAIN(job);
+    const float scale = 1 / sqrtf(squares / job.width + job.eps);
+    // clang-format off
+    squares = ROW_SUM(job.width, ({
+      PREFETCH(next);
+      PREFETCH(y);
+      const floats coming = LOAD(next), scaled = LOAD(x) * scale * GAIN(job);
       STORE(y, HAS_BIAS ? scaled + LOAD(job.bias) : scaled);
-    });
+      coming * coming;
+    }));
+    // clang-format on
   }
 }
 

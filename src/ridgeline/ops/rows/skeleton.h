@@ -7,6 +7,7 @@
 
 #define LOAD(row) FOR_TYPE(load, row)((row) + column, lanes)
 #define STORE(row, values) FOR_TYPE(store, row)((row) + column, lanes, values)
+#define PREFETCH(row) __builtin_prefetch((const char*)((row) + column) + 1024)
 
 // The body is expanded twice, so that the main loop knows its vectors to be whole.
 #define EACH_VECTOR(width, ...)                          \
@@ -49,6 +50,7 @@ INLINE int64_t share(int64_t items, int64_t task, int64_t tasks) {
   return items / tasks * task + (task < items % tasks ? task : items % tasks);
 }
 
+// The body may compare `item` with `last`, the end of the share.
 #define EACH_OF_SHARE(item, items, task, tasks)                                        \
   for (int64_t item = share(items, task, tasks), last = share(items, task + 1, tasks); \
        item < last; ++item)
