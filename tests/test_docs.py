@@ -19,11 +19,10 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_examples_run(device, page, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    code = code_of(page).replace("torch.cuda.is_available()", str(device == "cuda"))
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # torch.compile looks it up
     names = vars(sys.modules["page"])
-    exec(compile(code_of(page), page.name, "exec"), names)
+    exec(compile(code, page.name, "exec"), names)
     assert names["device"] == device
     for kernel in (value for value in names.values() if isinstance(value, rl.Kernel)):
         dtypes = dict.fromkeys(kernel.code.interface.dtype_variables, "bfloat16")

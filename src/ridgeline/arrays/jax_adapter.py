@@ -96,8 +96,15 @@ class JaxAdapter(Adapter):
         devices = [device for device in places if device.type in routine.backends] or [CPU]
         if len(devices) == 1:
             return _run(routine, args, devices[0])
-        branches = {device.type: partial(_run, routine, args, device) for device in devices}
-        return jax.lax.platform_dependent(**branches)
+        traced, others = _split(args)
+
+        def on_any_platform(arrays: list[Any]) -> Any:
+            given = _joined(arrays, others)
+            branches = {device.type: partial(_run, routine, given, device) for device in devices}
+            return jax.lax.platform_dependent(**branches)
+
+        # Outside a jit, as under a bare vmap, the default device would pick the branch.
+        return jax.jit(on_any_platform)(traced)
 
     def differentiate(self, op: Differentiable, args: tuple[Any, ...]) -> Any:
         if not any(isinstance(arg, jax.core.Tracer) for arg in args):
