@@ -20,6 +20,7 @@ _MOST_INPUT_SETS = 256  # so the smallest shapes do stay in the cache
 _FEWEST_GPU_CALLS = 6
 _LARGE_COPY_BYTES = 2**29
 _CHECKED_AT_ONCE = 2**24  # elements; a float64 reference needs many times their memory
+_STATUS: dict[type, str] = {AccuracyError: "wrong", NotImplementedError: "not run"}
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, Any
         except Exception as error:
             if name == OURS:
                 raise
-            status = "wrong" if isinstance(error, AccuracyError) else "fails"
+            status = _STATUS.get(type(error), "fails")
             results[name] = {"status": status, "error": _first_line(error)}
             continue
         if case.device.type == "cuda" and not case.backward:
