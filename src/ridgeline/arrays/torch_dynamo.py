@@ -12,10 +12,6 @@ def call_by_token(token: str, *args: Any) -> Any:
     return by_token(token)(*args)
 
 
-def _call(token: str, *args: Any) -> Any:
-    return by_token(token)(*args)
-
-
 # A graph would drop a kernel whose only effect is through an address.
-call_outside_graph = torch.compiler.disable(_call, reason="this kernel writes no tensor")
+call_outside_graph = torch.compiler.disable(call_by_token, reason="this kernel writes no tensor")
 torch.compiler.allow_in_graph(call_by_token)

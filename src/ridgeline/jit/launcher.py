@@ -121,7 +121,7 @@ class Launcher:
         for tensor in self._interface.tensors:
             if tensor.strides is None:
                 yield f"RL_TRY(rl_check_dense(call, &p_{tensor.name}));"
-            elif tensor.access != "read":
+            elif tensor.is_written:
                 yield f"RL_TRY(rl_check_writable(call, &p_{tensor.name}));"
         folded = [tensor for tensor in self._interface.tensors if tensor.folds]
         for written, read in product(folded, folded):

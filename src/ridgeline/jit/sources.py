@@ -42,7 +42,7 @@ def _c_type(arg: Arg, dtypes: Mapping[str, str]) -> str:
 
 
 def _is_written(arg: Arg) -> bool:
-    return isinstance(arg, Tensor) and arg.access != "read"
+    return isinstance(arg, Tensor) and arg.is_written
 
 
 def _label(arg: Arg) -> str:

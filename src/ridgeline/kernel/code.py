@@ -154,7 +154,7 @@ class Code:
                 got = "one that needs a copy" if needs_copy else "nothing"
                 raise ArgumentValueError(self.interface.refusal(param.name, expected, got))
             passed.append(plan.dense_copy(arg) if needs_copy else arg)
-            if isinstance(param, Tensor) and param.access != "read":
+            if isinstance(param, Tensor) and param.is_written:
                 written.append(passed[-1])
                 copies_back += [Copy(arg, passed[-1])] if needs_copy else []
         launch = Launch(partial(self._load, plan.device, dtypes), tuple(passed), tuple(written))

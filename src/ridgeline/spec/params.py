@@ -115,6 +115,10 @@ class Tensor:
             )
 
     @property
+    def is_written(self) -> bool:
+        return self.access != "read"
+
+    @property
     def is_output(self) -> bool:
         """Whether a call may leave it out, to have it allocated."""
         return self.access in ("write", "scratch")
