@@ -13,6 +13,10 @@ class ArgumentValueError(RidgelineError, ValueError):
     """An argument with the wrong shape, layout, device or value."""
 
 
+class ArgumentIndexError(RidgelineError, IndexError):
+    """An axis, a target or a position that is out of range."""
+
+
 class CompileError(RidgelineError, RuntimeError):
     """A compiler refused a kernel; the message holds its output."""
 

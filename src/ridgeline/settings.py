@@ -36,6 +36,11 @@ def no_compile() -> bool:
     return _switch("RIDGELINE_NO_COMPILE")
 
 
+def portable() -> bool:
+    """Whether the built-in ops keep to what GPUs before Hopper can do."""
+    return _switch("RIDGELINE_PORTABLE")
+
+
 def c_compiler() -> list[str]:
     """The command in `CC`, or nothing if it is unset."""
     return shlex.split(os.environ.get("CC", ""))
