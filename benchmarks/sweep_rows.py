@@ -1,117 +1,161 @@
-"""Times every plausible RowConfig at some widths. The thresholds in config.py come from here.
+"""Times every plausible RowConfig of one kernel. The thresholds in config.py come from here.
 
-python benchmarks/sweep_rows.py forward 4096 32768
+python benchmarks/sweep_rows.py softmax:4096,50257 rms_norm+backward:32768
 """
 
 import argparse
+import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import fields, replace
+from unittest.mock import patch
 
 import torch
 
 from ridgeline.arrays.routine import BY_TOKEN
 from ridgeline.bench.case import Case
-from ridgeline.bench.timing import estimate, graph_clock, take_turns
-from ridgeline.ops.rows import config, gated, norm
+from ridgeline.bench.timing import estimate, event_clock
+from ridgeline.jit import build
+from ridgeline.kernel.binding import bind_dtypes
+from ridgeline.kernel.code import Code
+from ridgeline.ops.rows import config
 from ridgeline.ops.rows.config import RowConfig
-from ridgeline.spec.dtypes import dtype_name
 from ridgeline.system import cuda
 
-# The op, the module that holds its config function, that function, and the kernel of a config.
-KINDS = {
-    "forward": ("rms_norm", norm, "forward_config", lambda c: norm.forward_kernel(c, True, False)),
-    "backward": (
-        "rms_norm",
-        norm,
-        "backward_config",
-        lambda c: norm.backward_kernel(c, True, True, False),
-    ),
-    "gated": (
-        "silu_and_mul",
-        gated,
-        "tile_config",
-        lambda c: gated.gated_kernel(c, "halves", False),
-    ),
-}
+SHOWN = [
+    "vecs",
+    "threads",
+    "rows",
+    "cluster",
+    "blocks_per_sm",
+    "streams",
+    "holds_weight",
+    "prefetches",
+]
 
 
-def candidates(kind: str, width: int, vec: int) -> list[RowConfig]:
-    if kind == "gated":
-        shapes = itertools.product((1, 2, 4), (64, 128, 256, 512))
-        return [RowConfig(vec, vecs, threads) for vecs, threads in shapes]
-    found, most_vecs = [], (8 if kind == "forward" else 4) * (4 if vec == 1 else 1)
-    for threads, cluster in itertools.product((16, 32, 64, 128, 256, 512, 1024), (1, 2, 4, 8)):
-        vecs, rows = -(-width // (vec * threads * cluster)), max(1, 128 // threads)
-        is_wasteful = width * 2 <= vec * threads * cluster or (
-            cluster > 1 and (threads < 128 or vecs < 2)
-        )
-        if vecs > most_vecs or is_wasteful:
+def with_registers(chosen: RowConfig, registers: int) -> RowConfig:
+    return replace(
+        chosen, blocks_per_sm=min(16, 65536 // registers // (chosen.threads * chosen.rows))
+    )
+
+
+def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
+    if today.tiles:
+        shapes = itertools.product((1,) if kernel == "rotary" else (1, 2, 4), (128, 256, 512))
+        narrow = today.rows > 1
+        found = [
+            replace(
+                today,
+                vecs=vecs,
+                **{"rows": block // today.threads} if narrow else {"threads": block},
+            )
+            for vecs, block in shapes
+        ]
+        return [with_registers(chosen, limit) for chosen in found for limit in (32, 64)]
+    walks, found = kernel == "norm_backward", []
+    count = 1 << (-(-width // today.vec) - 1).bit_length()
+    for vecs, cluster, block in itertools.product(
+        (1, 2, 4, 8), (1, 2, 4, 8, 16), (256, 512) if walks else (128,)
+    ):
+        threads = count // vecs // cluster
+        if not (128 if cluster > 1 else 8 if today.ragged else 1) <= threads <= 1024:
             continue
-        for sm_threads, holds in itertools.product((512, 768, 1024, 1536, 2048), (False, True)):
-            blocks = sm_threads // (threads * rows)
-            if blocks and (sm_threads <= 1024 if kind == "backward" else sm_threads >= 1024):
-                found.append(RowConfig(vec, vecs, threads, rows, cluster, False, holds, blocks))
-    return list(dict.fromkeys(found))
-
-
-def sweep(kind: str, width: int, dtype: torch.dtype, elements: int, top: int) -> None:
-    op, module, chooser, kernel_of = KINDS[kind]
-    case = Case(
-        op, (max(1, elements // width), width), dtype, torch.device("cuda"), kind == "backward"
-    )
-    vec = 1 if width * dtype.itemsize % 16 else 16 // dtype.itemsize
-    arguments = {"forward": (width, vec, True), "backward": (width, vec, True, False)}
-    current = getattr(config, chooser)(*arguments.get(kind, (width // 2, vec)))
-    configs = list(dict.fromkeys([current, *candidates(kind, width, vec)]))
-    architecture = cuda.gpu(0).architecture
-
-    def resources(candidate: RowConfig) -> dict[str, int]:
-        kernel = kernel_of(candidate)
-        variables = kernel.code.interface.dtype_variables
-        return dict(kernel.compile(architecture, **dict.fromkeys(variables, dtype_name(dtype))))
-
-    with ThreadPoolExecutor() as pool:
-        reports = dict(zip(configs, pool.map(resources, configs), strict=True))
-    calls = [partial(case.run, case.suite.functions["ridgeline"], s) for s in case.input_sets()]
-    copy, copied = case.copy_clock(1)
-    shares = {}
-    for candidate in (c for c in configs if not reports[c]["spill_bytes"]):
-        use(module, chooser, candidate)
-        times = take_turns({"ours": graph_clock(calls), "copy": copy}, 3)
-        ours, limit = estimate(times["ours"]).median, estimate(times["copy"]).median
-        shares[candidate] = case.bytes_moved / copied * limit / ours, ours * 1e6
-    ranked = sorted(shares, key=shares.__getitem__, reverse=True)
-    use(module, chooser, ranked[0])
-    case.verify(case.suite.functions["ridgeline"])
-    use(module, chooser, None)
-    print(
-        f"{case}: share, us, vecs, threads, rows, cluster, holds_weight, blocks_per_sm, registers"
-    )
-    for c in dict.fromkeys([*ranked[:top], current]):
-        fields = (c.vecs, c.threads, c.rows, c.cluster, int(c.holds_weight), c.blocks_per_sm)
-        print(
-            "  {:.3f} {:.2f}".format(*shares[c]),
-            *fields,
-            reports[c]["registers"],
-            "*" * (c == current),
+        if cluster > 1 and (vecs == 1 or (cluster == 16 and threads < 256)):
+            continue
+        shape = replace(today, vecs=vecs, threads=threads, cluster=cluster, streams=False)
+        shape = replace(shape, rows=max(1, block // threads))
+        limits = (
+            {1: (64, 80), 2: (80, 128), 4: (128, 255), 8: (255,)}[vecs]
+            if walks
+            else (40, 64)
+            if vecs < 8
+            else (64, 128)
         )
+        holds = (0, 1) if "norm" in kernel else (0,)
+        for limit, weight, prefetches in itertools.product(limits, holds, {False, walks}):
+            found.append(
+                with_registers(replace(shape, holds_weight=weight, prefetches=prefetches), limit)
+            )
+    if kernel == "loss_forward":
+        found = found if count <= 2048 else []
+        for vecs, threads, limit in itertools.product(
+            (2, 4, 8), (64, 128, 256, 512, 1024), (40, 64)
+        ):
+            shape = replace(today, vecs=vecs, threads=threads, rows=1, cluster=1, streams=True)
+            found += [with_registers(shape, limit)] * (shape.span <= width)
+    return [chosen for chosen in found if chosen.blocks_per_sm]
 
 
-def use(module: object, chooser: str, candidate: RowConfig | None) -> None:
-    """Makes the op pick `candidate`, or its own config again."""
-    setattr(module, chooser, (lambda *_: candidate) if candidate else getattr(config, chooser))
+def forget_plans() -> None:
     for routine in BY_TOKEN.values():
         routine.forget()
 
 
+def kernel_of(case: Case, call) -> tuple[Code, dict[str, str]]:
+    """The op's main kernel in the case's last direction, and its dtypes."""
+    forget_plans()
+    with patch.object(Code, "record", autospec=True, side_effect=Code.record) as record:
+        call()
+    code, _, *args = next(
+        used.args
+        for used in reversed(record.call_args_list)
+        if used.args[0].interface.name not in ("column_sum", "loss_total")
+    )
+    return code, bind_dtypes(code.interface, args)
+
+
+def sweep(case: Case, top: int) -> None:
+    ours, inputs = case.suite.functions["ridgeline"], case.inputs()
+    forward = replace(case, backward=False)
+
+    def seconds(call) -> float:
+        clock = event_clock(call, repeats=4)
+        return estimate([clock() for _ in range(3)]).median
+
+    code, dtypes = kernel_of(case, lambda: case.run(ours, inputs))
+    today = RowConfig(*(code._constants[field.name.upper()] for field in fields(RowConfig)))
+    configs = list(dict.fromkeys([today, *candidates(code.interface.name, today, case.shape[1])]))
+
+    def resources(candidate: RowConfig):
+        variant = copy.copy(code)
+        variant._constants = {**code._constants, **candidate.constants()}
+        return build.build(variant.unit(cuda.gpu(0).architecture, dtypes)).resources
+
+    with ThreadPoolExecutor() as pool:
+        reports = dict(zip(configs, pool.map(resources, configs), strict=True))
+    before = seconds(lambda: forward.run(ours, inputs)) if case.backward else 0
+    moved = case.bytes_moved - case.backward * forward.bytes_moved
+    copy_clock, copied = case.copy_clock(1)
+    limit = moved / copied * estimate([copy_clock() for _ in range(3)]).median
+    chooser, shares = "tile_config" if today.tiles else "row_config", {}
+    choose = getattr(config, chooser)
+    for candidate in (c for c in configs if reports[c]["spill_bytes"] <= 32):
+
+        def replaced(*args, candidate=candidate):
+            return candidate if (chosen := choose(*args)) == today else chosen
+
+        with patch.object(config, chooser, replaced):
+            forget_plans()
+            shares[candidate] = limit / (seconds(lambda: case.run(ours, inputs)) - before)
+    forget_plans()
+    print(f"{case}, {code.interface.name}: share of copy, {', '.join(SHOWN)}, registers, spills")
+    for c in dict.fromkeys([*sorted(shares, key=shares.get, reverse=True)[:top], today]):
+        values = (int(getattr(c, name)) for name in SHOWN)
+        spent = reports[c]["registers"], reports[c]["spill_bytes"]
+        print(f"  {shares.get(c, 0):.3f}", *values, *spent, "*" * (c == today))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=KINDS)
-    parser.add_argument("widths", type=int, nargs="+")
+    parser.add_argument("sweeps", nargs="+", metavar="OP[+backward]:WIDTH,...")
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
-    parser.add_argument("--elements", type=int, default=2**26, help="in the input")
+    parser.add_argument("--elements", type=int, default=2**28, help="in the input")
     parser.add_argument("--top", type=int, default=8, help="configs to print; * is today's")
     options = parser.parse_args()
-    for width in options.widths:
-        sweep(options.kind, width, getattr(torch, options.dtype), options.elements, options.top)
+    for name, _, widths in (text.partition(":") for text in options.sweeps):
+        op, _, backward = name.partition("+")
+        for width in map(int, widths.split(",")):
+            shape = (max(1, options.elements // width), width)
+            dtype = getattr(torch, options.dtype)
+            sweep(Case(op, shape, dtype, torch.device("cuda"), bool(backward)), options.top)

@@ -68,3 +68,11 @@ def _no_inductor_where_it_cannot_build(monkeypatch):
             )
 
         monkeypatch.setattr(torch, "compile", compile_without_inductor)
+
+
+@pytest.fixture(autouse=True)
+def _give_back_gpu_memory():
+    """Parallel workers share one GPU."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

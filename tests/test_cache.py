@@ -33,7 +33,7 @@ def test_r41_eight_processes_race_on_an_empty_cache(folder):
     racers = [subprocess.Popen(python_command(USE_KERNEL), env=environment()) for _ in range(8)]
     assert [racer.wait(300) for racer in racers] == [0] * 8
     names = sorted(cache.read(path).description["name"] for path in folder.iterdir())
-    assert names == ["column_sum", "launcher", "rms_norm_forward"]
+    assert names == ["column_sum", "launcher", "norm_forward"]
     run_python(USE_KERNEL, RIDGELINE_NO_COMPILE=1)
 
 

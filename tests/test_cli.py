@@ -106,7 +106,7 @@ def test_bench_times_no_wrong_result(ridgeline, monkeypatch):
     [
         (["bench", "gemv"], "expected one of rms_norm"),
         (["bench", "--shape", "4096"], "expected ROWSxWIDTH"),
-        (["bench", "--shape", "4x7"], "silu_and_mul expects an even width"),
+        (["bench", "--shape", "4x7"], "expects an even width"),
         (["bench", "--dtype", "int8"], "--dtype: expected"),
         (["bench", "--device", "tpu"], "--device: expected"),
         (["bench", "--peers", "triton"], "--peers: expected"),

@@ -1,80 +1,104 @@
 """Every built-in kernel compiles for every architecture, with no GPU, and does not spill."""
 
-from functools import partial
-
 import pytest
 
-from ridgeline.ops.rows import config, gated, norm
+from ridgeline.ops.rows import config, gated, loss, norm, rotary, softmax
 from ridgeline.ops.rows.column_sum import column_sum_kernel
+from ridgeline.ops.rows.config import Vectors, Work
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]
 # Every config is picked by one of these.
-WIDTHS = sorted({factor << shift for factor in (2, 3) for shift in range(21)} | {1})
+WIDTHS = [1 << shift for shift in range(23)]
+VECTORS = [
+    ("bfloat16", Vectors(8)),
+    ("bfloat16", Vectors(8, True)),
+    ("float16", Vectors(8, True, True)),
+    ("float32", Vectors(4)),
+    ("float16", Vectors(1)),
+]
 
-light_backward = partial(config.backward_config, is_heavy=False)
-heavy_backward = partial(config.backward_config, is_heavy=True)
+# The kernels of each kind of work that need the most registers.
+KERNELS = {
+    Work.ONE: lambda c: [
+        norm.forward_kernel(c, norm.Form(True, False, True, True, saves=True)),
+        softmax.softmax_kernel(c, False, False),
+    ],
+    Work.TWO: lambda c: [
+        norm.forward_kernel(c, norm.Form(True, True, True, True)),
+        softmax.softmax_kernel(c, True, True),
+    ],
+    Work.SUMMARY: lambda c: [loss.forward_kernel(c, loss.Form(*[True] * 6))],
+    Work.WALK: lambda c: [
+        norm.backward_kernel(c, norm.Form(False, False, True, False, False, True))
+    ],
+    Work.HEAVY_WALK: lambda c: [norm.backward_kernel(c, norm.Form(*[True] * 7))],
+}
 
 
-def configs(choose, vec, has_clusters):
-    return list(dict.fromkeys(choose(width, vec, has_clusters) for width in WIDTHS))
+def configs(work, vectors, has_clusters):
+    widths = WIDTHS if vectors.length > 1 else WIDTHS[:6]
+    return list(dict.fromkeys(config.row_config(work, w, vectors, has_clusters) for w in widths))
 
 
 def heaviest_of_each_path(found):
     """Registers depend on the path and on the vectors that a thread holds, not on the width."""
-    paths = {
-        (
-            c.threads >= 32,
-            c.rows > 1,
-            c.cluster > 1,
-            c.streams,
-            c.blocks_per_sm * c.threads * c.rows,
-        ): c
-        for c in sorted(found, key=lambda c: c.vecs)
-    }
-    return paths.values()
+    by_vecs = sorted(found, key=lambda c: c.vecs)
+    return {(c.rows > 1, c.cluster > 1, c.streams): c for c in by_vecs}.values()
 
 
-def check(kernel, architecture, dtype, **dtypes):
-    dtypes = {name: dtypes.get(name, dtype) for name in kernel.code.interface.dtype_variables}
-    resources = kernel.compile(architecture, **dtypes)
-    assert resources["registers"] > 0
-    assert resources["spill_bytes"] == resources["stack_bytes"] == 0, (
-        kernel.code._constants,
-        dtypes,
-    )
+def kernels(vectors, has_clusters, select):
+    for work, kernels_of in KERNELS.items():
+        for chosen in select(configs(work, vectors, has_clusters)):
+            yield from kernels_of(chosen)
+    tiles = config.tile_config(None, vectors)
+    yield loss.backward_kernel(tiles, loss.Form(*[True] * 6))
+    yield from (gated.gated_kernel(tiles, "halves", 1, backward) for backward in (False, True))
+    if not vectors.ragged:
+        yield from (
+            rotary.rotary_kernel(tiles, rotary.Form(True, *[on] * 3)) for on in (False, True)
+        )
+
+
+def resources(kernel, architecture, dtype):
+    names = kernel.code.interface.dtype_variables
+    return kernel.compile(architecture, **{n: "int64" if n == "T" else dtype for n in names})
+
+
+def check(kernel, architecture, dtype):
+    found = resources(kernel, architecture, dtype)
+    assert found["registers"] > 0
+    assert found["spill_bytes"] == found["stack_bytes"] == 0, (kernel.name, kernel.code._constants)
+
+
+@pytest.mark.parametrize(("dtype", "vectors"), VECTORS, ids=str)
+def test_each_path_on_hopper(dtype, vectors):
+    for kernel in kernels(vectors, True, heaviest_of_each_path):
+        check(kernel, "sm_90a", dtype)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(("dtype", "vec"), [("bfloat16", 8), ("float32", 4), ("float16", 1)])
-def test_kernels_do_not_spill(architecture, dtype, vec):
+def test_each_kernel_on_each_architecture(architecture):
     has_clusters = int(architecture[3:].rstrip("a")) >= 90
-    select = list if (architecture, vec) == ("sm_90a", 8) else heaviest_of_each_path
-    for chosen in select(configs(config.forward_config, vec, has_clusters)):
-        check(norm.forward_kernel(chosen, True, True), architecture, dtype)
-    for chosen in select(configs(light_backward, vec, has_clusters)):
-        check(norm.backward_kernel(chosen, True, True, False), architecture, dtype)
-    for chosen in heaviest_of_each_path(configs(heavy_backward, vec, has_clusters)):
-        kernel = norm.backward_kernel(chosen, True, True, True)
-        check(kernel, architecture, dtype, W="float32", Y="float32")
-    for backward in (False, True):
-        for form, width in (("flat", None), ("halves", 64)):
-            check(
-                gated.gated_kernel(config.tile_config(width, vec), form, backward),
-                architecture,
-                dtype,
-            )
-    check(column_sum_kernel(True), architecture, dtype)
+    others = [loss.total_kernel(config.TOTAL_CONFIG, True, True), column_sum_kernel(True)]
+    for kernel in (*kernels(Vectors(8), has_clusters, lambda found: found[-2:]), *others):
+        check(kernel, architecture, "bfloat16")
 
 
-@pytest.mark.parametrize("choose", [config.forward_config, light_backward, heavy_backward])
+@pytest.mark.parametrize("work", Work)
 @pytest.mark.parametrize("has_clusters", [False, True])
-@pytest.mark.parametrize("vec", [1, 4, 8])
-def test_configs_cover_their_rows_and_are_few(choose, has_clusters, vec):
-    known = configs(choose, vec, has_clusters)
-    assert len(known) <= 36
-    for width in {max(1, base + step) for base in WIDTHS for step in (-1, 0, 1)} | {0, 2**40}:
-        chosen = choose(width, vec, has_clusters)
-        assert chosen in known
-        assert chosen.streams or chosen.span >= width
-        assert chosen.threads * chosen.rows in (128, 256, 512, 1024)
-        assert chosen.cluster <= (8 if has_clusters else 1)
+def test_configs_cover_their_rows(work, has_clusters):
+    for _, vectors in VECTORS[:-1]:
+        for width in {base + step for base in WIDTHS for step in (-1, 0, 1)} | {2**40}:
+            chosen = config.row_config(work, width, vectors, has_clusters)
+            assert chosen in configs(work, vectors, has_clusters)
+            assert chosen.streams or chosen.span >= width
+            assert chosen.threads * chosen.rows in (128, 256, 512, 1024)
+            assert chosen.cluster <= (8 if has_clusters else 1)
+
+
+def test_a_growing_sequence_needs_few_kernels():
+    def vectors(width):
+        return Vectors(8) if width % 8 == 0 else Vectors(1) if width < 32 else Vectors(8, True)
+
+    widths = [*range(1, 5000), *range(5000, 2_000_000, 997)]
+    assert len({config.row_config(Work.ONE, w, vectors(w), True) for w in widths}) <= 40

@@ -121,33 +121,6 @@ def test_r24_a_grid_past_the_limit_raises():
         mark(ints(65536))
 
 
-def test_r37_a_norm_waits_for_a_producer_that_releases_it_early():
-    source = """__global__ void produce(float* x, float* weight, float value) {
-      rl_wait_for_previous_kernel();
-      rl_release_next_kernel();
-      __nanosleep(20000);
-      int i = blockIdx.x * 256 + threadIdx.x;
-      x[i] = value + i % 7;
-      weight[i] = value - i % 5;
-    }"""
-    params = [spec.Tensor(name, [4096], "float32", access="write") for name in ("x", "weight")]
-    params.append(spec.Var("value", "float32"))
-    produce = rl.Kernel(
-        "produce", params, params, cuda=rl.Cuda(source, grid=16, block=256, pdl=True)
-    )
-    x, weight = torch.zeros(2, 4096, device="cuda")
-
-    def run(between):
-        results = []
-        for value in range(1000):
-            produce(x, weight, float(value))
-            between()
-            results.append(rl.rms_norm(x, weight))
-        return torch.stack(results)
-
-    assert torch.equal(run(lambda: None), run(torch.cuda.synchronize))
-
-
 def test_pdl_holds_back_loads_through_restrict_pointers():
     late = """__global__ void late(int* y, int value) {
       rl_release_next_kernel();

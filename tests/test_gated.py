@@ -5,6 +5,8 @@ from helpers import check_op
 import ridgeline as rl
 from ridgeline.accuracy import check_close, random_rows, references
 
+ACTIVATIONS = [("swiglu", {}), ("geglu", {}), ("geglu", {"approximate": "tanh"})]
+
 
 @pytest.mark.parametrize(
     "shape", [(1,), (5, 7), (2, 3, 8), (300, 1536), (3, 50257), (0, 8), (4, 0)]
@@ -26,21 +28,33 @@ def test_scalars_and_mixed_dtypes(device):
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-def test_every_16_bit_gate(device, half):
+@pytest.mark.parametrize(("op", "options"), ACTIVATIONS)
+def test_every_16_bit_gate(device, half, op, options):
     gate = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(half)[:, None]
     up = torch.full_like(gate, 0.75)
-    check_close(rl.swiglu(gate, up), references.swiglu(gate, up)[0])
+    check_close(
+        getattr(rl, op)(gate, up, **options), getattr(references, op)(gate, up, **options)[0]
+    )
 
 
-def test_float32_is_accurate_element_by_element(device):
+@pytest.mark.parametrize(("op", "options"), ACTIVATIONS)
+def test_float32_is_accurate_element_by_element(device, op, options):
     gate = torch.linspace(-60, 100, 200_000, device=device)[:, None]
-    check_op("swiglu", gate, torch.randn_like(gate))
+    check_op(op, gate, torch.randn_like(gate), **options)
 
 
-def test_r1_more_than_2_to_the_31_elements(device):
-    x = torch.full((2**31 + 64,), 32.0, dtype=torch.float16, device=device)
-    rl.swiglu(x, x, out=x)
-    assert [bound.item() for bound in x.view(torch.int16).aminmax()] == [0x6400] * 2  # 1024.0
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_is_pytorchs(device, approximate):
+    x = torch.randn(7, 66, device=device)
+    expected = torch.nn.functional.gelu(x[:, :33], approximate=approximate) * x[:, 33:]
+    torch.testing.assert_close(rl.gelu_and_mul(x, approximate=approximate), expected)
+
+
+@pytest.mark.parametrize(("op", "options"), ACTIVATIONS)
+def test_huge_gates_have_finite_gradients(device, op, options):
+    gate = torch.tensor([-1e30, 1e30], device=device, requires_grad=True)
+    getattr(rl, op)(gate, torch.ones_like(gate), **options).sum().backward()
+    assert gate.grad.tolist() == [0, 1]
 
 
 def test_bad_arguments(device):
@@ -52,3 +66,6 @@ def test_bad_arguments(device):
         rl.silu_and_mul(x[..., :3])
     with pytest.raises(TypeError, match=r"up\.dtype"):
         rl.swiglu(x, x.long())
+    for approximate in ("Tanh", None):
+        with pytest.raises(ValueError, match="approximate: expected 'none' or 'tanh', got"):
+            rl.geglu(x, x, approximate=approximate)

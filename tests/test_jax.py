@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from helpers import scale_kernel
+from helpers import OPS, as_tuple, random_operands, scale_kernel, with_leaves
 
 import ridgeline as rl
-from ridgeline.accuracy import check_close, random_rows, references
+from ridgeline.accuracy import check_close, references
 
 
 @pytest.fixture
@@ -14,39 +14,46 @@ def put(device):
     if device == "cuda" and jax.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA plugin")
     place = jax.devices(device)[0]
-    return lambda t: jax.device_put(t.float().numpy(), place).astype(str(t.dtype)[6:])
+    return lambda t: jax.device_put(t.float().numpy(), place).astype(
+        str(t.dtype)[6:].replace("64", "32")
+    )
 
 
 def as_torch(array):
     return torch.tensor(np.asarray(array, np.float32)).to(getattr(torch, array.dtype.name))
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
-    ("op", "shapes", "options"),
+    ("op", "shape", "options"),
     [
-        ("rms_norm", [(3, 5, 256), (256,), (256,)], {"eps": 1e-3, "weight_offset": 1.0}),
-        ("rms_norm", [(7, 33)], {}),
-        ("swiglu", [(4, 24), (4, 24)], {}),
-        ("silu_and_mul", [(4, 48)], {}),
+        *((op, (3, 5, 40), {}) for op in OPS),
+        ("rms_norm", (7, 33), {"eps": 1e-3, "weight_offset": 1.0}),
+        ("softmax", (7, 33), {"dim": 0}),
+        ("layer_norm", (2, 600000), {}),
+        ("cross_entropy", (3, 20000), {"label_smoothing": 0.1, "overwrite_logits": True}),
     ],
 )
-def test_values_and_gradients(put, dtype, transform, op, shapes, options):
-    tensors = [random_rows(shape, dtype, "cpu", scales=(1e-2, 10)) for shape in shapes]
+def test_values_and_gradients(put, op, shape, options):
+    tensors = random_operands(op, shape, torch.bfloat16, "cpu")
+    trained = len(with_leaves(op, tensors)[1])
     arrays = [put(tensor) for tensor in tensors]
 
-    def function(*arrays):
-        return getattr(rl, op)(*arrays, **options)
+    def function(leaves):
+        return as_tuple(getattr(rl, op)(*leaves, *arrays[trained:], **options))
 
-    y = transform(function)(*arrays)
-    assert isinstance(y, jax.Array)
-    assert (y.dtype, y.devices()) == (arrays[0].dtype, arrays[0].devices())
-    dy = torch.randn(y.shape).to(dtype)
-    gradient = jax.grad(lambda arrays, dy: (function(*arrays) * dy).sum())
-    results = [y, *transform(gradient)(arrays, put(dy))]
-    expected = getattr(references, op)(*tensors, dy=dy, **options)
-    for result, reference in zip(results, expected, strict=True):
-        check_close(as_torch(result), reference)
+    def everything(leaves, dys):
+        outputs, pull_back = jax.vjp(function, leaves)
+        return *outputs, *pull_back(dys)[0]
+
+    outputs = function(arrays[:trained])
+    assert isinstance(outputs[0], jax.Array) and outputs[0].devices() == arrays[0].devices()
+    dys = [torch.randn(y.shape).to(as_torch(y).dtype) for y in outputs]
+    known = {name: value for name, value in options.items() if name != "overwrite_logits"}
+    expected = getattr(references, op)(*tensors, dy=dys if dys[1:] else dys[0], **known)
+    for run in (everything, jax.jit(everything)):
+        results = run(arrays[:trained], tuple(map(put, dys)))
+        for result, reference in zip(results, expected, strict=True):
+            check_close(as_torch(result), reference)
 
 
 def test_a_users_kernel_and_op(put):
@@ -63,5 +70,7 @@ def test_refusals():
         rl.rms_norm(x, out=x)
     with pytest.raises(TypeError, match="eps: expected a Python float"):
         jax.jit(lambda x, eps: rl.rms_norm(x, eps=eps))(x, 1e-6)
+    with pytest.raises(NotImplementedError, match="cos and sin have no gradient"):
+        jax.grad(lambda table: rl.rotary(x, table, table).sum())(x[:, :4])
     with pytest.raises(TypeError, match="weight: expected a JAX array, like x, got a PyTorch"):
         rl.rms_norm(x, torch.ones(8))

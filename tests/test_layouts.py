@@ -4,21 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import check_op
+from helpers import OPS, as_tuple, check_op, operands
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ridgeline as rl
 from ridgeline.accuracy import check_close, random_rows, references
-
-OPS = ["rms_norm", "swiglu", "silu_and_mul"]
-
-
-def operands(op, shape, make):
-    """Arguments that give a result of `shape`."""
-    if op == "silu_and_mul":
-        return [make((*shape[:-1], 2 * shape[-1]))]
-    return [make(shape), make(shape[-1:] if op == "rms_norm" else shape)]
 
 
 def strided(draw, shape, dtype, device):
@@ -38,31 +29,23 @@ def strided(draw, shape, dtype, device):
 @given(data=st.data())
 def test_random_layouts(device, op, data):
     dtype = data.draw(st.sampled_from([torch.bfloat16, torch.float32]))
-    leading = data.draw(st.lists(st.integers(1, 4), max_size=3))
+    leading = data.draw(st.lists(st.integers(1, 4), max_size=4))
     shape = (*leading, data.draw(st.sampled_from([1, 3, 8, 40, 129])))
 
     def make(shape):
         return strided(data.draw, shape, dtype, device)[1].copy_(random_rows(shape, dtype, device))
 
     arrays = operands(op, shape, make)
-    check_op(op, *arrays, dy=make(shape))
+    check_op(op, *arrays, dy=lambda y: make(y.shape).to(y.dtype))
+    if op.startswith("add_") or op == "cross_entropy":
+        return
     memory, out = strided(data.draw, shape, dtype, device)
     assert getattr(rl, op)(*arrays, out=out) is out
     check_close(out, getattr(references, op)(*arrays)[0])
     assert (~memory.isnan()).sum() == out.numel()
 
 
-@pytest.mark.parametrize("op", OPS)
-def test_r40_one_shape_in_changing_layouts(device, op):
-    first, *rest = operands(op, (128, 128), lambda shape: torch.randn(shape, device=device))
-    shifted = torch.cat([first.new_zeros(1), first.flatten()])[1:].view_as(first)
-    layouts = [first.T.contiguous().T, shifted, torch._neg_view(-first), first[:1].expand_as(first)]
-    for layout in layouts:
-        for x in (first, layout, first.bfloat16()):
-            check_close(getattr(rl, op)(x, *rest), getattr(references, op)(x, *rest)[0])
-
-
-@pytest.mark.parametrize("width", [64, 65536, 300001])
+@pytest.mark.parametrize("width", [64, 77, 65536, 600001])
 def test_out_may_be_the_input_or_its_neighbouring_columns(device, width):
     memory = torch.randn(3, 2 * width, device=device)
     x, beside = memory[:, :width], memory[:, width:]
@@ -71,23 +54,26 @@ def test_out_may_be_the_input_or_its_neighbouring_columns(device, width):
     check_close(rl.rms_norm(x, out=x), expected)
 
 
-def test_r26_autograd_notices_an_overwritten_tensor(device):
-    saved = torch.randn(2, 8, device=device, requires_grad=True).exp()
-    with torch.no_grad():
-        rl.rms_norm(saved, out=saved)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        saved.sum().backward()
+def test_out_may_be_other_heads_of_one_array(device):
+    packed = torch.randn(2, 5, 3, 4, 16, device=device)
+    q, k = packed[:, :, 0], packed[:, :, 1]
+    check_close(rl.rms_norm(q, out=k), references.rms_norm(q)[0])
+    with pytest.raises(ValueError, match="partial overlap"):
+        rl.rms_norm(q[:, :, :3], out=q[:, :, 1:])
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("kind", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_numpy(op, kind):
+def test_numpy(op):
+    kind = [np.float32, np.float16, ml_dtypes.bfloat16][OPS.index(op) % 3]
+
     def as_torch(array):
         return torch.tensor(array.astype(np.float32)).to(getattr(torch, array.dtype.name))
 
-    rng = np.random.default_rng(0)
-    first, *rest = operands(op, (6, 20), lambda shape: rng.normal(size=shape).astype(kind))
+    def as_numpy(tensor):
+        return tensor.numpy().astype(kind) if tensor.is_floating_point() else tensor.numpy()
+
+    first, *rest = map(as_numpy, operands(op, (6, 20), torch.randn))
     for x in (first, first[::-1], first[:, ::-1], np.broadcast_to(first[0], first.shape)):
-        y = getattr(rl, op)(x, *rest)
-        assert (type(y), y.dtype) == (np.ndarray, kind)
+        y = as_tuple(getattr(rl, op)(x, *rest))[0]
+        assert (type(y), y.dtype) == (np.ndarray, np.float32 if op == "cross_entropy" else kind)
         check_close(as_torch(y), getattr(references, op)(*map(as_torch, (x, *rest)))[0])

@@ -18,6 +18,7 @@ class Reference(NamedTuple):
     value: Tensor  # float64
     terms: int = 1  # the length of the longest sum behind an element
     magnitude: Tensor | None = None  # what an element would be if none of its terms cancelled
+    slack: Tensor | None = None  # what rounding in a saved result may add, as in softmax's backward
 
 
 def random_rows(
@@ -63,8 +64,11 @@ def check_close(
         + (8 * _FLOAT32_ROUNDING + 2 * kind.eps * rounds_between) * magnitude
         + max(kind.tiny * kind.eps, _UNDERFLOW)
     )
+    if reference.slack is not None:
+        bound += reference.slack.nan_to_num(0, 0)
     if rounds_between:
         bound += kind.tiny * kind.eps * magnitude.amax().clamp(min=1)  # a subnormal intermediate
+        bound += 16 * _FLOAT32_ROUNDING * magnitude.amax(-1, keepdim=True)  # as in GELU's 1 + erf
     overflowed = got.isinf() & (got.sign() == expected.sign()) & (expected.abs() + bound > kind.max)
     right = ((got - expected).abs() <= bound) | overflowed | (got.isnan() & expected.isnan())
     if not right.all():

@@ -53,3 +53,9 @@ def common_adapter(title: str, names: Sequence[str], args: Sequence[Any]) -> "Ad
                 f"got a {adapter.name} array"
             )
     return common
+
+
+def reusable(array: Any) -> Any:
+    """The memory of a saved array, for a backward pass to overwrite. None if it cannot."""
+    adapter = None if dynamo_is_tracing() else adapter_of(array)
+    return adapter and adapter.reusable(array)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import ArgumentTypeError, ArgumentValueError
+from ..errors import ArgumentValueError
 from .executable import Executable
 from .plan import Array, Layout, Number, Plan
 from .routine import Routine
@@ -22,14 +22,10 @@ class Differentiable(Protocol):
     name: str
     forward: Callable[..., Any]
     backward: Callable[..., Any]
-    save: Callable[[tuple[Any, ...], Any], Sequence[Any]]
+    takes_none: bool  # in `backward`, for an output that got no gradient
 
-
-def values_to_save(op: Differentiable, args: tuple[Any, ...], outputs: Any) -> Sequence[Any]:
-    saved = op.save(args, outputs)
-    if not isinstance(saved, tuple | list):  # a bare array would be taken apart by rows
-        raise ArgumentTypeError(f"save of {op.name}: expected a tuple, got {type(saved).__name__}")
-    return saved
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        """The outputs, and what `backward` will find in `ctx.saved`."""
 
 
 def gradients(op: Differentiable, context: Context, incoming: Sequence[Any]) -> tuple[Any, ...]:
@@ -60,6 +56,9 @@ class Adapter(ABC):
         """Runs the op's forward so that the framework can find its backward."""
         return op.forward(*args)
 
+    def reusable(self, array: Any) -> Any:
+        return None
+
 
 class EagerAdapter(Adapter):
     """For a framework whose arrays have memory that a launcher can write."""
@@ -85,7 +84,7 @@ class EagerAdapter(Adapter):
         """A function that allocates `layout`, and the argument that it takes as its model."""
 
     @abstractmethod
-    def copy(self, target: Any, source: Any) -> None: ...
+    def copy(self, target: Any, source: Any, swapped_axis: int) -> None: ...
 
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
         """A conversion, for an array that TVM-FFI cannot take as it is."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..system import cpu
-from .plan import Allocate, Array, Copy, Host, Launch, Number, Plan
+from .plan import Allocate, Array, Copy, Host, Inspect, Launch, Number, Plan
 
 if TYPE_CHECKING:
     from .adapter import EagerAdapter
@@ -61,7 +61,9 @@ class Executable:
                 allocate, model = self._adapter.allocator(step.layout, plan)
                 yield f"s{step.target.slot} = {self._call(allocate, model)}"
             elif isinstance(step, Copy):
-                yield self._call(self._adapter.copy, step.target, step.source)
+                yield self._call(self._adapter.copy, *step)
+            elif isinstance(step, Inspect):
+                yield f"{self._name(step.check)}({self._value(step.array)}.tolist())"
             elif step is not self._first:
                 yield self._launch(step)
             elif not guard:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy
 
 from ..errors import SetupError, UnsupportedError
 from ..system import CPU, Device, cpu
-from .adapter import Adapter, Context, Differentiable, gradients, values_to_save
-from .plan import Array, Host, Launch, as_result, dense_strides
+from .adapter import Adapter, Context, Differentiable, gradients
+from .plan import Array, Copy, Host, Launch, as_result, dense_strides
 from .routine import Routine
 
 _serial = itertools.count()
@@ -51,6 +52,9 @@ def _launch(step: Launch, values: dict[int, Any], device: Device) -> None:
         vmap_method="sequential",
     )
     attributes = {f"s{index}": _attribute(value) for index, value in enumerate(scalars)}
+    for array in inputs:
+        if 0 in array.shape:  # a placeholder, which no launch has written
+            values.setdefault(array.slot, jax.numpy.empty(array.shape, array.dtype))
     results = call(*(values[array.slot] for array in inputs), **attributes)
     values.update((output.slot, result) for output, result in zip(outputs, results, strict=True))
 
@@ -64,10 +68,12 @@ def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
             slot, array.shape, strides, array.dtype.name, device, writable=False
         )
     plan = routine.plan(described)
-    # XLA's buffers are dense and aligned, so a plan has nothing to copy; and XLA allocates.
-    for step in plan.steps:
+    for step in plan.steps:  # XLA allocates
         if isinstance(step, Launch):
             _launch(step, values, device)
+        elif isinstance(step, Copy):
+            source = jax.numpy.swapaxes(values[step.source.slot], step.swapped_axis, -1)
+            values[step.target.slot] = jax.numpy.broadcast_to(source, step.target.shape)
     return as_result([array and values[array.slot] for array in plan.results])
 
 
@@ -114,25 +120,36 @@ class JaxAdapter(Adapter):
         def forward(arrays: list[Any]) -> Any:
             return op.forward(*_joined(arrays, others))
 
-        needs_grad = tuple(
-            array is not None and jax.numpy.issubdtype(array.dtype, numpy.inexact)
-            for array in arrays
-        )
-        saved_others: list[Any] = []
+        def forward_and_save(primals: list[Any]) -> tuple[Any, _Saved]:
+            arrays = [primal and primal.value for primal in primals]
+            outputs, saved = op.forward_and_save(_joined(arrays, others))
+            needs_grad = tuple(bool(primal and primal.perturbed) for primal in primals)
+            kept, constants = _split(saved)
+            return outputs, _Saved(kept, tuple(constants), needs_grad)
 
-        def forward_and_save(arrays: list[Any]) -> tuple[Any, list[Any]]:
-            outputs = forward(arrays)
-            saved, saved_others[:] = _split(values_to_save(op, _joined(arrays, others), outputs))
-            return outputs, saved
-
-        def backward(saved: list[Any], incoming: Any) -> tuple[list[Any]]:
-            context = Context(_joined(saved, saved_others), needs_grad)
-            several = isinstance(incoming, tuple | list)
-            return (list(gradients(op, context, incoming if several else [incoming])),)
+        def backward(saved: _Saved, incoming: Any) -> tuple[list[Any]]:
+            context = Context(_joined(saved.arrays, saved.others), saved.needs_grad)
+            given = incoming if isinstance(incoming, tuple | list) else [incoming]
+            return (list(gradients(op, context, [_materialized(g) for g in given])),)
 
         function = jax.custom_vjp(forward)
-        function.defvjp(forward_and_save, backward)
+        function.defvjp(forward_and_save, backward, symbolic_zeros=True)
         return function(arrays)
+
+
+@partial(
+    jax.tree_util.register_dataclass, data_fields=["arrays"], meta_fields=["others", "needs_grad"]
+)
+@dataclass(eq=False)
+class _Saved:
+    arrays: list[Any]
+    others: Sequence[Any]
+    needs_grad: tuple[bool, ...]
+
+
+def _materialized(gradient: Any) -> Any:
+    is_zero = isinstance(gradient, jax.custom_derivatives.SymbolicZero)
+    return jax.numpy.zeros(gradient.shape, gradient.dtype) if is_zero else gradient
 
 
 def _split(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -89,8 +89,8 @@ class NumpyAdapter(EagerAdapter):
 
         return allocate, model
 
-    def copy(self, target: Any, source: Any) -> None:
-        numpy.copyto(target, source)
+    def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
+        numpy.copyto(target, source if swapped_axis == -1 else source.swapaxes(swapped_axis, -1))
 
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
         return None if array.writable and _is_builtin(array.dtype) else _export

@@ -22,6 +22,16 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def has_distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether each axis steps past all that the finer axes reach."""
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return 0 in shape
+        reach += (extent - 1) * stride
+    return True
+
+
 class Layout(NamedTuple):
     """An array to allocate. With no strides it is dense."""
 
@@ -66,8 +76,18 @@ class Allocate(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """The source is broadcast, after `swapped_axis` has changed places with its last."""
+
     target: Array
     source: Array
+    swapped_axis: int = -1
+
+
+class Inspect(NamedTuple):
+    """Hands a small CPU array, as a list, to a function that may raise. A trace leaves it out."""
+
+    array: Array
+    check: Callable[[list[Any]], None]
 
 
 class Launch(NamedTuple):
@@ -77,7 +97,7 @@ class Launch(NamedTuple):
     written: tuple[Array, ...]
 
 
-Step: TypeAlias = Allocate | Copy | Launch
+Step: TypeAlias = Allocate | Copy | Inspect | Launch
 
 
 class Plan:
@@ -95,6 +115,12 @@ class Plan:
         self.slot_count += 1
         self.steps.append(Allocate(target, layout))
         return target
+
+    def only_load_last(self) -> None:
+        """Drops the last launch but compiles its kernel, which another batch size will need."""
+        step = self.steps.pop()
+        assert isinstance(step, Launch)
+        step.load(None)
 
     def dense_copy(self, source: Array) -> Array:
         target = self.allocate(Layout(source.shape, source.dtype))

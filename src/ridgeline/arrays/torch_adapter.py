@@ -14,7 +14,7 @@ from ..errors import ArgumentTypeError, UnsupportedError
 from ..spec.dtypes import FP4_PAIR, dtype_name
 from ..system import Device
 from .adapter import Differentiable, EagerAdapter
-from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides
+from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides, has_distinct_elements
 from .routine import Routine
 from .torch_autograd import call_op
 
@@ -101,8 +101,12 @@ class TorchAdapter(EagerAdapter):
                     return torch.empty_like, array  # twice as quick as torch.empty
         return lambda model: allocate(layout, model.device), arrays[0]
 
-    def copy(self, target: Any, source: Any) -> None:
-        target.detach().copy_(source.detach())
+    def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
+        target.detach().copy_(source.detach().transpose(swapped_axis, -1))
+
+    def reusable(self, array: Any) -> Any:
+        is_distinct = is_plain(array) and has_distinct_elements(array.shape, array.stride())
+        return array.detach() if is_distinct else None
 
     def mark_written(self, array: Any) -> None:
         torch.autograd.graph.increment_version(array)

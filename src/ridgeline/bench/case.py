@@ -1,6 +1,7 @@
 """One op at one shape: its inputs, the check of a contender's results, and its timing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..accuracy import Reference, check_close, random_rows
 from ..errors import AccuracyError
 from ..system import cuda
-from .suites import OURS, SUITES, Function, Shape, Suite
+from .suites import OURS, SUITES, Function, Kind, Shape, Suite, shape_of
 from .timing import Sampler, device_clock, estimate, event_clock, host_clock, take_turns
 
 _CPU_CACHE_BYTES = 2**26
@@ -20,6 +21,7 @@ _MOST_INPUT_SETS = 256  # so the smallest shapes do stay in the cache
 _FEWEST_GPU_CALLS = 6
 _LARGE_COPY_BYTES = 2**29
 _CHECKED_AT_ONCE = 2**24  # elements; a float64 reference needs many times their memory
+_TRAINED = ("matrix", "heads", "weight")
 _STATUS: dict[type, str] = {AccuracyError: "wrong", NotImplementedError: "not run"}
 
 
@@ -42,30 +44,57 @@ class Case:
     def bytes_moved(self) -> int:
         return int(self.suite.elements_moved(self.shape, self.backward) * self.dtype.itemsize)
 
+    def _draw(self, kind: Kind, is_gradient: bool = False) -> Tensor:
+        shape = shape_of(kind, self.shape)
+        if kind == "targets":
+            return torch.randint(self.shape[1], shape, device=self.device)
+        if kind == "loss":
+            return torch.ones(shape, device=self.device)
+        if kind in ("matrix", "heads") and not is_gradient:
+            return random_rows(shape, self.dtype, self.device)
+        return random_rows(shape, self.dtype, self.device, scales=(1, 1))
+
     def inputs(self) -> list[Tensor]:
-        """Fresh arguments, followed by the incoming gradient if there is a backward."""
-        (rows, width), draw = self.shape, partial(random_rows, dtype=self.dtype, device=self.device)
-        tensors = [draw(self.shape) for _ in range(self.suite.matrices)]
-        if self.suite.has_weight:
-            tensors.append(draw((width,), scales=(1, 1)))
-        if self.backward:
-            tensors.append(draw((rows, int(width * self.suite.output_share)), scales=(1, 1)))
-        return tensors
+        """Fresh arguments, followed by the incoming gradients if there is a backward."""
+        gradients = [self._draw(kind, True) for kind in self.suite.outputs if self.backward]
+        return [*map(self._draw, self.suite.inputs), *gradients]
 
     def input_sets(self) -> list[list[Tensor]]:
         """Enough to outgrow the cache, so that each call reads from memory."""
         on_gpu = self.device.type == "cuda"
         cache = 2 * cuda.gpu(torch.cuda.current_device()).l2_bytes if on_gpu else _CPU_CACHE_BYTES
-        size = math.prod(self.shape) * self.suite.matrices * self.dtype.itemsize
+        matrices = sum(kind in ("matrix", "heads") for kind in self.suite.inputs)
+        size = math.prod(self.shape) * matrices * self.dtype.itemsize
         sets = [self.inputs() for _ in range(min(_MOST_INPUT_SETS, cache // size + 1 + on_gpu))]
         return sets * math.ceil(_FEWEST_GPU_CALLS / len(sets)) if on_gpu else sets
 
     def run(self, function: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
+        kinds = self.suite.inputs
+        args = [
+            tensor.detach().requires_grad_() if self.backward and kind in _TRAINED else tensor
+            for tensor, kind in zip(inputs, kinds, strict=False)
+        ]
+        result = function(*args)
+        outputs = list(result) if isinstance(result, tuple) else [result]
         if not self.backward:
-            return [function(*inputs)]
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs[:-1]]
-        y = function(*leaves)
-        return [y.detach(), *torch.autograd.grad(y, leaves, inputs[-1])]
+            return outputs
+        leaves = [arg for arg in args if arg.requires_grad]
+        gradients = torch.autograd.grad(outputs, leaves, inputs[len(kinds) :])
+        return [*(output.detach() for output in outputs), *gradients]
+
+    def _references(self, inputs: Sequence[Tensor], rows: slice) -> list[Reference]:
+        """For some of the rows. A mean loss, and so its gradient, gets their share."""
+        suite, share = self.suite, len(range(self.shape[0])[rows]) / self.shape[0]
+        kinds = [*suite.inputs, *suite.outputs]
+        part = [
+            tensor * share if kind == "loss" else tensor if kind == "weight" else tensor[rows]
+            for tensor, kind in zip(inputs, kinds, strict=False)
+        ]
+        args, dy = part[: len(suite.inputs)], part[len(suite.inputs) :]
+        found = suite.reference(*args, dy=dy[0] if len(dy) == 1 else dy or None)
+        if "loss" in kinds:
+            found[0] = _weighted_sum(found[:1], share)
+        return found
 
     def verify(self, function: Function, rounds_between: bool = False) -> None:
         inputs = self.inputs()
@@ -74,19 +103,16 @@ class Case:
         del result
         results = self.run(function, inputs)
         check = partial(check_close, what=str(self), rounds_between=rounds_between)
-        step, sums = max(1, _CHECKED_AT_ONCE // self.shape[1]), []
+        step, sums = max(1, _CHECKED_AT_ONCE // self.shape[1]), defaultdict(list)
         for start in range(0, self.shape[0], step):
-            part = [t[start : start + step] if t.ndim == 2 else t for t in inputs]
-            dy = part.pop() if self.backward else None
-            for result, reference in zip(results, self.suite.reference(*part, dy=dy), strict=True):
-                if result.ndim == 2:
-                    check(result[start : start + step], reference)
+            rows = slice(start, start + step)
+            for index, reference in enumerate(self._references(inputs, rows)):
+                if results[index].ndim > 1:
+                    check(results[index][rows], reference)
                 else:
-                    sums.append(reference)
-        if sums:
-            value = torch.stack([part.value for part in sums]).sum(0)
-            magnitude = torch.stack([p.magnitude for p in sums if p.magnitude is not None]).sum(0)
-            check(results[-1], Reference(value, max(self.shape), magnitude))
+                    sums[index].append(reference)
+        for index, parts in sums.items():
+            check(results[index], _weighted_sum(parts, 1)._replace(terms=max(self.shape)))
 
     def copy_clock(self, calls: int) -> tuple[Sampler, int]:
         """The limit, and the bytes that it moves.
@@ -99,6 +125,12 @@ class Case:
             return event_clock(lambda: target.copy_(source), repeats=3), 2 * source.nbytes
         sources = [torch.randn(-(-self.bytes_moved // 8)) for _ in range(calls)]
         return device_clock([s.clone for s in sources], self.device), 2 * sources[0].nbytes
+
+
+def _weighted_sum(parts: Sequence[Reference], weight: float) -> Reference:
+    value = torch.stack([part.value for part in parts]).sum(0)
+    magnitude = torch.stack([part.magnitude for part in parts if part.magnitude is not None]).sum(0)
+    return Reference(value * weight, parts[0].terms, magnitude * weight)
 
 
 def _first_line(error: Exception) -> str:

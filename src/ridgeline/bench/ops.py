@@ -42,7 +42,7 @@ def pick_cases(
         defaults = suite.gpu_shapes if device.type == "cuda" else suite.cpu_shapes
         chosen = [parse_shape(shape) for shape in shapes] or defaults
         for _, width in chosen:
-            if width * suite.output_share % 1:
+            if suite.needs_even_width and width % 2:
                 raise ArgumentValueError(f"--shape: {op} expects an even width, got {width}")
         passes = (False, True) if backward else (False,)
         cases += [Case(op, shape, dtype, device, both) for both in passes for shape in chosen]

@@ -6,7 +6,7 @@ from itertools import product
 
 from ..spec.dtypes import ELEMENTS, DType
 from ..spec.expr import Binary, DeviceId, Half, IntLike, Var, bound_by, dtype_of
-from ..spec.interface import Arg, Interface, concrete
+from ..spec.interface import Arg, Interface, Struct, concrete
 from ..spec.params import DataPointer, EnvStream, Param, Shape, Stream, Tensor
 
 _HELPERS = {
@@ -126,19 +126,23 @@ class Launcher:
         folded = [tensor for tensor in self._interface.tensors if tensor.folds]
         for written, read in product(folded, folded):
             if written.access == "write" and read.access == "read":
-                yield f"RL_TRY(rl_check_overlap(call, &p_{written.name}, &p_{read.name}));"
+                may_replace = int(written.shape[:-1] == read.shape[:-1])
+                pair = f"&p_{written.name}, &p_{read.name}"
+                yield f"RL_TRY(rl_check_overlap(call, {pair}, {may_replace}));"
 
     def _pack(self) -> Iterator[str]:
-        """Fills `values` with the C function's arguments."""
+        """Lays out the C function's arguments, and points to each."""
         yield "void* stream = rl_current_stream(call);"
         for param in self._interface.params:
             if isinstance(param, Stream):
                 yield f"stream = p_{param.name}.pointer;"
-        count = len(self._interface.args)
-        yield f"rl_value values[{count + 1}];"
         for index, arg in enumerate(self._interface.args):
-            yield from self._value(f"values[{index}]", arg)
-        yield f"void* pointers[] = {{{''.join(f'&values[{i}], ' for i in range(count))}NULL}};"
+            fields = arg.fields if isinstance(arg, Struct) else (arg,)
+            yield f"rl_value a{index}[{len(fields)}];"
+            for position, field in enumerate(fields):
+                yield from self._value(f"a{index}[{position}]", field)
+        names = (f"a{index}, " for index in range(len(self._interface.args)))
+        yield f"void* pointers[] = {{{''.join(names)}NULL}};"
 
     def _value(self, target: str, arg: Arg) -> Iterator[str]:
         if arg is None:
@@ -151,7 +155,7 @@ class Launcher:
             yield f"{target} = p_{arg.name};"
         elif isinstance(arg, Var):
             yield f"{target}.integer = v_{arg}.value;"
-        else:
+        elif not isinstance(arg, Struct):
             yield f"{target}.integer = {self._integer(arg)};"
             if isinstance(arg, Binary):
                 dtype = self._dtype(dtype_of(arg))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from ..spec.dtypes import ELEMENTS
 from ..spec.expr import Expr, dtype_of
-from ..spec.interface import Arg, Interface, concrete
+from ..spec.interface import Arg, Interface, Struct, concrete
 from ..spec.params import Tensor
 
 Constant: TypeAlias = bool | int | float | str
@@ -36,6 +36,8 @@ def _literal(value: Constant) -> str:
 def _c_type(arg: Arg, dtypes: Mapping[str, str]) -> str:
     if isinstance(arg, Tensor):
         return ELEMENTS[concrete(arg.dtype, dtypes)].c_type + "*"
+    if isinstance(arg, Struct):
+        return arg.c_type
     if isinstance(arg, Expr | int):
         return ELEMENTS[concrete(dtype_of(arg), dtypes)].c_type
     return "void*"
@@ -47,6 +49,12 @@ def _is_written(arg: Arg) -> bool:
 
 def _label(arg: Arg) -> str:
     return str(getattr(arg, "name", arg))
+
+
+def _size_checks(interface: Interface, keyword: str) -> Iterator[str]:
+    for arg in interface.args:
+        if isinstance(arg, Struct):
+            yield f'{keyword}(sizeof({arg.c_type}) == {8 * len(arg.fields)}, "{arg.name}");'
 
 
 def _cuda_check(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str]:
@@ -104,6 +112,7 @@ def wrap(
         *(["#define __restrict__", "#define __restrict"] if pdl else []),
         f'#include "{interface.name}{suffix}"',
         *(f"#undef {name}" for name in constants),
+        *_size_checks(interface, "static_assert" if cuda else "_Static_assert"),
         *(_cuda_check if cuda else _cpu_entry)(interface, dtypes),
     ]
     return {f"ridgeline-main{suffix}": "\n".join(lines) + "\n", interface.name + suffix: source}

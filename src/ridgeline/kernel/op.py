@@ -20,6 +20,8 @@ class Op:
     `ctx.needs_grad` says which gradients are wanted.
     """
 
+    takes_none = False
+
     def __init__(
         self,
         name: str,
@@ -37,6 +39,15 @@ class Op:
         self.forward = forward
         self.backward = backward
         self.save = save
+
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        outputs = self.forward(*args)
+        saved = self.save(args, outputs)
+        if not isinstance(saved, tuple | list):  # a bare array would be taken apart by rows
+            raise ArgumentTypeError(
+                f"save of {self.name}: expected a tuple, got {type(saved).__name__}"
+            )
+        return outputs, saved
 
     def __call__(self, *args: Any) -> Any:
         if dynamo_is_tracing():

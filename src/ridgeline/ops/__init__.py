@@ -1,6 +1,22 @@
 """The built-in ops. Each is written once, with no framework in it."""
 
-from .rows.gated import silu_and_mul, swiglu
-from .rows.norm import rms_norm
+from .rows.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
+from .rows.loss import cross_entropy
+from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .rows.rotary import rotary
+from .rows.softmax import log_softmax, softmax
 
-__all__ = ["rms_norm", "silu_and_mul", "swiglu"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "cross_entropy",
+    "geglu",
+    "gelu_and_mul",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "rotary",
+    "silu_and_mul",
+    "softmax",
+    "swiglu",
+]

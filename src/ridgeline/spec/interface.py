@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..errors import ArgumentTypeError, ArgumentValueError
@@ -10,8 +11,18 @@ from .expr import Expr, IntLike, Var, bound_by, integer, variables
 from .names import check_name
 from .params import DataPointer, EnvStream, Param, Shape, Stream, Tensor, check_params, signature
 
+
+@dataclass(frozen=True)
+class Struct:
+    """For built-in ops: several args as one, of a C type whose fields are 8 bytes each."""
+
+    name: str
+    c_type: str
+    fields: "tuple[Arg, ...]"
+
+
 # What the C function can receive. None is a null pointer.
-Arg: TypeAlias = Tensor | Stream | EnvStream | DataPointer | Expr | int | None
+Arg: TypeAlias = Tensor | Stream | EnvStream | DataPointer | Expr | Struct | int | None
 
 MAX_PARAMS = 128
 
@@ -115,6 +126,8 @@ class Interface:
             if isinstance(arg, Tensor | Stream | DataPointer):
                 if arg not in self.params:
                     raise self._invalid(f"{role} is {arg.name}, which is not among the params")
+            elif isinstance(arg, Struct):
+                arg = Struct(arg.name, arg.c_type, tuple(self._checked_args(arg.fields)))
             elif not (arg is None or isinstance(arg, Var | EnvStream)):
                 arg = integer(arg, role)
             self.check_bound([arg], role)

@@ -132,10 +132,11 @@ class Tensor:
 
 
 class FoldedTensor(Tensor):
-    """For built-in ops: rank 1 or 2, whose first axis stands for any number of leading axes.
+    """For built-in ops: a tensor that takes an array of any rank.
 
-    The launcher folds them, which spares the framework a reshape on each call. It also refuses
-    an output that overlaps an input, unless the two are the same elements.
+    The launcher folds surplus leading axes into the first, and gives missing ones an extent of 1,
+    which spares the framework a reshape on each call. It also refuses an output that overlaps an
+    input, unless the two are the same elements.
     """
 
     folds = True

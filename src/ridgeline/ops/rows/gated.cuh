@@ -1,4 +1,4 @@
-// SwiGLU: y = silu(gate) * up. `up_offset` lets both be halves of one array.
+// Gated activations: y = activation(gate) * up. With HALVES, both are halves of one array.
 #include "skeleton.cuh"
 
 using namespace rows;
@@ -8,43 +8,55 @@ using U = G;
 #endif
 
 // The hardware's approximations are far within the rounding of a 16-bit result.
-template <class Result> Floats sigmoid(const Floats& values) {
-  return map(values, [](float x) {
-    return sizeof(Result) == 2 ? __fdividef(1.0f, 1.0f + __expf(-x)) : 1.0f / (1.0f + expf(-x));
-  });
+constexpr bool kIsRough = BACKWARD ? sizeof(G) == 2 && sizeof(U) == 2 : sizeof(Y) == 2;
+
+#define INLINE inline
+using real = float;
+inline float exponential(float x) { return kIsRough ? __expf(x) : expf(x); }
+inline float reciprocal(float x) { return kIsRough ? __fdividef(1, x) : 1 / x; }
+inline float absolute(float x) { return fabsf(x); }
+inline float where(bool condition, float yes, float no) { return condition ? yes : no; }
+#include "activations.h"
+
+template <int n> Floats<n> activation(const Floats<n>& gate) {
+  return map(gate, [](float x) { return x * activate(x).opening; });
 }
 
 #if !BACKWARD
 
-ROW_KERNEL swiglu_forward(const G* gates, int64_t gate_stride, const U* ups, int64_t up_stride,
-                          int64_t up_offset, Y* ys, int64_t y_stride, int64_t count,
-                          int64_t width) {
+ROW_KERNEL gated_forward(Grid grid, Rows<const G> gates, Rows<const U> ups, Rows<Y> ys) {
+  const Row row = grid.row(ys);
   begin();
-  const Tile tile = tile_of(count, width);
-  const Input<G> gate(tile, gates + tile.index * gate_stride + tile.start);
-  const Input<U> up(tile, ups + tile.index * up_stride + up_offset + tile.start);
-  Y* y = ys + tile.index * y_stride + tile.start;
-  tile.each(
-      [&](Slot slot) { store(y + slot.column, gate[slot] * sigmoid<Y>(gate[slot]) * up[slot]); });
+  Input<G> gate(row, gates);
+  Input<U> up(row, row.in(ups) + HALVES * grid.width);
+  Y* y = row.in(ys);
+  over(row, gate, up)(
+      [&](auto at, auto gate, auto up) { store(y + at.column, activation(gate) * up); });
 }
 
 #else
 
-ROW_KERNEL swiglu_backward(const G* gates, int64_t gate_stride, const U* ups, int64_t up_stride,
-                           int64_t up_offset, const Y* dys, int64_t dy_stride, G* dgates, U* dups,
-                           int64_t grad_stride, int64_t count, int64_t width) {
+ROW_KERNEL gated_backward(Grid grid, Rows<const G> gates, Rows<const U> ups, Rows<const Y> dys,
+                          Rows<G> dgates, Rows<U> dups) {
+  const int64_t up_offset = HALVES * grid.width;
+  const auto write = [&](const Row& row, bool writes_dgate, bool writes_dup) {
+    Input<G> gate(row, gates);
+    Input<U> up(row, row.in(ups) + up_offset);
+    Input<Y> dy(row, dys);
+    G* dgate = row.in(dgates);
+    U* dup = row.in(dups) + up_offset;
+    over(row, gate, up, dy)([&](auto at, auto gate, auto up, auto dy) {
+      const auto slope = map(gate, [](float x) { return activate(x).slope; });
+      if (writes_dgate) store(dgate + at.column, dy * up * slope);
+      if (writes_dup) store(dup + at.column, dy * activation(gate));
+    });
+  };
+  // Ragged halves are aligned at different columns, so each takes a pass of its own.
+  constexpr bool kTwoPasses = HALVES && RAGGED;
+  const Row row = grid.row(dgates);
   begin();
-  const Tile tile = tile_of(count, width);
-  const Input<G> gate(tile, gates + tile.index * gate_stride + tile.start);
-  const Input<U> up(tile, ups + tile.index * up_stride + up_offset + tile.start);
-  const Input<Y> dy(tile, dys + tile.index * dy_stride + tile.start);
-  const int64_t first = tile.index * grad_stride + tile.start;
-  tile.each([&](Slot slot) {
-    const Floats g = gate[slot];
-    const Floats open = sizeof(G) > sizeof(U) ? sigmoid<G>(g) : sigmoid<U>(g);
-    store(dgates + first + slot.column, dy[slot] * up[slot] * (open * (1.0f + g * (1.0f - open))));
-    store(dups + first + up_offset + slot.column, dy[slot] * (g * open));
-  });
+  write(row, true, !kTwoPasses);
+  if constexpr (kTwoPasses) write(grid.row(dups, up_offset), false, true);
 }
 
 #endif

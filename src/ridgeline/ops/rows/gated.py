@@ -9,145 +9,135 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError
 from ...kernel import Kernel, Op
-from ...spec import Tensor, Var
-from ...spec.expr import IntLike
-from ...spec.interface import Arg
-from ...spec.params import Access
-from .config import RowConfig, tile_config
-from .operands import (
-    as_rows,
-    check_array,
-    check_rows,
-    is_dense,
-    result_layout,
-    rows_to_write,
-    vector_length,
-)
-from .skeleton import RowSignature, launch
+from .config import RowConfig
+from .launches import launch, tile_config
+from .layouts import as_rows, is_dense, rows_to_write
+from .operands import check_array, check_choice, check_rows, result_layout
+from .signature import Operand, RowSignature
 
 ArrayT = TypeVar("ArrayT")
 
 # Two dense arrays are "flat": one long row, so that their width matters to neither speed nor code.
 Form: TypeAlias = Literal["flat", "rows", "halves"]
 
+# The activations of activations.h, by the value of `approximate`.
+ACTIVATIONS = {None: 0, "none": 1, "tanh": 2}
+
 
 def swiglu(gate: ArrayT, up: Any, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
     """`silu(gate) * up`, for two arrays of one shape. It computes in float32 and rounds once."""
-    y: ArrayT = _swiglu.call((gate, up, out_dtype, out), _swiglu_op if out is None else _swiglu)
+    args = (gate, up, None, out_dtype, out)
+    y: ArrayT = _swiglu.call(args, _swiglu_op if out is None else _swiglu)
+    return y
+
+
+def geglu(
+    gate: ArrayT, up: Any, *, approximate: str = "none", out_dtype: Any = None, out: Any = None
+) -> ArrayT:
+    """`gelu(gate) * up`, for two arrays of one shape. `approximate` is "none" or "tanh"."""
+    args = (gate, up, approximate, out_dtype, out)
+    y: ArrayT = _geglu.call(args, _geglu_op if out is None else _geglu)
     return y
 
 
 def silu_and_mul(x: ArrayT, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
     """`swiglu` of the two halves of the last axis. The gate is the first half."""
-    otherwise = _silu_and_mul_op if out is None else _silu_and_mul
-    y: ArrayT = _silu_and_mul.call((x, out_dtype, out), otherwise)
+    args = (x, None, None, out_dtype, out)
+    y: ArrayT = _silu_and_mul.call(args, _silu_and_mul_op if out is None else _silu_and_mul)
+    return y
+
+
+def gelu_and_mul(
+    x: ArrayT, *, approximate: str = "none", out_dtype: Any = None, out: Any = None
+) -> ArrayT:
+    """`geglu` of the two halves of the last axis. The gate is the first half."""
+    args = (x, None, approximate, out_dtype, out)
+    y: ArrayT = _gelu_and_mul.call(args, _gelu_and_mul_op if out is None else _gelu_and_mul)
     return y
 
 
 @cache
-def gated_kernel(config: RowConfig | None, form: Form, backward: bool) -> Kernel:
-    row = RowSignature(config)
-    halves, width = form == "halves", row.width
-    rows: IntLike = 1 if form == "flat" else row.rows
+def gated_kernel(config: RowConfig | None, form: Form, activation: int, backward: bool) -> Kernel:
+    row = RowSignature(config, is_flat=form == "flat")
 
-    def operand(
-        name: str, dtype: str, access: Access, columns: IntLike
-    ) -> tuple[Tensor, Var | int]:
-        if form == "flat":
-            return row.tensor(name, [columns], dtype, access), 0
-        return row.matrix(name, dtype, access, columns)
+    def pair(gate: str, up: str, access: Literal["read", "write"]) -> list[Operand]:
+        if form != "halves":
+            return [row.rows(gate, "G", access), row.rows(up, "U", access)]
+        both = row.rows("x" if access == "read" else "dx", "G", access, width=2 * row.width)
+        return [both, Operand(None, both.arg)]
 
-    columns = width * 2 if halves else width
-    gate, gate_stride = operand("x" if halves else "gate", "G", "read", columns)
-    up, up_stride = (gate, gate_stride) if halves else operand("up", "U", "read", width)
-    y, y_stride = (
-        operand("dy", "Y", "read", width) if backward else operand("out", "Y", "write", width)
-    )
-    params = [gate, None if halves else up, y]
-    args: list[Arg] = [gate, gate_stride, up, up_stride, width if halves else 0, y, y_stride]
+    operands = pair("gate", "up", "read")
     if backward:
-        dgate = row.tensor("dgate", gate.shape, "G", "write")
-        dup = dgate if halves else row.tensor("dup", gate.shape, "U", "write")
-        params += [dgate, None if halves else dup]
-        args += [dgate, dup, columns]
-    return row.kernel(
-        "swiglu_backward" if backward else "swiglu_forward",
-        "gated",
-        params,
-        [*args, rows, width],
-        teams=row.tiles(rows, width),
-        constants={"BACKWARD": backward, "HALVES": halves},
+        operands += [row.rows("dy", "Y"), *pair("dgate", "dup", "write")]
+    else:
+        operands.append(row.rows("out", "Y", "write"))
+    constants = {"BACKWARD": backward, "HALVES": form == "halves", "ACTIVATION": activation}
+    return row.tile_kernel(
+        f"gated_{'backward' if backward else 'forward'}", "gated", operands, constants
     )
 
 
-def _record(plan: Plan, gate: Array, up: Array | None, y: Array, *grads: Array) -> None:
+def _record(
+    plan: Plan, approximate: str | None, gate: Array, up: Array | None, y: Array, *grads: Any
+) -> None:
     """`y` is the output or, with `grads` to fill, its incoming gradient."""
     gate, up = as_rows(plan, gate), up and as_rows(plan, up)
     form: Form = "halves" if not up else "flat" if all(map(is_dense, (gate, up, y))) else "rows"
-    config = None
-    if plan.device.type == "cuda":
-        width = math.prod(y.shape) if form == "flat" else y.shape[-1]
-        vec = vector_length(width, gate, up, y, *grads)
-        config = tile_config(None if form == "flat" else width, vec)
-    launch(plan, gated_kernel(config, form, bool(grads)), gate, up, y, *grads)
+    arrays = (gate, up or gate, y, *grads)
+    config = tile_config(plan, math.prod(y.shape[-1:]), arrays, is_flat=form == "flat")
+    kernel = gated_kernel(config, form, ACTIVATIONS[approximate], bool(grads))
+    launch(plan, kernel, gate, up, y, *grads)
 
 
-def _record_forward(plan: Plan, gate: Array, up: Array | None, out: Array) -> None:
+def _record_forward(
+    plan: Plan, gate: Array, up: Array | None, approximate: str | None, _: Any, out: Array
+) -> None:
     with rows_to_write(plan, out) as y:
-        _record(plan, gate, up, y)
+        _record(plan, approximate, gate, up, y)
 
 
-def _swiglu_outputs(gate: Any, up: Any, out_dtype: Any, out: Any) -> dict[int, Layout]:
-    check_array("swiglu", "gate", gate)
-    check_array("swiglu", "up", up, gate.shape)
-    return {3: result_layout("swiglu", gate.shape, gate.dtype, out_dtype, out)}
+def _backward_outputs(dy: Any, gate: Array, up: Array | None, *_: Any) -> dict[int, Layout]:
+    return {at: Layout(x.shape, x.dtype) for at, x in ((4, gate), (5, up)) if x is not None}
 
 
-def _silu_and_mul_outputs(x: Any, out_dtype: Any, out: Any) -> dict[int, Layout]:
-    check_rows("silu_and_mul", "x", x)
-    *leading, columns = x.shape
-    if columns % 2:
-        raise ArgumentValueError(f"silu_and_mul: x: expected an even last axis, got {columns}")
-    return {2: result_layout("silu_and_mul", (*leading, columns // 2), x.dtype, out_dtype, out)}
-
-
-_swiglu = Routine(
-    "swiglu",
-    ["gate", "up", "out_dtype", "out"],
-    _swiglu_outputs,
-    lambda plan, gate, up, _, out: _record_forward(plan, gate, up, out),
-    results=[3],
-)
-_swiglu_backward = Routine(
-    "swiglu_backward",
-    ["dy", "gate", "up", "dgate", "dup"],
-    lambda dy, gate, up, *_: {3: Layout(gate.shape, gate.dtype), 4: Layout(up.shape, up.dtype)},
-    lambda plan, dy, gate, up, *grads: _record(plan, gate, up, as_rows(plan, dy), *grads),
-    results=[3, 4],
-)
-_silu_and_mul = Routine(
-    "silu_and_mul",
-    ["x", "out_dtype", "out"],
-    _silu_and_mul_outputs,
-    lambda plan, x, _, out: _record_forward(plan, x, None, out),
-    results=[2],
-)
-_silu_and_mul_backward = Routine(
-    "silu_and_mul_backward",
-    ["dy", "x", "dx"],
-    lambda dy, x, _: {2: Layout(x.shape, x.dtype)},
-    lambda plan, dy, x, dx: _record(plan, x, None, as_rows(plan, dy), dx),
-    results=[2],
+_backward = Routine(
+    "gated_backward",
+    ["dy", "gate", "up", "approximate", "dgate", "dup"],
+    _backward_outputs,
+    lambda plan, dy, gate, up, kind, *grads: _record(
+        plan, kind, gate, up, as_rows(plan, dy), *grads
+    ),
+    results=[4, 5],
 )
 
 
-def _swiglu_gradients(ctx: Context, dy: Any) -> Any:
-    return _swiglu_backward(dy, ctx.saved[0], ctx.saved[1], None, None)
+def _gradients(ctx: Context, dy: Any) -> Any:
+    return _backward(dy, *ctx.saved[:3], None, None)
 
 
-def _silu_and_mul_gradients(ctx: Context, dy: Any) -> Any:
-    return _silu_and_mul_backward(dy, ctx.saved[0], None)
+def _define(name: str, is_gelu: bool, has_halves: bool) -> tuple[Routine, Op]:
+    def outputs(
+        gate: Any, up: Any, approximate: Any, out_dtype: Any, out: Any
+    ) -> dict[int, Layout]:
+        if has_halves:
+            check_rows(name, "x", gate)
+            *leading, columns = gate.shape
+            if columns % 2:
+                raise ArgumentValueError(f"{name}: x: expected an even last axis, got {columns}")
+            shape = (*leading, columns // 2)
+        else:
+            check_array(name, "gate", gate)
+            check_array(name, "up", up, shape := gate.shape)
+        if is_gelu:
+            check_choice(name, "approximate", approximate, ("none", "tanh"))
+        return {4: result_layout(name, shape, gate.dtype, out_dtype, out)}
+
+    names = ["x" if has_halves else "gate", "up", "approximate", "out_dtype", "out"]
+    routine = Routine(name, names, outputs, _record_forward, results=[4])
+    return routine, Op(name, routine, _gradients)
 
 
-_swiglu_op = Op("swiglu", _swiglu, _swiglu_gradients)
-_silu_and_mul_op = Op("silu_and_mul", _silu_and_mul, _silu_and_mul_gradients)
+_swiglu, _swiglu_op = _define("swiglu", is_gelu=False, has_halves=False)
+_geglu, _geglu_op = _define("geglu", is_gelu=True, has_halves=False)
+_silu_and_mul, _silu_and_mul_op = _define("silu_and_mul", is_gelu=False, has_halves=True)
+_gelu_and_mul, _gelu_and_mul_op = _define("gelu_and_mul", is_gelu=True, has_halves=True)

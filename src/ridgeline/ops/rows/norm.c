@@ -1,4 +1,5 @@
-// RMS norm: y = x / sqrt(mean(x^2) + eps) * (weight + weight_offset) + bias.
+// RMS norm, and with CENTERS layer norm, of x or, with ADDS, of x + residual:
+// y = (x - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias.
 #include <math.h>
 
 #include "skeleton.h"
@@ -6,96 +7,144 @@
 #if !HAS_WEIGHT
 typedef float W;
 #endif
+#if !HAS_BIAS
+typedef float B;
+#endif
+#if !ADDS
+typedef X R;
+#endif
 
 #define GAIN(job) (HAS_WEIGHT ? LOAD((job).weight) + (job).weight_offset : all(1))
 
 #if !BACKWARD
 
-#if !HAS_BIAS
-typedef float B;
-#endif
-
-typedef struct {
-  const X* xs;
+typedef struct job {
+  host host;
+  grid grid;
+  rows xs, residuals;
   const W* weight;
   const B* bias;
-  Y* ys;
-  int64_t x_stride, y_stride, count, width, tasks;
-  float eps, weight_offset;
-} forward_job;
+  rows ys, totals;
+  float* saved;
+  scalar eps, weight_offset;
+} job;
+
+typedef struct {
+  const X* x;
+  const R* residual;
+  R* total;  // what is normalised: x itself, if nothing is added
+} source;
+
+INLINE source source_at(const job* job, int64_t row) {
+  const place at = place_of(job->grid, row);
+  return (source){ROW_AT(X, job->xs, at), ROW_AT(R, job->residuals, at),
+                  ROW_AT(R, ADDS ? job->totals : job->xs, at)};
+}
+
+// The term of a row's first sum. On the way it writes the total.
+INLINE floats first_term(source from, int64_t column, int lanes) {
+  PREFETCH(from.x);
+  if (ADDS) {
+    PREFETCH(from.residual), PREFETCH(from.total);
+    STORE(from.total, LOAD(from.x) + LOAD(from.residual));
+  }
+  const floats value = LOAD(from.total);
+  return CENTERS ? value : value * value;
+}
 
 // Each row is written in the loop that sums the next, so reads and writes overlap as in a copy.
-static void forward_rows(const void* shared, int64_t task) {
-  const forward_job job = *(const forward_job*)shared;
-  const X* first = job.xs + share(job.count, task, job.tasks) * job.x_stride;
-  float squares = ROW_SUM(job.width, LOAD(first) * LOAD(first));
-  EACH_OF_SHARE (row, job.count, task, job.tasks) {
-    const X* x = job.xs + row * job.x_stride;
-    const X* next = row + 1 < last ? x + job.x_stride : x;
-    Y* y = job.ys + row * job.y_stride;
-    const float scale = 1 / sqrtf(squares / job.width + job.eps);
+static void forward_rows(const void* shared, share own) {
+  const job job = *(const struct job*)shared;
+  const int64_t width = job.grid.width;
+  source next = source_at(&job, own.first);
+  float sum = ROW_SUM(width, first_term(next, column, lanes));
+  for (int64_t row = own.first; row < own.last; ++row) {
+    const R* x = next.total;
+    Y* y = ROW_AT(Y, job.ys, place_of(job.grid, row));
+    float mean = 0, variance = sum / width;
+    if (CENTERS) {
+      float excess, squares;  // about the first estimate of the mean, which this corrects
+      ROW_SUMS(width, excess, squares, {
+        first = WITHIN_ROW(LOAD(x) - sum / width, all(0)), second = first * first;
+      });
+      excess /= width, mean = sum / width + excess, variance = squares / width - excess * excess;
+      if (variance < 0) variance = 0;
+    }
+    const float scale = 1 / sqrtf(variance + job.eps);
+    if (SAVES) job.saved[2 * row] = mean, job.saved[2 * row + 1] = scale;
+
+    if (row + 1 < own.last) next = source_at(&job, row + 1);
     // clang-format off
-    squares = ROW_SUM(job.width, ({
-      PREFETCH(next);
+    sum = ROW_SUM(width, ({
       PREFETCH(y);
-      const floats coming = LOAD(next), scaled = LOAD(x) * scale * GAIN(job);
+      const floats term = first_term(next, column, lanes);
+      const floats scaled = (CENTERS ? LOAD(x) - mean : LOAD(x)) * scale * GAIN(job);
       STORE(y, HAS_BIAS ? scaled + LOAD(job.bias) : scaled);
-      coming * coming;
+      term;
     }));
     // clang-format on
   }
 }
 
-void rms_norm_forward(const X* xs, int64_t x_stride, const W* weight, const B* bias, Y* ys,
-                      int64_t y_stride, float eps, float weight_offset, int64_t count,
-                      int64_t width, int32_t threads, void* pool) {
-  const int64_t tasks = task_count(count, threads);
-  const forward_job job = {xs,    weight, bias,  ys,  x_stride,     y_stride,
-                           count, width,  tasks, eps, weight_offset};
-  in_parallel(threads, pool, count * width, tasks, forward_rows, &job);
-}
+void norm_forward(job job) { share_out(job.host, job.grid, job.grid.count, 0, forward_rows, &job); }
 
 #else
 
-typedef struct {
-  const Y* dys;
-  const X* xs;
-  const W* weight;
-  X* dxs;
-  float* partials;
-  int64_t dy_stride, x_stride, count, width, teams;
-  float eps, weight_offset;
-} backward_job;
+#if !COPIES
+typedef X D;
+#endif
 
-static void backward_rows(const void* shared, int64_t team) {
-  const backward_job job = *(const backward_job*)shared;
-  const int64_t columns = (WEIGHT_GRAD + BIAS_GRAD) * job.width;
-  float* dweight = job.partials + team * columns;
-  float* dbias = dweight + WEIGHT_GRAD * job.width;
+// norm.cuh says what the operands are. `column_sum` always writes the last two.
+typedef struct job {
+  host host;
+  grid grid;
+  int64_t groups;
+  rows dys, dtotals, xs;
+  const W* weight;
+  const float* saved;
+  X* dxs;
+  D* copies;
+  float* partials;
+  void *dweights, *dbiases;
+  scalar eps, weight_offset;
+} job;
+
+static void backward_rows(const void* shared, share own) {
+  const job job = *(const struct job*)shared;
+  const int64_t width = job.grid.width, columns = (WEIGHT_GRAD + HAS_BIAS) * width;
+  float *dweight = job.partials + own.index * columns, *dbias = dweight + WEIGHT_GRAD * width;
   for (int64_t column = 0; column < columns; ++column) dweight[column] = 0;
 
-  EACH_OF_SHARE (row, job.count, team, job.teams) {
-    const X* x = job.xs + row * job.x_stride;
-    const Y* dy = job.dys + row * job.dy_stride;
-    X* dx = job.dxs + row * job.width;
-    const float scale = 1 / sqrtf(ROW_SUM(job.width, LOAD(x) * LOAD(x)) / job.width + job.eps);
-    const float projection =
-        ROW_SUM(job.width, LOAD(x) * (LOAD(dy) * GAIN(job))) * scale / job.width;
-    EACH_VECTOR(job.width, {
-      const floats normed = LOAD(x) * scale, incoming = LOAD(dy);
-      STORE(dx, (incoming * GAIN(job) - normed * projection) * scale);
+  for (int64_t row = own.first; row < own.last; ++row) {
+    const place at = place_of(job.grid, row);
+    const X* x = ROW_AT(X, job.xs, at);
+    const Y* dy = ROW_AT(Y, job.dys, at);
+    const R* dtotal = ROW_AT(R, job.dtotals, at);
+    X* dx = job.dxs + row * width;
+    const float mean = CENTERS ? job.saved[2 * row] : 0;
+    float sum, products;
+    ROW_SUMS(width, sum, products, {
+      PREFETCH(x), PREFETCH(dy);
+      const floats value = CENTERS ? LOAD(x) - mean : LOAD(x), pull = LOAD(dy) * GAIN(job);
+      first = CENTERS ? pull : value * value, second = value * pull;
+    });
+    const float scale = CENTERS ? job.saved[2 * row + 1] : 1 / sqrtf(sum / width + job.eps);
+    const float mean_pull = CENTERS ? sum / width : 0, projection = products * scale / width;
+    EACH_VECTOR(width, {
+      PREFETCH(dx);
+      const floats normed = (CENTERS ? LOAD(x) - mean : LOAD(x)) * scale, incoming = LOAD(dy);
+      floats gradient = (incoming * GAIN(job) - mean_pull - normed * projection) * scale;
+      if (ADDS) gradient += LOAD(dtotal);
+      STORE(dx, gradient);
+      if (COPIES) STORE(job.copies + row * width, gradient);
       if (WEIGHT_GRAD) STORE(dweight, LOAD(dweight) + incoming * normed);
-      if (BIAS_GRAD) STORE(dbias, LOAD(dbias) + incoming);
+      if (HAS_BIAS) STORE(dbias, LOAD(dbias) + incoming);
     });
   }
 }
 
-void rms_norm_backward(const Y* dys, int64_t dy_stride, const X* xs, int64_t x_stride,
-                       const W* weight, X* dxs, float* partials, float eps, float weight_offset,
-                       int64_t count, int64_t width, int64_t teams, int32_t threads, void* pool) {
-  const backward_job job = {dys,      xs,    weight, dxs,   partials, dy_stride,
-                            x_stride, count, width,  teams, eps,      weight_offset};
-  in_parallel(threads, pool, count * width, teams, backward_rows, &job);
+void norm_backward(job job) {
+  share_out(job.host, job.grid, job.grid.count, job.groups, backward_rows, &job);
 }
 
 #endif

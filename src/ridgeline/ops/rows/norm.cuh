@@ -1,4 +1,5 @@
-// RMS norm: y = x / sqrt(mean(x^2) + eps) * (weight + weight_offset) + bias.
+// RMS norm, and with CENTERS layer norm, of x or, with ADDS, of x + residual:
+// y = (x - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias.
 #include "skeleton.cuh"
 
 using namespace rows;
@@ -6,78 +7,151 @@ using namespace rows;
 #if !HAS_WEIGHT
 using W = float;
 #endif
-
-// What multiplies the normalised row.
-struct Gain {
-  // A weight that is wider than the data would not fit the registers that the config counts on.
-  Input<W, HAS_WEIGHT && HOLDS_WEIGHT && sizeof(W) <= sizeof(X)> weight;
-  float offset;
-
-  Floats operator[](Slot slot) const { return HAS_WEIGHT ? weight[slot] + offset : 1.0f; }
-};
-
-#if !BACKWARD
-
 #if !HAS_BIAS
 using B = float;
 #endif
+#if !ADDS
+using R = X;
+#endif
 
-ROW_KERNEL rms_norm_forward(const X* xs, int64_t x_stride, const W* weight, const B* biases, Y* ys,
-                            int64_t y_stride, float eps, float weight_offset, int64_t count,
-                            int64_t width) {
-  RowSum<1> sum;
+// A weight that is wider than the data takes twice the registers that the config counts on.
+constexpr bool kHoldsWeight = HOLDS_WEIGHT && (VEC * sizeof(W) <= 16 || VECS <= 2);
+
+template <int n> Floats<n> gain(const Floats<n>& weight, float offset) {
+  return HAS_WEIGHT ? weight + offset : 1.0f;
+}
+
+#if !BACKWARD
+
+// Squares are taken about each part's own mean, so that a large mean cancels no digits.
+struct Moments {
+  float count = 0, mean = 0, squares = 0;
+
+  friend Moments operator+(const Moments& left, const Moments& right) {
+    const float count = left.count + right.count, step = right.mean - left.mean;
+    const float share = left.count ? __fdividef(right.count, count) : 1;
+    return {count, left.mean + step * share,
+            left.squares + right.squares + step * left.count * (step * share)};
+  }
+
+  template <int n> static Moments of(const Floats<n>& x) {
+    const float mean = sum(x) / n;
+    return {n, mean, dot(x - mean, x - mean)};
+  }
+};
+
+template <int lanes> Moments over_lanes(const Moments& own) {
+  if constexpr (lanes == 1) return own;
+  const float near = __shfl_sync(kAllLanes, own.mean, 0, lanes);
+  const float count = sum_over_lanes<lanes>(own.count);
+  const float excess = sum_over_lanes<lanes>(own.count * (own.mean - near));
+  const float mean = near + __fdividef(excess, fmaxf(count, 1)), step = own.mean - mean;
+  return {count, mean, sum_over_lanes<lanes>(own.squares + own.count * step * step)};
+}
+
+// `saved` gets the mean and the scale of each row, for the backward of layer norm.
+ROW_KERNEL norm_forward(Grid grid, Parts parts, Rows<const X> xs, Rows<const R> residuals,
+                        const W* weights, const B* biases, Rows<Y> ys, Rows<R> totals, float* saved,
+                        float eps, float weight_offset) {
+#if CENTERS
+  Merger<Moments> merge(grid, parts);
+#else
+  Merger<Sums<1>> merge(grid, parts);
+#endif
+  const Row row = grid.row(ys);
   begin();
-  const Row row = row_of(team(), count, width);
-  const Input<X> x(row, xs + row.index * x_stride);
-  const Gain gain{{row, weight}, weight_offset};
-  const Input<B, false> bias(row, biases);
+#if ADDS
+  Added<X, R> x(row, xs, residuals);
+#else
+  Input<X> x(row, xs);
+#endif
+  auto weight = for_columns<HAS_WEIGHT, 1, kHoldsWeight>(row, weights);
+  auto bias = for_columns<HAS_BIAS, 0, kHoldsWeight && HOLDS_WEIGHT == 2>(row, biases);
 
-  float squares[1] = {};
-  row.each([&](Slot slot) { squares[0] += dot(x[slot], x[slot]); });
-  sum(squares);
-  const float scale = rsqrtf(squares[0] / width + eps);
+#if CENTERS
+  const auto [count, mean, squares] = merge(row, [&](Moments& own) {
+    over(row, x)([&](auto, auto x) { own = own + Moments::of(x); });
+  });
+#else
+  const float mean = 0, squares = merge(row, [&](Sums<1>& own) {
+                          over(row, x)([&](auto, auto x) { own.of[0] += dot(x, x); });
+                        }).of[0];
+#endif
+  if (merge.leaves_parts()) return;
+  const float center = mean, scale = rsqrtf(squares / Wide(grid.width) + eps);
+  if (SAVES && row.leads()) saved[2 * row.index] = center, saved[2 * row.index + 1] = scale;
 
-  row.each([&](Slot slot) {
-    const Floats y = x[slot] * scale * gain[slot];
-    store(ys + row.index * y_stride + slot.column, HAS_BIAS ? y + bias[slot] : y);
+  Y* y = row.in(ys);
+  R* total = row.in(totals);
+  over(row, x, weight, bias)([&](auto at, auto x, auto weight, auto bias) {
+    if (ADDS) store(total + at.column, x);
+    const auto scaled = (CENTERS ? x - center : x) * scale * gain(weight, weight_offset);
+    store(y + at.column, HAS_BIAS ? scaled + bias : scaled);
   });
 }
 
 #else
 
-// The scale is computed again, in the same pass as the other sum, so the forward saves nothing.
-ROW_KERNEL rms_norm_backward(const Y* dys, int64_t dy_stride, const X* xs, int64_t x_stride,
-                             const W* weight, X* dxs, float* partials, float eps,
-                             float weight_offset, int64_t count, int64_t width) {
-  RowSum<2> sum;
+#if !COPIES
+using D = X;
+#endif
+
+// `xs` is what was normalised, and with ADDS `dtotals` is the gradient that it got as an output.
+// With COPIES, dx is also written in a second dtype. RMS norm saves nothing: its scale comes out
+// of the same pass as the other sum.
+ROW_KERNEL norm_backward(Grid grid, Parts parts, Rows<const Y> dys, Rows<const R> dtotals,
+                         Rows<const X> xs, const W* weights, const float* saved, X* dxs, D* copies,
+                         float* partials, W* dweights, B* dbiases, float eps,
+                         float weight_offset) {
+  Merger<Sums<2>> merge(grid, parts);
+  const RowWalk walk(grid);
+  const Wide width = grid.width;
   begin();
-  const Gain gain{{Row{0, Column(width)}, weight}, weight_offset};
-  partials += team() * (WEIGHT_GRAD + BIAS_GRAD) * width;
-  ColumnSum dweight(partials, WEIGHT_GRAD * width);
-  ColumnSum dbias(partials + WEIGHT_GRAD * width, BIAS_GRAD * width);
+  auto weight = for_columns<HAS_WEIGHT, 1, kHoldsWeight>(walk.columns, weights);
+  ColumnSum dweight, dbias;
 
-  each_row(count, width, [&](const Row& row) {
-    const Input<X> x(row, xs + row.index * x_stride);
-    const Input<Y> dy(row, dys + row.index * dy_stride);
+  walk.each([&](const Row& row, const Row& next) {
+    Input<X> x(row, xs);
+    Input<Y> dy(row, dys);
+#if ADDS
+    Input<R> dtotal(row, dtotals);
+#else
+    Constant<0> dtotal;
+#endif
+    const float mean = CENTERS && row.exists ? saved[2 * row.index] : 0;
+    float scale = CENTERS && row.exists ? saved[2 * row.index + 1] : 0;
+    if constexpr (PREFETCHES) {
+      prefetch(next, xs), prefetch(next, dys);
+      if (ADDS) prefetch(next, dtotals);
+    }
 
-    float sums[2] = {};
-    row.each([&](Slot slot) {
-      sums[0] += dot(x[slot], x[slot]);
-      sums[1] += dot(x[slot], dy[slot] * gain[slot]);
+    const Sums<2> sums = merge(row, [&](Sums<2>& own) {
+      over(row, x, dy, weight)([&](auto, auto x, auto dy, auto weight) {
+        const auto pull = dy * gain(weight, weight_offset);
+        own.of[0] += CENTERS ? sum(pull) : dot(x, x);
+        own.of[1] += dot(CENTERS ? x - mean : x, pull);
+      });
     });
-    sum(sums);
-    const float scale = rsqrtf(sums[0] / width + eps), projection = sums[1] * scale / width;
+    if (merge.leaves_parts()) return;
+    if (!CENTERS) scale = rsqrtf(sums.of[0] / width + eps);
+    const float mean_pull = sums.of[0] / width, projection = sums.of[1] * scale / width;
 
-    row.each([&](Slot slot) {
-      const Floats normed = x[slot] * scale, incoming = dy[slot];
-      store(dxs + row.index * width + slot.column,
-            (incoming * gain[slot] - normed * projection) * scale);
-      if (WEIGHT_GRAD) dweight.add(slot, incoming * normed);
-      if (BIAS_GRAD) dbias.add(slot, incoming);
+    const int64_t first = row.index * grid.width + row.origin;
+    over(row, x, dy, dtotal, weight)([&](auto at, auto x, auto dy, auto dtotal, auto weight) {
+      const auto normed = (CENTERS ? x - mean : x) * scale;
+      const auto pull = dy * gain(weight, weight_offset);
+      const auto own = ((CENTERS ? pull - mean_pull : pull) - normed * projection) * scale;
+      const auto dx = ADDS ? own + dtotal : own;
+      store(dxs + first + at.column, dx);
+      if (COPIES) store(copies + first + at.column, dx);
+      if (WEIGHT_GRAD) dweight.add(at, dy * normed);
+      if (HAS_BIAS) dbias.add(at, dy);
     });
   });
-  if (WEIGHT_GRAD) dweight.finish();
-  if (BIAS_GRAD) dbias.finish();
+  if (merge.leaves_parts()) return;
+  partials += grid.group() * (WEIGHT_GRAD + HAS_BIAS) * grid.width;
+  if (WEIGHT_GRAD) dweight.finish(grid, walk.columns, partials, dweights);
+  if (HAS_BIAS) dbias.finish(grid, walk.columns, partials + WEIGHT_GRAD * grid.width, dbiases);
 }
 
 #endif

@@ -1,31 +1,23 @@
-"""RMS norm."""
+"""RMS norm and layer norm, each with or without a residual."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
-from ...spec import Tensor, Var
+from ...spec import Var
 from ...spec.dtypes import dtype_name
-from ...spec.interface import Arg
-from .column_sum import sum_columns, team_count
-from .config import RowConfig, backward_config, forward_config
-from .operands import (
-    as_rows,
-    check_array,
-    check_number,
-    check_rows,
-    result_layout,
-    rows_to_write,
-    vector_length,
-)
-from .skeleton import RowSignature, has_clusters, launch
+from .column_sum import sum_columns
+from .config import RowConfig, Work
+from .launches import launch_reduction, launch_walk, reducing_config, walk_groups
+from .layouts import as_rows, rows_to_write
+from .operands import check_array, check_number, check_rows, result_layout
+from .signature import RowSignature, dense, scalar
 
 ArrayT = TypeVar("ArrayT")
-
-_EPS, _OFFSET = Var("eps", "float32"), Var("weight_offset", "float32")
 
 
 def rms_norm(
@@ -42,161 +34,229 @@ def rms_norm(
 
     It computes in float32 and rounds once, to `out_dtype` or the dtype of `x`.
     """
-    args = (x, weight, bias, eps, weight_offset, out_dtype, out)
-    y: ArrayT = _forward.call(args, _differentiable if out is None else _forward)
+    args = (x, None, weight, bias, eps, weight_offset, out_dtype, out, None, None)
+    y: ArrayT = _rms.routine.call(args, _rms if out is None else _rms.routine)
     return y
 
 
-@cache
-def forward_kernel(config: RowConfig | None, has_weight: bool, has_bias: bool) -> Kernel:
-    row = RowSignature(config)
-    x, x_stride = row.matrix("x", "X")
-    y, y_stride = row.matrix("out", "Y", "write")
-    weight = row.tensor("weight", [row.width], "W") if has_weight else None
-    bias = row.tensor("bias", [row.width], "B") if has_bias else None
-    return row.kernel(
-        "rms_norm_forward",
-        "norm",
-        params=[x, weight, bias, _EPS, _OFFSET, y],
-        args=[x, x_stride, weight, bias, y, y_stride, _EPS, _OFFSET, row.rows, row.width],
-        teams=row.groups(row.rows),
-        constants={"BACKWARD": False, "HAS_WEIGHT": has_weight, "HAS_BIAS": has_bias},
-    )
+def layer_norm(
+    x: ArrayT,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: Any = None,
+    out: Any = None,
+) -> ArrayT:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
+    args = (x, None, weight, bias, eps, 0.0, out_dtype, out, None, None)
+    y: ArrayT = _layer.routine.call(args, _layer if out is None else _layer.routine)
+    return y
+
+
+def add_rms_norm(
+    x: ArrayT,
+    residual: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    out_dtype: Any = None,
+) -> tuple[ArrayT, ArrayT]:
+    """`rms_norm(total)` and `total`, which is `x + residual` in the dtype of `residual`."""
+    args = (x, residual, weight, bias, eps, weight_offset, out_dtype, None, None, None)
+    results: tuple[ArrayT, ArrayT] = _add_rms.routine.call(args, _add_rms)
+    return results
+
+
+def add_layer_norm(
+    x: ArrayT,
+    residual: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: Any = None,
+) -> tuple[ArrayT, ArrayT]:
+    """`layer_norm(total)` and `total`, which is `x + residual` in the dtype of `residual`."""
+    args = (x, residual, weight, bias, eps, 0.0, out_dtype, None, None, None)
+    results: tuple[ArrayT, ArrayT] = _add_layer.routine.call(args, _add_layer)
+    return results
+
+
+class Form(NamedTuple):
+    """The constants of norm.cuh and norm.c. A backward has a bias if that needs its gradient."""
+
+    centers: bool
+    adds: bool
+    has_weight: bool
+    has_bias: bool
+    saves: bool = False
+    weight_grad: bool = False
+    copies: bool = False
+
+    def constants(self, backward: bool) -> dict[str, int]:
+        return {"BACKWARD": backward, **{k.upper(): v for k, v in self._asdict().items()}}
 
 
 @cache
-def backward_kernel(
-    config: RowConfig | None, has_weight: bool, weight_grad: bool, bias_grad: bool
-) -> Kernel:
+def forward_kernel(config: RowConfig | None, form: Form) -> Kernel:
     row = RowSignature(config)
-    dy, dy_stride = row.matrix("dy", "Y")
-    x, x_stride = row.matrix("x", "X")
-    weight = row.tensor("weight", [row.width], "W") if has_weight else None
-    dx = row.tensor("dx", [row.rows, row.width], "X", "write")
-    teams = Var("teams", "int64")
-    columns = row.width * (weight_grad + bias_grad)
-    partials = Tensor("partials", [teams, columns], "float32", access="write")
-    args: list[Arg] = [
-        dy,
-        dy_stride,
-        x,
-        x_stride,
-        weight,
-        dx,
-        partials,
-        _EPS,
-        _OFFSET,
-        row.rows,
-        row.width,
+    operands = [
+        row.rows("x", "X"),
+        row.rows("residual", "R", present=form.adds),
+        row.per_column("weight", "W", form.has_weight),
+        row.per_column("bias", "B", form.has_bias),
+        row.rows("out", "Y", "write"),
+        row.rows("total", "R", "write", form.adds),
+        dense("saved", [row.count, 2], "float32", "write", form.saves),
+        scalar("eps"),
+        scalar("weight_offset"),
     ]
-    return row.kernel(
-        "rms_norm_backward",
-        "norm",
-        params=[dy, x, weight, _EPS, _OFFSET, dx, partials],
-        args=args if config else [*args, teams],
-        teams=teams,
-        constants={
-            "BACKWARD": True,
-            "HAS_WEIGHT": has_weight,
-            "WEIGHT_GRAD": weight_grad,
-            "BIAS_GRAD": bias_grad,
-        },
-    )
+    return row.reducing_kernel("norm_forward", "norm", operands, form.constants(backward=False))
 
 
-def _forward_outputs(
-    x: Any, weight: Any, bias: Any, eps: Any, offset: Any, out_dtype: Any, out: Any
-) -> dict[int, Layout]:
-    check_rows("rms_norm", "x", x)
-    for name, operand in (("weight", weight), ("bias", bias)):
-        if operand is not None:
-            check_array("rms_norm", name, operand, x.shape[-1:])
-    check_number("rms_norm", "eps", eps)
-    check_number("rms_norm", "weight_offset", offset)
-    return {6: result_layout("rms_norm", x.shape, x.dtype, out_dtype, out)}
+@cache
+def backward_kernel(config: RowConfig | None, form: Form) -> Kernel:
+    row = RowSignature(config)
+    sums = [Var("groups", "int64"), row.width * (form.weight_grad + form.has_bias)]
+    if config and config.streams:
+        sums[0] = Var("partial_rows", "int64")  # the first of two launches has other groups
+    operands = [
+        row.rows("dy", "Y"),
+        row.rows("dtotal", "R", present=form.adds),
+        row.rows("x", "X"),
+        row.per_column("weight", "W", form.has_weight),
+        dense("saved", [row.count, 2], "float32", present=form.centers),
+        dense("dx", [row.count, row.width], "X", "write"),
+        dense("copy", [row.count, row.width], "D", "write", form.copies),
+        dense("partials", sums, "float32", "write"),
+        dense("dweight", [row.width], "W", "write", form.weight_grad),
+        dense("dbias", [row.width], "B", "write", form.has_bias),
+        scalar("eps"),
+        scalar("weight_offset"),
+    ]
+    constants = form.constants(backward=True)
+    return row.reducing_kernel("norm_backward", "norm", operands, constants, walks=True)
 
 
-def _record_forward(
-    plan: Plan, x: Array, weight: Any, bias: Any, eps: Any, offset: Any, _: Any, out: Array
-) -> None:
-    x, weight, bias = (operand and as_rows(plan, operand) for operand in (x, weight, bias))
-    with rows_to_write(plan, out) as y:
-        config = None
-        if plan.device.type == "cuda":
-            vec = vector_length(x.shape[-1], x, weight, bias, y)
-            config = forward_config(x.shape[-1], vec, has_clusters(plan))
-        kernel = forward_kernel(config, bool(weight), bool(bias))
-        launch(plan, kernel, x, weight, bias, eps, offset, y)
+_FORWARD_NAMES = (
+    *("x", "residual", "weight", "bias", "eps", "weight_offset", "out_dtype"),
+    *("out", "total", "saved"),
+)
 
 
-def _backward_outputs(
-    dy: Array,
-    x: Array,
-    weight: Any,
-    eps: Any,
-    offset: Any,
-    dweight_dtype: Any,
-    dbias_dtype: Any,
-    *_: Any,
-) -> dict[int, Layout]:
-    sums = {
-        position: Layout(x.shape[-1:], dtype_name(dtype))
-        for position, dtype in ((8, dweight_dtype), (9, dbias_dtype))
-        if dtype is not None
+def _forward_routine(name: str, centers: bool, adds: bool, saves: bool) -> Routine:
+    def outputs(
+        x: Any,
+        residual: Any,
+        weight: Any,
+        bias: Any,
+        eps: Any,
+        offset: Any,
+        out_dtype: Any,
+        out: Any,
+        *_: Any,
+    ) -> dict[int, Layout]:
+        check_rows(name, "x", x)
+        if adds:
+            check_array(name, "residual", residual, x.shape)
+        for role, operand in (("weight", weight), ("bias", bias)):
+            if operand is not None:
+                check_array(name, role, operand, x.shape[-1:])
+        check_number(name, "eps", eps)
+        check_number(name, "weight_offset", offset)
+        layouts = {7: result_layout(name, x.shape, x.dtype, out_dtype, out)}
+        if adds:
+            layouts[8] = Layout(x.shape, residual.dtype)
+        if saves:
+            layouts[9] = Layout((*x.shape[:-1], 2), "float32")
+        return layouts
+
+    def record(plan: Plan, *args: Any) -> None:
+        x, residual, weight, bias = (operand and as_rows(plan, operand) for operand in args[:4])
+        eps, offset, _, out, total, saved = args[4:]
+        with rows_to_write(plan, out) as y:
+            work = Work.TWO if adds else Work.ONE
+            config = reducing_config(plan, work, (x, residual, y, total), (weight, bias))
+            kernel = forward_kernel(config, Form(centers, adds, bool(weight), bool(bias), saves))
+            passed = (x, residual, weight, bias, y, total, saved, eps, offset)
+            launch_reduction(plan, kernel, config, x.shape, 3 if centers else 1, *passed)
+
+    return Routine(name, _FORWARD_NAMES, outputs, record, results=[7, *[8] * adds, *[9] * saves])
+
+
+def _backward_outputs(dy: Any, dtotal: Any, x: Array, *rest: Any) -> dict[int, Layout]:
+    shapes = (x.shape, x.shape[-1:], x.shape[-1:])
+    wanted = zip((11, 12, 13), shapes, rest[4:7], strict=True)
+    others = {
+        at: Layout(shape, dtype_name(dtype)) for at, shape, dtype in wanted if dtype is not None
     }
-    return {7: Layout(x.shape, x.dtype), **sums}
+    return {10: Layout(x.shape, x.dtype), **others}
 
 
-def _record_backward(
-    plan: Plan, dy: Array, x: Array, weight: Any, eps: Any, offset: Any, *wanted: Any
-) -> None:
-    dx, dweight, dbias = wanted[2:]
-    dy, x, weight = (operand and as_rows(plan, operand) for operand in (dy, x, weight))
-    width, totals = x.shape[-1], [total for total in (dweight, dbias) if total]
-    config = None
-    if plan.device.type == "cuda":
-        is_heavy = bool(dbias) or (dy.dtype == "float32") > (x.dtype == "float32")
-        vec = vector_length(width, x, dy, weight, dx)
-        config = backward_config(width, vec, has_clusters(plan), is_heavy)
-    teams = team_count(plan, config, x.shape)
-    partials = plan.allocate(Layout((teams, len(totals) * width), "float32"))
-    kernel = backward_kernel(config, bool(weight), bool(dweight), bool(dbias))
-    launch(plan, kernel, dy, x, weight, eps, offset, dx, partials)
+def _record_backward(plan: Plan, *args: Any) -> None:
+    dy, dtotal, x, weight = (operand and as_rows(plan, operand) for operand in args[:4])
+    saved, eps, offset = args[4:7]
+    dx, copy, dweight, dbias = args[10:]
+    work = Work.HEAVY_WALK if dtotal or dbias else Work.WALK
+    config = reducing_config(plan, work, (x, dy, dtotal, dx, copy), (weight,))
+    groups = walk_groups(plan, config, x.shape)
+    totals = [total for total in (dweight, dbias) if total]
+    partials = plan.allocate(Layout((groups, len(totals) * x.shape[-1]), "float32"))
+    form = Form(*map(bool, (saved, dtotal, weight, dbias)), False, bool(dweight), bool(copy))
+    passed = (dy, dtotal, x, weight, saved, dx, copy, partials, dweight, dbias, eps, offset)
+    launch_walk(plan, backward_kernel(config, form), config, x.shape, 2, groups, *passed)
     sum_columns(plan, partials, totals)
 
 
-_forward = Routine(
-    "rms_norm",
-    ["x", "weight", "bias", "eps", "weight_offset", "out_dtype", "out"],
-    _forward_outputs,
-    _record_forward,
-    results=[6],
-)
 _backward = Routine(
-    "rms_norm_backward",
+    "norm_backward",
     [
-        "dy",
-        "x",
-        "weight",
-        "eps",
-        "weight_offset",
-        "dweight_dtype",
-        "dbias_dtype",
-        "dx",
-        "dweight",
-        "dbias",
+        *("dy", "dtotal", "x", "weight", "saved", "eps", "weight_offset"),
+        *("copy_dtype", "dweight_dtype", "dbias_dtype", "dx", "copy", "dweight", "dbias"),
     ],
     _backward_outputs,
     _record_backward,
-    results=[7, 8, 9],
+    results=[10, 11, 12, 13],
 )
 
 
-def _gradients(ctx: Context, dy: Any) -> Any:
-    x, weight, bias, eps, offset = ctx.saved[:5]
-    dweight_dtype = weight.dtype if ctx.needs_grad[1] else None
-    dbias_dtype = bias.dtype if ctx.needs_grad[2] else None
-    return _backward(dy, x, weight, eps, offset, dweight_dtype, dbias_dtype, None, None, None)
+class Norm(Op):
+    takes_none = True
+
+    def __init__(self, name: str, centers: bool, adds: bool) -> None:
+        self.routine = _forward_routine(name, centers, adds, saves=False)
+        self._saving = _forward_routine(name, centers, adds, saves=True) if centers else None
+        super().__init__(name, self.routine, _gradients)
+
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        x, residual, weight, bias, eps, offset = args[:6]
+        if self._saving is None:
+            outputs, saved = self.routine(*args), None
+        else:
+            *results, saved = self._saving(*args)
+            outputs = results[0] if residual is None else tuple(results)
+        normalised = x if residual is None else outputs[1]
+        bias_dtype = None if bias is None else bias.dtype
+        return outputs, (normalised, weight, saved, eps, offset, x.dtype, bias_dtype)
 
 
-_differentiable = Op("rms_norm", _forward, _gradients)
+def _gradients(ctx: Context, dy: Any, dtotal: Any = None) -> Any:
+    if dy is None:
+        return dtotal, dtotal, None, None
+    x, weight, saved, eps, offset, x_dtype, bias_dtype = ctx.saved
+    dtypes = (
+        x_dtype if ctx.needs_grad[0] and x_dtype != x.dtype else None,
+        weight.dtype if ctx.needs_grad[2] else None,
+        bias_dtype if ctx.needs_grad[3] else None,
+    )
+    dx, copy, *sums = _backward(dy, dtotal, x, weight, saved, eps, offset, *dtypes, *[None] * 4)
+    return dx if copy is None else copy, dx, *sums
+
+
+_rms = Norm("rms_norm", centers=False, adds=False)
+_layer = Norm("layer_norm", centers=True, adds=False)
+_add_rms = Norm("add_rms_norm", centers=False, adds=True)
+_add_layer = Norm("add_layer_norm", centers=True, adds=True)

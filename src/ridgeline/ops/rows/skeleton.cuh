@@ -1,141 +1,210 @@
-// The row skeleton: which thread touches which elements, and when they are loaded.
+// The row skeleton: when operands are loaded, and the passes over them. An op includes this file.
 //
-// A team of CLUSTER blocks works on ROWS rows at a time, with THREADS threads of each block on
-// a row. A thread takes VECS vectors of VEC elements. That makes one span of columns. A row that
-// fits in a span is read once and held in registers; with STREAMS, each pass reads it again.
-// `RowConfig` in config.py supplies these constants.
+// A row that fits in a span is read once and held in registers. With STREAMS, each pass reads it
+// again. layout.cuh says who takes which elements, and reduce.cuh how their results are merged.
 #pragma once
+#include "layout.cuh"
 #include "reduce.cuh"
-#include "vectors.cuh"
 
 namespace rows {
 
-constexpr int kBlock = THREADS * ROWS;
-constexpr int kStep = THREADS * CLUSTER * VEC;  // from one of a thread's vectors to its next
-constexpr int kSpan = kStep * VECS;
+// This thread's slots of an operand, in registers.
+template <class Element> struct Held {
+  Pack<Element, VEC> vectors[VECS];
+  Pack<Element, 1> edges[RAGGED ? kEdges : 1];
 
-#if STREAMS
-using Column = int64_t;
-#else
-using Column = int;
-#endif
-
-// One of this thread's vectors.
-struct Slot {
-  int index;
-  Column column;
-};
-
-// This thread's share of one row. A row past the last has no columns.
-struct Row {
-  int64_t index;
-  Column width;
-
-  static Column first_column() {
-    return (blockIdx.x % CLUSTER * THREADS + threadIdx.x % THREADS) * VEC;
-  }
-
-  template <class Function> void each_in_span(Column start, Function function) const {
-#pragma unroll
-    for (int i = 0; i < VECS; ++i)
-      if (Column column = start + i * kStep; column < width) function(Slot{i, column});
-  }
-
-  template <class Function> void each(Function function) const {
-    if constexpr (STREAMS)
-      for (Column start = first_column(); start < width; start += kSpan)
-        each_in_span(start, function);
+  template <int n> Floats<n> operator[](Slot<n> slot) const {
+    if constexpr (n == VEC)
+      return vectors[slot.index].floats();
     else
-      each_in_span(first_column(), function);
+      return edges[slot.index].floats();
   }
 };
 
-inline uint32_t team() { return blockIdx.x / CLUSTER; }
-
-inline Row row_of(int64_t group, int64_t rows, int64_t width) {
-  const int64_t index = group * ROWS + (ROWS > 1 ? threadIdx.x / THREADS : 0);
-  return {index, Column(index < rows ? width : 0)};
-}
-
-// For a grid with fewer teams than groups of rows. All threads make the same number of calls.
-template <class Function> void each_row(int64_t rows, int64_t width, Function function) {
-  for (int64_t group = team(); group * ROWS < rows; group += gridDim.x / CLUSTER)
-    function(row_of(group, rows, width));
-}
-
-// An operand of a row. If `held`, all its loads are issued at construction, so they overlap.
-template <class Element, bool held = !STREAMS> class Input {
+// An operand whose loads for a span are all started at once, so that they overlap.
+// `shifts`: its vectors may be aligned otherwise than the row's.
+template <class Element, bool shifts = SHIFTS> class Input : public Held<Element> {
   const Element* data;
-  Pack<Element> packs[held ? VECS : 1];
 
  public:
-  Input(const Row& row, const Element* data) : data(data) {
-    if constexpr (held) row.each([&](Slot slot) { packs[slot.index] = load(data + slot.column); });
+  Input(const Columns& columns, const Element* data) : data(data) {
+    if constexpr (!STREAMS) fetch(columns, columns.start()), fetch_edges(columns);
+  }
+  Input(const Row& row, const Rows<const Element>& rows) : Input(row, row.in(rows)) {}
+
+  void fetch(const Columns& columns, int start) {
+    if constexpr (shifts) {
+      const int shift = Window<Element, VEC>::shift_of(data + columns.first);
+      Window<Element, VEC> windows[VECS];
+      columns.each_vector(start, [&](auto at) { windows[at.index].fill(data + at.column, shift); });
+#pragma unroll
+      for (int i = 0; i < VECS; ++i) this->vectors[i] = windows[i].shifted(shift);
+    } else {
+      columns.each_vector(start,
+                          [&](auto at) { this->vectors[at.index] = load<VEC>(data + at.column); });
+    }
   }
 
-  Floats operator[](Slot slot) const {
-    if constexpr (held)
-      return packs[slot.index].floats();
-    else
-      return load(data + slot.column).floats();
+  void fetch_edges(const Columns& columns) {
+    columns.each_edge([&](auto at) { this->edges[at.index] = load<1>(data + at.column); });
   }
 };
 
-// Sums a value over all rows of this team, into the team's row of a matrix of partial sums.
-class ColumnSum {
-  float* partial;
-  Row columns;
-  Floats held[STREAMS ? 1 : VECS];
+// An operand that is loaded where it is used, to save registers: a weight, which is in the cache.
+template <class Element> class LateInput {
+  const Element* data;
 
  public:
-  ColumnSum(float* partial, int64_t width) : partial(partial), columns{0, Column(width)} {
-#pragma unroll
-    for (Floats& sum : held) sum = 0.0f;
-    if constexpr (STREAMS) columns.each([&](Slot slot) { store(partial + slot.column, 0.0f); });
-  }
+  LateInput(const Columns&, const Element* data) : data(data) {}
+  void fetch(const Columns&, int) {}
+  void fetch_edges(const Columns&) {}
 
-  void add(Slot slot, const Floats& values) {
-    if constexpr (STREAMS)
-      store(partial + slot.column, load(partial + slot.column).floats() + values);
-    else
-      held[slot.index] = held[slot.index] + values;
-  }
-
-  // Every thread of the block has to call it.
-  void finish() {
-    if constexpr (ROWS > 1) add_other_rows();
-    if (!STREAMS && threadIdx.x < THREADS)
-      columns.each(
-          [&](Slot slot) { store(partial + slot.column, held[STREAMS ? 0 : slot.index]); });
-  }
-
- private:
-  void add_other_rows() {
-    __shared__ Pack<float> sums[kBlock];
-#pragma unroll
-    for (Floats& sum : held) {
-      __syncthreads();
-      sums[threadIdx.x] = Pack<float>::of(sum);
-      __syncthreads();
-      if (threadIdx.x < THREADS)
-#pragma unroll 1
-        for (int other = threadIdx.x + THREADS; other < kBlock; other += THREADS)
-          sum = sum + sums[other].floats();
+  template <int n> Floats<n> operator[](Slot<n> slot) const {
+    if constexpr (RAGGED && n > 1) {
+      Window<Element, n> window;
+      const int shift = window.shift_of(data + slot.column);
+      window.fill(data + slot.column, shift);
+      return window.shifted(shift).floats();
+    } else {
+      return load<n>(data + slot.column).floats();
     }
   }
 };
 
-// For ops with no reduction: each block takes one span of its rows, however wide they are.
-// The tile's columns count from `start`.
-struct Tile : Row {
-  int64_t start;
+// Stands for an operand that was left out.
+template <int value> struct Constant {
+  void fetch(const Columns&, int) {}
+  void fetch_edges(const Columns&) {}
+  template <int n> Floats<n> operator[](Slot<n>) const { return value; }
 };
 
-inline Tile tile_of(int64_t rows, int64_t width) {
-  const uint32_t spans = (width + kSpan - 1) / kSpan;
-  const int64_t start = int64_t(blockIdx.x % spans) * kSpan;
-  return {row_of(blockIdx.x / spans, rows, width - start < kSpan ? width - start : kSpan), start};
+// The sum of two operands, rounded to the type of the second. Only the sum takes up registers.
+template <class Left, class Right> class Added : public Held<Right> {
+  Input<Left> left;
+  Input<Right> right;
+
+  void add_vectors() {
+#pragma unroll
+    for (int i = 0; i < VECS; ++i)
+      this->vectors[i] = Pack<Right, VEC>::of(left.vectors[i].floats() + right.vectors[i].floats());
+  }
+  void add_edges() {
+#pragma unroll
+    for (int i = 0; i < kEdges; ++i)
+      this->edges[i] = Pack<Right, 1>::of(left.edges[i].floats() + right.edges[i].floats());
+  }
+
+ public:
+  Added(const Row& row, const Rows<const Left>& lefts, const Rows<const Right>& rights)
+      : left(row, lefts), right(row, rights) {
+    if constexpr (!STREAMS) add_vectors(), add_edges();
+  }
+  void fetch(const Columns& columns, int start) {
+    left.fetch(columns, start), right.fetch(columns, start), add_vectors();
+  }
+  void fetch_edges(const Columns& columns) {
+    left.fetch_edges(columns), right.fetch_edges(columns), add_edges();
+  }
+};
+
+// An operand with one element for each column, or `otherwise` in its place.
+template <bool present, int otherwise, bool early, class Element>
+auto for_columns(const Columns& columns, const Element* data) {
+  if constexpr (!present)
+    return Constant<otherwise>{};
+  else if constexpr (early)
+    return Input<Element, RAGGED>(columns, data + columns.origin);
+  else
+    return LateInput<Element>(columns, data + columns.origin);
 }
+
+// A pass: over(row, a, b)(function) calls function(slot, a's values, b's values) for each slot.
+template <class... Inputs> auto over(const Columns& columns, Inputs&... inputs) {
+  return [&](auto function) {
+    const auto visit = [&](auto slot) { function(slot, inputs[slot]...); };
+    if constexpr (STREAMS) {
+#pragma unroll 1
+      for (int start = columns.start(); start < columns.end; start += kSpan) {
+        (inputs.fetch(columns, start), ...);
+        columns.each_vector(start, visit);
+      }
+      (inputs.fetch_edges(columns), ...);
+    } else {
+      columns.each_vector(columns.start(), visit);
+    }
+    columns.each_edge(visit);
+  };
+}
+
+// Has the L2 cache fetch a row that this thread will read later.
+template <class Element> void prefetch(const Row& row, const Rows<const Element>& rows) {
+  const Element* data = row.in(rows);
+  row.each_vector(row.start(), [&](auto at) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(data + at.column));
+  });
+}
+
+// Sums a value over all rows of a RowWalk, for pieces of at most one span.
+class ColumnSum {
+  Floats<VEC> vectors[VECS];
+  Floats<1> edges[RAGGED ? kEdges : 1];
+
+  template <int n> Floats<n>& operator[](Slot<n> slot) {
+    if constexpr (n == VEC)
+      return vectors[slot.index];
+    else
+      return edges[slot.index];
+  }
+
+  template <int n> static void add_other_rows(Floats<n>& sum) {
+    __shared__ Pack<float, n> sums[kBlock / 2];
+#pragma unroll 1
+    for (int half = kBlock / 2; half >= THREADS; half /= 2) {
+      __syncthreads();
+      if (threadIdx.x / half == 1) sums[threadIdx.x - half] = Pack<float, n>::of(sum);
+      __syncthreads();
+      if (threadIdx.x < half) sum = sum + sums[threadIdx.x].floats();
+    }
+  }
+
+ public:
+  ColumnSum() {
+#pragma unroll
+    for (auto& sum : vectors) sum = 0.0f;
+#pragma unroll
+    for (auto& sum : edges) sum = 0.0f;
+  }
+
+  template <int n> void add(Slot<n> slot, const Floats<n>& values) {
+    (*this)[slot] = (*this)[slot] + values;
+  }
+
+  // Writes the team's row of `partials`, or the total if no other team has these columns.
+  // Every thread of the block has to call it.
+  template <class Element>
+  void finish(const Grid& grid, const Columns& columns, float* partial, Element* total) {
+    if constexpr (ROWS > 1) {
+#pragma unroll
+      for (auto& sum : vectors) add_other_rows(sum);
+#pragma unroll
+      for (int i = 0; i < kEdges; ++i) add_other_rows(edges[i]);
+    }
+    if (threadIdx.x >= THREADS) return;
+    const auto write = [&](auto* to) {
+      const auto write_slot = [&](auto at) {
+        const auto& sum = (*this)[at];
+        if constexpr (RAGGED)
+#pragma unroll
+          for (int i = 0; i < sum.kLanes; ++i) to[at.column + i] = sum.lane[i];
+        else
+          store(to + at.column, sum);
+      };
+      columns.each_vector(columns.start(), write_slot);
+      columns.each_edge(write_slot);
+    };
+    grid.groups() == 1 ? write(total + columns.origin) : write(partial + columns.origin);
+  }
+};
 
 // Row kernels are launched with PDL: this comes before their first global access.
 inline void begin() {

@@ -1,39 +1,56 @@
-// VEC adjacent elements: as they lie in memory (Pack), and as floats to compute with (Floats).
+// Adjacent elements: as they lie in memory (Pack), and as floats to compute with (Floats).
 #pragma once
 #include "ridgeline/types.cuh"
 
 namespace rows {
 
-struct Floats {
-  float lane[VEC];
+#define ROWS_LANEWISE(op)                                                                       \
+  friend Floats operator op(Floats left, const Floats& right) {                                 \
+    _Pragma("unroll") for (int i = 0; i < n; ++i) left.lane[i] = left.lane[i] op right.lane[i]; \
+    return left;                                                                                \
+  }
+
+template <int n> struct Floats {
+  static constexpr int kLanes = n;
+  float lane[n];
 
   Floats() = default;
   Floats(float value) {
 #pragma unroll
-    for (int i = 0; i < VEC; ++i) lane[i] = value;
+    for (int i = 0; i < n; ++i) lane[i] = value;
   }
+  ROWS_LANEWISE(+)
+  ROWS_LANEWISE(-)
+  ROWS_LANEWISE(*)
 };
 
-template <class Function> Floats map(Floats x, Function function) {
+template <int n, class Function> Floats<n> map(Floats<n> x, Function function) {
 #pragma unroll
-  for (int i = 0; i < VEC; ++i) x.lane[i] = function(x.lane[i]);
+  for (int i = 0; i < n; ++i) x.lane[i] = function(x.lane[i]);
   return x;
 }
 
-#define ROWS_LANEWISE(op)                                                                         \
-  inline Floats operator op(Floats left, const Floats& right) {                                   \
-    _Pragma("unroll") for (int i = 0; i < VEC; ++i) left.lane[i] = left.lane[i] op right.lane[i]; \
-    return left;                                                                                  \
-  }
-ROWS_LANEWISE(+)
-ROWS_LANEWISE(-)
-ROWS_LANEWISE(*)
-
-inline float dot(const Floats& left, const Floats& right) {
-  float sum = left.lane[0] * right.lane[0];
+template <int n, class Function> float fold(Floats<n> x, Function function) {
 #pragma unroll
-  for (int i = 1; i < VEC; ++i) sum += left.lane[i] * right.lane[i];
-  return sum;
+  for (int half = n / 2; half > 0; half /= 2)
+#pragma unroll
+    for (int i = 0; i < half; ++i) x.lane[i] = function(x.lane[i], x.lane[i + half]);
+  return x.lane[0];
+}
+
+template <int n> float sum(const Floats<n>& x) {
+  return fold(x, [](float left, float right) { return left + right; });
+}
+
+template <int n> float largest(const Floats<n>& x) {
+  return fold(x, [](float left, float right) { return fmaxf(left, right); });
+}
+
+template <int n> float dot(const Floats<n>& left, const Floats<n>& right) {
+  float total = left.lane[0] * right.lane[0];
+#pragma unroll
+  for (int i = 1; i < n; ++i) total += left.lane[i] * right.lane[i];
+  return total;
 }
 
 // Conversions of the elements in one 32-bit word. The pointer only selects the type.
@@ -61,19 +78,19 @@ inline uint32_t narrow(const float* lanes, const rl_float16*) {
 }
 
 // Whole words, so that the compiler moves a pack with the widest loads and never splits it.
-template <class Element, bool = (VEC > 1)>
-struct alignas(VEC * sizeof(Element) < 16 ? 8 : 16) Pack {
-  static constexpr int kPerWord = 4 / sizeof(Element), kWords = VEC / kPerWord;
+template <class Element, int n>
+struct alignas(n * sizeof(Element) < 16 ? n * sizeof(Element) : 16) Pack {
+  static constexpr int kPerWord = 4 / sizeof(Element), kWords = n / kPerWord;
   uint32_t word[kWords];
 
-  Floats floats() const {
-    Floats values;
+  Floats<n> floats() const {
+    Floats<n> values;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) widen(word[i], values.lane + i * kPerWord, (Element*)nullptr);
     return values;
   }
 
-  static Pack of(const Floats& values) {
+  static Pack of(const Floats<n>& values) {
     Pack pack;
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
@@ -82,19 +99,56 @@ struct alignas(VEC * sizeof(Element) < 16 ? 8 : 16) Pack {
   }
 };
 
-template <class Element> struct Pack<Element, false> {
+template <class Element> struct Pack<Element, 1> {
   Element element;
 
-  Floats floats() const { return float(element); }
-  static Pack of(const Floats& values) { return {Element(values.lane[0])}; }
+  Floats<1> floats() const { return float(element); }
+  static Pack of(const Floats<1>& values) { return {Element(values.lane[0])}; }
 };
 
-template <class Element> Pack<Element> load(const Element* address) {
-  return *reinterpret_cast<const Pack<Element>*>(address);
+template <int n, class Element> Pack<Element, n> load(const Element* address) {
+  return *reinterpret_cast<const Pack<Element, n>*>(address);
 }
 
-template <class Element> void store(Element* address, const Floats& values) {
-  *reinterpret_cast<Pack<Element>*>(address) = Pack<Element>::of(values);
+template <int n, class Element> void store(Element* address, const Floats<n>& values) {
+  *reinterpret_cast<Pack<Element, n>*>(address) = Pack<Element, n>::of(values);
 }
+
+// The aligned memory around a pack at any address: up to n - 1 elements more on either side.
+// Loading and shifting are two steps, so that a thread can start all its loads first.
+template <class Element, int n> class Window {
+  using Wanted = Pack<Element, n>;
+  static constexpr int kBytes = alignof(Wanted), kUnits = sizeof(Wanted) / kBytes + 1;
+  static constexpr int kUnitLength = kBytes / sizeof(Element), kUnitWords = kBytes / 4;
+  Pack<Element, kUnitLength> units[kUnits];
+
+ public:
+  static int shift_of(const Element* address) { return uint64_t(address) % kBytes; }
+
+  void fill(const Element* address, int shift) {
+    const Element* first = address - shift / sizeof(Element);
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i)  // with no shift, the last unit would be wholly outside
+      units[i] = load<kUnitLength>(first + (i < kUnits - 1 || shift ? i : i - 1) * kUnitLength);
+  }
+
+  Wanted shifted(int shift) const {
+    constexpr int kWords = kUnits * kUnitWords;
+    uint32_t words[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = units[i / kUnitWords].word[i % kUnitWords];
+#pragma unroll
+    for (int step = kUnitWords / 2; step > 0; step /= 2)
+#pragma unroll
+      for (int i = 0; i + step < kWords; ++i)
+        words[i] = shift & 4 * step ? words[i + step] : words[i];
+    Wanted pack;
+#pragma unroll
+    for (int i = 0; i < Wanted::kWords; ++i)
+      pack.word[i] =
+          sizeof(Element) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * shift);
+    return pack;
+  }
+};
 
 }  // namespace rows

@@ -1,5 +1,7 @@
 // Eight floats at a time, in the vector extension that GCC and Clang have on every processor.
 #pragma once
+#include <stdbool.h>
+
 #include "ridgeline/types.h"
 
 #define INLINE static inline __attribute__((always_inline))
@@ -11,6 +13,8 @@ typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 typedef float singles __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+#define LANE_NUMBERS ((ints){0, 1, 2, 3, 4, 5, 6, 7})
+
 INLINE floats all(float value) { return value - (floats){0}; }
 
 // A comparison gives lanes of all ones or all zeros.
@@ -20,6 +24,12 @@ INLINE floats where(ints mask, floats yes, floats no) {
 
 INLINE float sum_of_lanes(floats x) {
   return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
+}
+
+INLINE float largest_of_lanes(floats x) {
+  float largest = x[0];
+  for (int i = 1; i < LANES; ++i) largest = x[i] > largest ? x[i] : largest;
+  return largest;
 }
 
 // On x86 the conversions are spelled out: GCC makes slow code of the generic forms, and
@@ -102,19 +112,43 @@ DEFINE_ACCESS(bfloat16, rl_bfloat16, halves)
       rl_float16: verb##_float16, \
       rl_bfloat16: verb##_bfloat16)
 
-// e^x to about one unit in the last place. Results below 2^-126 are flushed to zero.
-INLINE floats exponential(floats x) {
-  const float to_integer = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-  floats shifted = x * 0x1.715476p0f + to_integer, k = shifted - to_integer;
-  floats r = x - k * ln2_high - k * ln2_low;  // x = k ln 2 + r, with |r| <= ln 2 / 2
-  floats series = all(1.0f / 5040);
-  series = series * r + 1.0f / 720;
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  series = series * r * r + r + 1.0f;
-  floats result = (floats)((words)series + ((words)shifted << 23));
-  result = where(x > 88.72f, all(__builtin_inff()), result);
-  return where(x != x, x, where(x < -87.33f, all(0), result));
+#if defined(__AVX2__) && defined(__F16C__)
+// If either is NaN, these return the second.
+INLINE floats larger(floats a, floats b) { return ON_X86("vmaxps %2, %1, %0", floats, "x"(a), "x"(b)); }
+INLINE floats smaller(floats a, floats b) { return ON_X86("vminps %2, %1, %0", floats, "x"(a), "x"(b)); }
+#else
+INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
+INLINE floats smaller(floats a, floats b) { return where(a < b, a, b); }
+#endif
+
+INLINE floats absolute(floats x) { return (floats)((words)x & 0x7fffffff); }
+
+// e^x for x up to 88.7, to about one unit in the last place, or if `rough` to 4e-6, which a
+// 16-bit result does not show. Results below 2^-126.5 are flushed to zero.
+INLINE floats bounded_exponential(floats x, bool rough) {
+  const float to_exponent = 0x1.8p23f + 127, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+  x = larger(all(-88), x);
+  const floats shifted = x * 0x1.715476p0f + to_exponent, k = shifted - to_exponent;
+  floats series;  // e^r, where x = k ln 2 + r and |r| <= ln 2 / 2
+  if (rough) {
+    const floats r = x - k * (ln2_high + ln2_low);
+    series = (((0.0415138f * r + 0.167875f) * r + 0.50003f) * r + 0.999967f) * r + 1.0f;
+  } else {
+    const floats r = x - k * ln2_high - k * ln2_low;
+    series = (((r * (1.0f / 5040) + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
+    series = (series * r + 0.5f) * r * r + r + 1.0f;
+  }
+  return series * (floats)((words)shifted << 23);
+}
+
+// For any x. It overflows a little early, at 2^127.5.
+INLINE floats any_exponential(floats x, bool rough) {
+  return bounded_exponential(smaller(all(88.7f), x), rough);
+}
+
+INLINE floats hyperbolic_tangent(floats x) {
+  const floats s = x * x;
+  floats series = s * (-1382.0f / 155925) + 62.0f / 2835;
+  series = ((series * s - 17.0f / 315) * s + 2.0f / 15) * s - 1.0f / 3;
+  return where(s < 0.16f, series * s * x + x, 1 - 2 / (any_exponential(x + x, false) + 1));
 }

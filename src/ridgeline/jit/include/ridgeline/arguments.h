@@ -148,34 +148,51 @@ static int rl_check_writable(const rl_call* call, const rl_tensor* tensor) {
   return 0;
 }
 
-// A folded tensor as `count` runs of `bytes`, `step` bytes apart, within [first, end).
+// The bytes [first, end) that a tensor reaches along the axes whose steps `period` does not divide.
 typedef struct {
-  int64_t start, bytes, count, step, first, end;
-} rl_runs;
+  int64_t first, end;
+} rl_reach;
 
-static rl_runs rl_runs_of(const rl_tensor* tensor) {
-  rl_runs runs = {(int64_t)tensor->data, tensor->shape[tensor->rank - 1] * tensor->element_bytes,
-                  1};
-  if (tensor->rank == 2 && tensor->shape[0] > 1)
-    runs.count = tensor->shape[0], runs.step = tensor->strides[0] * tensor->element_bytes;
-  int64_t reach = (runs.count - 1) * runs.step;
-  runs.first = runs.start + (reach < 0 ? reach : 0);
-  runs.end = runs.start + (reach > 0 ? reach : 0) + runs.bytes;
-  return runs;
+static rl_reach rl_reach_of(const rl_tensor* tensor, int64_t period) {
+  rl_reach reach = {(int64_t)tensor->data, (int64_t)tensor->data + tensor->element_bytes};
+  for (int axis = 0; axis < tensor->rank; ++axis) {
+    int64_t step = tensor->strides[axis] * tensor->element_bytes;
+    if (!period || step % period)
+      *(step < 0 ? &reach.first : &reach.end) += (tensor->shape[axis] - 1) * step;
+  }
+  return reach;
+}
+
+// Whether they take turns in memory, as two slices of a matrix's columns do.
+static bool rl_interleave(const rl_tensor* left, const rl_tensor* right, int64_t period) {
+  rl_reach a = rl_reach_of(left, period), b = rl_reach_of(right, period);
+  int64_t offset = ((b.first - a.first) % period + period) % period;
+  return offset >= a.end - a.first && offset + (b.end - b.first) <= period;
+}
+
+// The last axis may be shorter in one of them, as when a gated result replaces its gate.
+static bool rl_same_places(const rl_tensor* left, const rl_tensor* right) {
+  bool same = left->data == right->data && left->element_bytes == right->element_bytes &&
+              left->rank == right->rank;
+  for (int axis = 0; same && axis < left->rank - 1; ++axis)
+    same = left->shape[axis] == right->shape[axis] &&
+           (left->shape[axis] == 1 || left->strides[axis] == right->strides[axis]);
+  return same;
 }
 
 // A row op reads an element before it writes that element, and promises nothing more.
-static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const rl_tensor* read) {
-  rl_runs out = rl_runs_of(written), in = rl_runs_of(read);
+static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const rl_tensor* read,
+                            bool may_replace) {
+  rl_reach out = rl_reach_of(written, 0), in = rl_reach_of(read, 0);
   if (!written->count || !read->count || out.end <= in.first || in.end <= out.first) return 0;
-  if (out.step == in.step) {
-    if (out.start == in.start && out.count == in.count &&
-        written->element_bytes == read->element_bytes)
-      return 0;
-    int64_t period = in.step < 0 ? -in.step : in.step;
-    int64_t offset = period ? ((out.start - in.start) % period + period) % period : 0;
-    if (offset >= in.bytes && offset + out.bytes <= period)
-      return 0;  // other columns of one matrix
+  if (rl_same_places(written, read)) {
+    if (may_replace) return 0;
+    return rl_refuse(call, RL_VALUE_ERROR, "%s: expected none of the elements of %s, got those",
+                     written->name, read->name);
+  }
+  for (int axis = 0; axis < read->rank; ++axis) {
+    int64_t period = __builtin_labs(read->strides[axis]) * read->element_bytes;
+    if (period && rl_interleave(written, read, period)) return 0;
   }
   return rl_refuse(call, RL_VALUE_ERROR,
                    "%s: expected the very elements of %s or none of them, got a partial overlap",

@@ -1,0 +1,18 @@
+"""The dtype that PyTorch's own op would return under autocast."""
+
+import torch
+from torch import Tensor
+
+# Which ops autocast runs in float32 depends on the device and on the release.
+_WIDENED = {
+    (op, device)
+    for op in ("rms_norm", "layer_norm")
+    for device, key in (("cuda", "AutocastCUDA"), ("cpu", "AutocastCPU"))
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+} | {("cross_entropy", "cuda"), ("cross_entropy", "cpu")}
+
+
+def widened_dtype(op: str, x: Tensor) -> torch.dtype | None:
+    """float32, or None where the result keeps the dtype of `x`."""
+    device = x.device.type
+    return torch.float32 if (op, device) in _WIDENED and torch.is_autocast_enabled(device) else None

@@ -1,0 +1,43 @@
+"""The norms."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ArgumentValueError
+from ..ops import layer_norm, rms_norm
+from .autocast import widened_dtype
+
+
+def _over_last_axes(
+    op: Callable[..., Tensor],
+    name: str,
+    x: Tensor,
+    shape: Sequence[int],
+    affine: Sequence[Tensor | None],
+    eps: float,
+) -> Tensor:
+    axes = len(shape)
+    if x.shape[-axes:] != tuple(shape):
+        raise ArgumentValueError(
+            f"{name}: x.shape: expected it to end in {list(shape)}, got {list(x.shape)}"
+        )
+    out_dtype = widened_dtype(name, x)
+    if axes == 1:
+        return op(x, *affine, eps=eps, out_dtype=out_dtype)
+    flat = [None if tensor is None else tensor.flatten() for tensor in affine]
+    return op(x.flatten(-axes), *flat, eps=eps, out_dtype=out_dtype).view(x.shape)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        # With no eps, PyTorch takes that of the type it computes in.
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        return _over_last_axes(rms_norm, "rms_norm", x, self.normalized_shape, [self.weight], eps)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        shape, affine = self.normalized_shape, [self.weight, self.bias]
+        return _over_last_axes(layer_norm, "layer_norm", input, shape, affine, self.eps)

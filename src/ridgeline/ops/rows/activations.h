@@ -1,0 +1,41 @@
+// The gates' functions, for CUDA and the CPU alike. Each is x * opening(x).
+//
+// The including file defines `real` (a float, or a vector of them), INLINE, `exponential`,
+// `reciprocal`, `absolute`, and `where(condition, yes, no)`.
+#pragma once
+
+#define SILU 0
+#define GELU 1
+#define GELU_TANH 2
+
+typedef struct {
+  real opening, slope;  // the slope is that of the whole function
+} activated;
+
+INLINE real sigmoid(real x) { return reciprocal(1 + exponential(-x)); }
+
+INLINE activated activate(real x) {
+#if ACTIVATION == SILU
+  const real opening = sigmoid(x), slope = opening * (1 + x * (1 - opening));
+#elif ACTIVATION == GELU_TANH
+  // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits far into the negative tail.
+  const float linear = 1.59576912f, cubic = 0.0713548163f;
+  const real opening = sigmoid(x * (linear + cubic * x * x)), bell = opening * (1 - opening);
+  const real slope = opening + bell * x * linear + bell * x * x * x * (3 * cubic);
+#else
+  // The normal distribution's tail is exp(-x^2 / 2) times a smooth function, here a minimax
+  // polynomial in t with a relative error of 1.5e-7.
+  const real t = reciprocal(1 + 0.3f * absolute(x)), bell = exponential(-0.5f * x * x);
+  real series = 0.0356770083f * t - 0.157212261f;
+  series = series * t + 0.20636911f;
+  series = series * t - 0.0536978267f;
+  series = series * t + 0.128569043f;
+  series = series * t + 0.0999112686f;
+  series = series * t + 0.120754309f;
+  series = series * t + 0.119629276f;
+  const real tail = series * t * bell, opening = where(x < 0, tail, 1 - tail);
+  const real slope = opening + x * bell * 0.39894228f;
+#endif
+  const activated result = {opening, slope};
+  return result;
+}

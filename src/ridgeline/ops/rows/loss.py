@@ -1,0 +1,233 @@
+"""Cross entropy."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from ...arrays import reusable
+from ...arrays.adapter import Context
+from ...arrays.plan import Array, Layout, Plan
+from ...arrays.routine import Routine
+from ...errors import ArgumentValueError, UnsupportedError
+from ...kernel import Kernel, Op
+from .bounds import check_bounds
+from .config import TOTAL_CONFIG, RowConfig, Work
+from .launches import launch, launch_reduction, reducing_config, tile_config
+from .layouts import as_rows, rows_to_write
+from .operands import (
+    INDICES,
+    check_array,
+    check_choice,
+    check_integer,
+    check_number,
+    check_rows,
+    check_switch,
+    result_layout,
+)
+from .signature import Operand, RowSignature, dense, scalar
+
+ArrayT = TypeVar("ArrayT")
+
+_NAME = "cross_entropy"
+_ROW_FLOATS = 4  # in row_terms and in row_saved of loss_terms.h
+
+
+def cross_entropy(
+    logits: ArrayT,
+    target: Any,
+    *,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    overwrite_logits: bool = False,
+    out: Any = None,
+) -> ArrayT:
+    """PyTorch's cross entropy in float32, with the classes on the last axis.
+
+    `softcap` first turns the logits into `softcap * tanh(logits / softcap)`. Each row that is not
+    ignored adds `z_loss * logsumexp(logits)**2`. With `overwrite_logits`, the backward may write
+    the gradient over the logits.
+    """
+    _check_values(label_smoothing, z_loss, softcap)
+    options = (ignore_index, reduction, label_smoothing or None, z_loss, softcap, overwrite_logits)
+    args = (logits, target, weight, *options, out, None, None)
+    loss: ArrayT = _forward.call(args, _differentiable if out is None else _forward)
+    return loss
+
+
+def _check_values(smoothing: Any, z_loss: Any, softcap: Any) -> None:
+    """A plan never sees the value of a float."""
+    check_number(_NAME, "label_smoothing", smoothing)
+    check_number(_NAME, "z_loss", z_loss)
+    if not 0 <= smoothing <= 1:
+        raise ArgumentValueError(f"{_NAME}: label_smoothing: expected 0 to 1, got {smoothing}")
+    if not 0 <= z_loss < math.inf:
+        raise ArgumentValueError(f"{_NAME}: z_loss: expected a finite 0 or more, got {z_loss}")
+    if softcap is not None:
+        check_number(_NAME, "softcap", softcap)
+        if not 1e-30 < softcap < 1e30:
+            raise ArgumentValueError(
+                f"{_NAME}: softcap: expected None or a finite number above 0, got {softcap}"
+            )
+
+
+class Form(NamedTuple):
+    """The constants of the loss's kernels."""
+
+    has_weight: bool
+    smooths: bool
+    caps: bool
+    reduces: bool = False
+    mean: bool = False
+    saves: bool = False
+
+    def constants(self, backward: bool) -> dict[str, int]:
+        return {"BACKWARD": backward, **{k.upper(): v for k, v in self._asdict().items()}}
+
+
+def _scalars() -> list[Operand]:
+    return [scalar("ignore_index", "int64"), *map(scalar, ("label_smoothing", "z_loss", "softcap"))]
+
+
+@cache
+def forward_kernel(config: RowConfig | None, form: Form) -> Kernel:
+    row = RowSignature(config)
+    operands = [
+        row.rows("logits", "X"),
+        row.per_row("target", "T"),
+        row.per_column("weight", "W", form.has_weight),
+        row.per_row("out", "float32", "write", not form.reduces),
+        dense("terms", [row.count * _ROW_FLOATS], "float32", "write", form.reduces),
+        dense("saved", [row.count, _ROW_FLOATS], "float32", "write", form.saves),
+        *_scalars(),
+    ]
+    return row.reducing_kernel("loss_forward", "loss", operands, form.constants(backward=False))
+
+
+@cache
+def total_kernel(config: RowConfig | None, mean: bool, saves: bool) -> Kernel:
+    row = RowSignature(config, is_flat=True)
+    operands = [
+        row.rows("terms", "float32"),
+        dense("out", [1], "float32", "write"),
+        dense("divisors", [2], "float32", "write", saves),
+    ]
+    return row.reducing_kernel("loss_total", "loss_total", operands, {"MEAN": mean, "SAVES": saves})
+
+
+@cache
+def backward_kernel(config: RowConfig | None, form: Form) -> Kernel:
+    row = RowSignature(config)
+    operands = [
+        row.per_row("dloss", "float32", broadcasts=True),
+        row.rows("logits", "X"),
+        row.per_row("target", "T"),
+        row.per_column("weight", "W", form.has_weight),
+        dense("saved", [row.count, _ROW_FLOATS], "float32"),
+        dense("divisors", [2], "float32", present=form.mean),
+        row.rows("dlogits", "X", "write"),
+        *_scalars(),
+    ]
+    return row.tile_kernel("loss_backward", "loss", operands, form.constants(backward=True))
+
+
+def _forward_outputs(
+    logits: Any, target: Any, weight: Any, ignore_index: Any, reduction: Any, *rest: Any
+) -> dict[int, Layout]:
+    overwrite, out = rest[3:5]
+    check_rows(_NAME, "logits", logits)
+    check_array(_NAME, "target", target, logits.shape[:-1], INDICES)
+    if weight is not None:
+        check_array(_NAME, "weight", weight, logits.shape[-1:])
+    check_integer(_NAME, "ignore_index", ignore_index)
+    check_choice(_NAME, "reduction", reduction, ("mean", "sum", "none"))
+    check_switch(_NAME, "overwrite_logits", overwrite)
+    shape = logits.shape[:-1] if reduction == "none" else ()
+    return {9: result_layout(_NAME, shape, "float32", None, out)}
+
+
+def _saving_outputs(*args: Any) -> dict[int, Layout]:
+    layouts = _forward_outputs(*args)
+    layouts[10] = Layout((*args[0].shape[:-1], _ROW_FLOATS), "float32")
+    if args[4] == "mean":
+        layouts[11] = Layout((2,), "float32")
+    return layouts
+
+
+def _record_forward(plan: Plan, logits: Array, target: Array, weight: Any, *rest: Any) -> None:
+    ignore_index, reduction, smoothing, z_loss, cap, _, out, saved, divisors = rest
+    logits, target = as_rows(plan, logits), as_rows(plan, target, row_axes=0)
+    weight = weight and as_rows(plan, weight)
+    check_bounds(plan, f"{_NAME}: target", target, logits.shape[-1], ignore_index)
+    config = reducing_config(plan, Work.SUMMARY, [logits], [weight])
+    form = Form(bool(weight), bool(smoothing), bool(cap), reduction != "none", saves=bool(saved))
+
+    def launch_rows(losses: Array | None, terms: Array | None) -> None:
+        arrays = (logits, target, weight, losses, terms, saved)
+        scalars = (ignore_index, smoothing or 0.0, z_loss, cap or 1.0)
+        kernel, floats = forward_kernel(config, form), 4 if smoothing else 2
+        launch_reduction(plan, kernel, config, logits.shape, floats, *arrays, *scalars)
+
+    with rows_to_write(plan, out, row_axes=0) as loss:
+        if not form.reduces:
+            return launch_rows(loss, None)
+        terms = plan.allocate(Layout((math.prod(target.shape) * _ROW_FLOATS,), "float32"))
+        launch_rows(None, terms)
+        total_config = config and TOTAL_CONFIG
+        kernel = total_kernel(total_config, reduction == "mean", bool(divisors))
+        return launch_reduction(
+            plan, kernel, total_config, terms.shape, _ROW_FLOATS, terms, loss, divisors
+        )
+
+
+def _record_backward(plan: Plan, logits: Array, dloss: Array, target: Array, *rest: Any) -> None:
+    weight, saved, divisors, ignore_index, smoothing, z_loss, cap, out = rest
+    logits = as_rows(plan, logits)
+    dloss, target = (as_rows(plan, array, row_axes=0) for array in (dloss, target))
+    weight = weight and as_rows(plan, weight)
+    with rows_to_write(plan, out) as dlogits:
+        config = tile_config(plan, logits.shape[-1], (logits, dlogits), [weight])
+        form = Form(bool(weight), bool(smoothing), bool(cap), mean=bool(divisors))
+        arrays = (dloss, logits, target, weight, saved, divisors, dlogits)
+        scalars = (ignore_index, smoothing or 0.0, z_loss, cap or 1.0)
+        launch(plan, backward_kernel(config, form), *arrays, *scalars)
+
+
+_FLOAT_OPTIONS = ("label_smoothing", "z_loss", "softcap")
+_NAMES = (
+    *("logits", "target", "weight", "ignore_index", "reduction", *_FLOAT_OPTIONS),
+    *("overwrite_logits", "out", "saved", "divisors"),
+)
+_forward = Routine(_NAME, _NAMES, _forward_outputs, _record_forward, results=[9])
+_saving = Routine(_NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11])
+_backward = Routine(
+    f"{_NAME}_backward",
+    [
+        *("logits", "dloss", "target", "weight", "saved", "divisors", "ignore_index"),
+        *(*_FLOAT_OPTIONS, "dlogits"),
+    ],
+    lambda logits, *_: {10: Layout(logits.shape, logits.dtype)},
+    _record_backward,
+    results=[10],
+)
+
+
+def _gradients(ctx: Context, dloss: Any) -> Any:
+    if ctx.needs_grad[2]:
+        raise UnsupportedError(f"{_NAME}: weight has no gradient; pass one that needs none")
+    logits, overwrite, *others = ctx.saved
+    return _backward(logits, dloss, *others, reusable(logits) if overwrite else None), None, None
+
+
+class CrossEntropy(Op):
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        logits, target, weight, ignore_index, _, *floats, overwrite = args[:9]
+        loss, saved, divisors = _saving(*args)
+        return loss, (logits, overwrite, target, weight, saved, divisors, ignore_index, *floats)
+
+
+_differentiable = CrossEntropy(_NAME, _forward, _gradients)

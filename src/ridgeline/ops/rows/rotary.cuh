@@ -1,0 +1,84 @@
+// Rotary embedding: turns pairs of columns by the angles in two tables, and copies the rest.
+// A pair is two neighbours with INTERLEAVED, and else the same column of two halves.
+#include "skeleton.cuh"
+
+using namespace rows;
+
+#if !HAS_KEY
+using K = Q;
+using L = P;
+#endif
+#if !HAS_POSITIONS
+using T = int64_t;
+#endif
+
+struct Tables {
+  Rows<const C> cosines;
+  Rows<const S> sines;
+  Rows<const T> positions;
+  int64_t length, half;
+};
+
+template <class X, class Y>
+void rotate(const Grid& grid, uint32_t team, const Rows<const X>& xs, const Rows<Y>& ys,
+            const Tables& tables) {
+  const int64_t index = int64_t(grid.group(team)) * ROWS + Grid::row_in_group();
+  const int64_t column = int64_t(team % uint32_t(grid.pieces)) * kSpan + member() * VEC;
+  if (index >= grid.count || column >= grid.width) return;
+  const Place place = grid.place(index);
+  const int64_t half = tables.half;
+  const bool turns = column < (INTERLEAVED ? 2 * half : half);
+  // Without INTERLEAVED, the grid leaves out the second half, which goes with the first.
+  const int64_t skipped = INTERLEAVED || turns ? 0 : half;
+  const X* x = xs[place] + column + skipped;
+  Y* y = ys[place] + column + skipped;
+  begin();
+
+  const auto first_pack = load<VEC>(x);
+  Pack<X, VEC> second_pack;
+  if (!INTERLEAVED && turns) second_pack = load<VEC>(x + half);
+  const int64_t position = HAS_POSITIONS ? *tables.positions[place] : 0;
+  const bool in_range = !HAS_POSITIONS || (position >= 0 && position < tables.length);
+  if (!turns || !in_range) {
+    const Floats<VEC> copied = in_range ? first_pack.floats() : __int_as_float(0x7fffffff);
+    store(y, copied);
+    if (!INTERLEAVED && turns) store(y + half, copied);
+    return;
+  }
+
+  constexpr int kAngles = INTERLEAVED && VEC > 1 ? VEC / 2 : VEC;
+  const Place at = HAS_POSITIONS ? Place{0, {0, 0, position}} : place;
+  const int64_t angle = INTERLEAVED ? column / 2 : column;
+  const auto cos = load<kAngles>(tables.cosines[at] + angle).floats();
+  const auto sin = load<kAngles>(tables.sines[at] + angle).floats() * (BACKWARD ? -1.0f : 1.0f);
+  const Floats<VEC> first = first_pack.floats();
+#if !INTERLEAVED
+  const Floats<VEC> second = second_pack.floats();
+  store(y, first * cos - second * sin);
+  store(y + half, second * cos + first * sin);
+#elif VEC > 1
+  Floats<VEC> turned;
+#pragma unroll
+  for (int i = 0; i < VEC; ++i)
+    turned.lane[i] = first.lane[i] * cos.lane[i / 2] +
+                     first.lane[i ^ 1] * (i % 2 ? sin.lane[i / 2] : -sin.lane[i / 2]);
+  store(y, turned);
+#else
+  if (column % 2) return;  // one thread writes the pair, so that `out` may be x itself
+  const Floats<1> second = float(x[1]);
+  store(y, first * cos - second * sin);
+  store(y + 1, second * cos + first * sin);
+#endif
+}
+
+// The first `query_teams` teams take the first array, and the others the second.
+ROW_KERNEL rotary(Grid query_grid, Rows<const Q> queries, Rows<P> turned_queries, Grid key_grid,
+                  Rows<const K> keys, Rows<L> turned_keys, Rows<const C> cosines,
+                  Rows<const S> sines, Rows<const T> positions, int64_t length, int64_t half,
+                  int64_t query_teams) {
+  const Tables tables{cosines, sines, positions, length, half};
+  if (!HAS_KEY || blockIdx.x < query_teams)
+    rotate(query_grid, blockIdx.x, queries, turned_queries, tables);
+  else
+    rotate(key_grid, blockIdx.x - query_teams, keys, turned_keys, tables);
+}

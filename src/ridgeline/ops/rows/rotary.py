@@ -1,0 +1,208 @@
+"""Rotary position embedding."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+from ...arrays.adapter import Context
+from ...arrays.plan import Array, Copy, Layout, Plan
+from ...arrays.routine import Routine
+from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from ...kernel import Kernel, Op
+from ...spec import Var
+from . import config as configs
+from .bounds import check_bounds
+from .config import RowConfig, Vectors
+from .launches import launch
+from .layouts import LEADING_AXES, as_rows, full_length, row_strides, rows_to_write
+from .operands import INDICES, check_array, check_rows, check_switch, result_layout
+from .signature import Operand, RowSignature, scalar
+
+ArraysT = TypeVar("ArraysT")
+
+_NAME = "rotary"
+
+
+def rotary(
+    x: ArraysT,
+    cos: Any,
+    sin: Any,
+    *,
+    interleaved: bool = False,
+    positions: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+) -> ArraysT:
+    """Turns pairs of the first `2 * cos.shape[-1]` columns of `x`, and passes the rest through.
+
+    A pair is the same column of two halves, or with `interleaved` two neighbours. The tables'
+    leading axes broadcast against `x.shape[:-1]`; with `positions`, those do, and pick rows of
+    2-D tables. `x` may be a tuple such as (q, k), and then so is the result.
+    """
+    shared = (cos, sin, positions, interleaved, False, out_dtype, out_dtype)
+    result: Any
+    if not isinstance(x, tuple | list):
+        result = _one.call((x, None, *shared, out, None), _one_op if out is None else _one)
+    elif out is not None:
+        raise ArgumentTypeError(f"{_NAME}: out: expected None, since x is a tuple")
+    else:
+        result = ()
+        for first in range(0, len(x) - 1, 2):
+            result += _two.call((x[first], x[first + 1], *shared, None, None), _two_op)
+        if len(x) % 2:
+            result += (_one.call((x[-1], None, *shared, None, None), _one_op),)
+    turned: ArraysT = result
+    return turned
+
+
+class Form(NamedTuple):
+    """The constants of rotary.cuh and rotary.c."""
+
+    has_key: bool
+    has_positions: bool
+    interleaved: bool
+    backward: bool
+
+
+@cache
+def rotary_kernel(config: RowConfig | None, form: Form) -> Kernel:
+    query, key = RowSignature(config), RowSignature(config, "key_", is_flat=not form.has_key)
+    angles = max(1, config.vec // (1 + form.interleaved)) if config else 1
+    half = Var("half", "int64", divisibility=angles)
+    skipped = 0 if form.interleaved or not config else half
+    key_width = key.width - skipped if form.has_key else 0
+    operands = [
+        Operand(None, query.grid(query.width - skipped)),
+        query.rows("x", "Q"),
+        query.rows("out", "P", "write"),
+        Operand(None, key.grid(key_width)),
+        (key if form.has_key else query).rows("key", "K", present=form.has_key),
+        (key if form.has_key else query).rows("key_out", "L", "write", form.has_key),
+        query.table("cos", "C", half, angles),
+        query.table("sin", "S", half, angles),
+        query.per_row("positions", "T", present=form.has_positions, broadcasts=True),
+        scalar("length", "int64"),
+        Operand(None, half),
+    ]
+    teams = query.teams(query.width - skipped)
+    if config:
+        operands.append(Operand(None, teams))
+    constants = {name.upper(): value for name, value in form._asdict().items()}
+    return query.kernel(_NAME, _NAME, operands, constants, teams + key.teams(key_width))
+
+
+def _check_broadcast(name: str, shape: Sequence[int], x_name: str, x: Array) -> None:
+    leading = x.shape[:-1]
+    pairs = zip(reversed(shape), reversed(leading), strict=False)
+    if len(shape) > len(leading) or not all(own == other or own == 1 for own, other in pairs):
+        raise ArgumentValueError(
+            f"{_NAME}: {name}: expected axes that broadcast to {x_name}.shape[:-1], which is "
+            f"{list(leading)}, got {list(shape)}"
+        )
+
+
+def _outputs(names: Sequence[str], *args: Any) -> dict[int, Layout]:
+    cos, sin, positions, interleaved = args[2:6]
+    check_rows(_NAME, "cos", cos)
+    check_array(_NAME, "sin", sin, cos.shape)
+    check_switch(_NAME, "interleaved", interleaved)
+    if positions is not None:
+        check_array(_NAME, "positions", positions, dtypes=INDICES)
+        if len(cos.shape) != 2:
+            raise ArgumentValueError(
+                f"{_NAME}: cos: expected a 2-D table for positions, got shape {list(cos.shape)}"
+            )
+    layouts = {}
+    for index, (name, x) in enumerate(zip(names, args, strict=False)):
+        check_rows(_NAME, name, x)
+        if 2 * cos.shape[-1] > x.shape[-1]:
+            raise ArgumentValueError(
+                f"{_NAME}: cos.shape[-1]: expected half the rotated width, so at most "
+                f"{x.shape[-1] // 2} for {name}, got {cos.shape[-1]}"
+            )
+        if positions is None:
+            _check_broadcast("cos.shape[:-1]", cos.shape[:-1], name, x)
+        else:
+            _check_broadcast("positions.shape", positions.shape, name, x)
+        out_dtype, out = args[7 + index], args[9 + index]
+        layouts[9 + index] = result_layout(_NAME, x.shape, x.dtype, out_dtype, out)
+    return layouts
+
+
+def _broadcastable(plan: Plan, array: Array, x: Array, row_axes: int) -> Array:
+    """The kernel folds surplus axes of `x` into one, and cannot broadcast along part of it."""
+    unfolded = LEADING_AXES - 1 + row_axes
+    own, wanted = array.shape[:-unfolded], x.shape[:-LEADING_AXES]
+    if math.prod(own) in (1, math.prod(wanted)):
+        return as_rows(plan, array, row_axes)
+    expanded = plan.allocate(Layout((*wanted, *array.shape[-unfolded:]), array.dtype))
+    plan.steps.append(Copy(expanded, array))
+    return expanded
+
+
+def _config(arrays: Sequence[Array], tables: Sequence[Array], interleaved: bool) -> RowConfig:
+    """Heads are narrow, so where they are not aligned, shorter vectors beat ragged ones."""
+    half, columns = tables[0].shape[-1], 1 + interleaved
+    sizes = [
+        *(size for x in arrays for size in (x.shape[-1], *row_strides(x)) if size),
+        *(size * columns for table in tables for size in (half, *row_strides(table)) if size),
+    ]
+    aligned = all(array.aligned for array in (*arrays, *tables))
+    vec = math.gcd(full_length(*arrays), *sizes) if aligned else 1
+    width = max(x.shape[-1] for x in arrays) - (0 if interleaved else half)
+    return configs.tile_config(width, Vectors(vec))
+
+
+def _record_launch(plan: Plan, pairs: Sequence[tuple[Array, Array]], *shared: Any) -> None:
+    cos, sin, positions, interleaved, backward = shared
+    x = pairs[0][0]
+    if positions:
+        positions = _broadcastable(plan, positions, x, row_axes=0)
+        check_bounds(plan, f"{_NAME}: positions", positions, cos.shape[0])
+        cos, sin = as_rows(plan, cos), as_rows(plan, sin)
+    else:
+        cos, sin = (_broadcastable(plan, table, x, row_axes=1) for table in (cos, sin))
+    arrays = [array for x, y in pairs for array in (as_rows(plan, x), y)]
+    config = _config(arrays, (cos, sin), interleaved) if plan.device.type == "cuda" else None
+    kernel = rotary_kernel(config, Form(len(pairs) == 2, bool(positions), interleaved, backward))
+    launch(plan, kernel, *arrays, cos, sin, positions, cos.shape[0])
+
+
+def _record(plan: Plan, query: Array, key: Array | None, *rest: Any) -> None:
+    shared, (out, key_out) = rest[:5], rest[7:]
+    with rows_to_write(plan, out) as y:
+        pairs = [(query, y), (key, key_out)] if key else [(query, y)]
+        are_alike = not key or query.shape[:-LEADING_AXES] == key.shape[:-LEADING_AXES]
+        together = are_alike or max(len(x.shape) for x, _ in pairs) <= LEADING_AXES + 1
+        for group in [pairs] if together else [pairs[:1], pairs[1:]]:
+            _record_launch(plan, group, *shared)
+
+
+def _define(names: Sequence[str]) -> tuple[Routine, Op]:
+    routine = Routine(
+        _NAME,
+        [
+            *(names[0], "x[1]", "cos", "sin", "positions", "interleaved", "backward"),
+            *("out_dtype", "key_dtype", "out", "key_out"),
+        ],
+        lambda *args: _outputs(names, *args),
+        _record,
+        results=range(9, 9 + len(names)),
+    )
+
+    def save(args: tuple[Any, ...], outputs: Any) -> Sequence[Any]:
+        return *args[2:6], args[0].dtype, None if args[1] is None else args[1].dtype
+
+    def gradients(ctx: Context, dy: Any, dkey: Any = None) -> Any:
+        if ctx.needs_grad[2] or ctx.needs_grad[3]:
+            raise UnsupportedError(
+                f"{_NAME}: cos and sin have no gradient; pass ones that need none"
+            )
+        return routine(dy, dkey, *ctx.saved[:4], True, *ctx.saved[4:], None, None)
+
+    return routine, Op(_NAME, routine, gradients, save=save)
+
+
+_one, _one_op = _define(["x"])
+_two, _two_op = _define(["x[0]", "x[1]"])

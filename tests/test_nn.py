@@ -1,0 +1,74 @@
+"""The modules do what those of torch.nn do."""
+
+import contextlib
+
+import pytest
+import torch
+
+import ridgeline as rl
+
+
+def compare(name, options, make_inputs, device):
+    theirs = getattr(torch.nn, name)(**options).to(device)
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours = getattr(rl.nn, name)(**options).to(device)
+    ours.load_state_dict(theirs.state_dict())
+    assert isinstance(ours, type(theirs)) and repr(ours) == repr(theirs)
+    x, *rest = (tensor.to(device) for tensor in make_inputs())
+
+    def results(module):
+        y = module(x.requires_grad_(), *rest)
+        return y, *torch.autograd.grad(y.sin().sum(), [x, *module.parameters()])
+
+    torch.testing.assert_close(results(ours), results(theirs))
+    for context in (contextlib.nullcontext(), torch.autocast(device, torch.bfloat16)):
+        with context:
+            dtypes = [module.bfloat16()(x.bfloat16(), *rest).dtype for module in (ours, theirs)]
+        assert dtypes[0] == dtypes[1]
+
+
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"normalized_shape": 8},
+        {"normalized_shape": (3, 8), "eps": 0.1},
+        {"normalized_shape": 8, "elementwise_affine": False},
+    ],
+    ids=str,
+)
+def test_norms(device, name, options):
+    compare(name, options, lambda: [torch.randn(2, 3, 8)], device)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("shape", [(5,), (4, 5), (4, 5, 3, 2)], ids=str)
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_the_loss(device, reduction, shape, probabilities):
+    def make_inputs():
+        if probabilities:
+            return torch.randn(shape), torch.randn(shape).softmax(min(1, len(shape) - 1))
+        return torch.randn(shape), torch.randint(5, shape[:1] + shape[2:] if shape[1:] else ())
+
+    options = {"weight": torch.rand(5), "label_smoothing": 0.1, "reduction": reduction}
+    compare("CrossEntropyLoss", options, make_inputs, device)
+
+
+def test_a_wrong_shape_is_refused():
+    with pytest.raises(ValueError, match=r"expected it to end in \[3, 8\], got \[8, 3\]"):
+        rl.nn.LayerNorm((3, 8), elementwise_affine=False)(torch.ones(8, 3))
+
+
+def test_modules_compile(device, compiled):
+    norms = torch.nn.Sequential(rl.nn.LayerNorm(8), rl.nn.RMSNorm(8)).to(device)
+    loss, target = rl.nn.CrossEntropyLoss(label_smoothing=0.1), torch.arange(4, device=device)
+    x = torch.randn(4, 8, device=device)
+
+    def gradients(function):
+        return torch.autograd.grad(function(x), list(norms.parameters()))
+
+    def step(x):
+        return loss(norms(x), target)
+
+    torch.testing.assert_close(gradients(compiled(step, dynamic=True)), gradients(step))
