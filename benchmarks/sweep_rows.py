@@ -31,6 +31,8 @@ SHOWN = [
     "streams",
     "holds_weight",
     "prefetches",
+    "regions",
+    "ahead",
 ]
 
 
@@ -42,7 +44,7 @@ def with_registers(chosen: RowConfig, registers: int) -> RowConfig:
 
 def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
     if today.tiles:
-        shapes = itertools.product((1,) if kernel == "rotary" else (1, 2, 4), (128, 256, 512))
+        shapes = itertools.product((1, 2, 4), (128, 256, 512))
         narrow = today.rows > 1
         found = [
             replace(
@@ -56,12 +58,12 @@ def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
     walks, found = kernel == "norm_backward", []
     count = 1 << (-(-width // today.vec) - 1).bit_length()
     for vecs, cluster, block in itertools.product(
-        (1, 2, 4, 8), (1, 2, 4, 8, 16), (256, 512) if walks else (128,)
+        (1, 2, 4, 8), (1, 2, 4, 8), (256, 512) if walks else (128,)
     ):
         threads = count // vecs // cluster
         if not (128 if cluster > 1 else 8 if today.ragged else 1) <= threads <= 1024:
             continue
-        if cluster > 1 and (vecs == 1 or (cluster == 16 and threads < 256)):
+        if count >= 2048 and vecs < (2 if walks else 4):
             continue
         shape = replace(today, vecs=vecs, threads=threads, cluster=cluster, streams=False)
         shape = replace(shape, rows=max(1, block // threads))
@@ -70,13 +72,19 @@ def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
             if walks
             else (40, 64)
             if vecs < 8
-            else (64, 128)
+            else (64,)
         )
-        holds = (0, 1) if "norm" in kernel else (0,)
-        for limit, weight, prefetches in itertools.product(limits, holds, {False, walks}):
-            found.append(
-                with_registers(replace(shape, holds_weight=weight, prefetches=prefetches), limit)
-            )
+        if walks:
+            regions = (0, 1) if vecs < 4 else (1, 2)
+            options = [{"regions": n, "prefetches": on} for n in regions for on in (False, True)]
+        else:
+            options = [
+                {"holds_weight": True},
+                *({"holds_weight": False, "ahead": n} for n in (0, 1)),
+            ]
+            options = options if "norm" in kernel else [{}]
+        for limit, more in itertools.product(limits, options):
+            found.append(with_registers(replace(shape, **more), limit))
     if kernel == "loss_forward":
         found = found if count <= 2048 else []
         for vecs, threads, limit in itertools.product(
@@ -130,7 +138,7 @@ def sweep(case: Case, top: int) -> None:
     limit = moved / copied * estimate([copy_clock() for _ in range(3)]).median
     chooser, shares = "tile_config" if today.tiles else "row_config", {}
     choose = getattr(config, chooser)
-    for candidate in (c for c in configs if reports[c]["spill_bytes"] <= 32):
+    for candidate in (c for c in configs if reports[c]["spill_bytes"] <= 80):
 
         def replaced(*args, candidate=candidate):
             return candidate if (chosen := choose(*args)) == today else chosen

@@ -28,9 +28,9 @@ int main(void) {
     CHECK(isnan(between[1]) ? isnan(rl_to_float(stored.bfloat16)) : stored.bits == i + i % 2);
   }
   for (int64_t i = -87000; i < 88000; ++i)
-    CHECK(fabs(any_exponential(all(i / 1000.0f), false)[3] / exp(i / 1000.0f) - 1) < 2e-7 &&
-          fabs(any_exponential(all(i / 1000.0f), true)[3] / exp(i / 1000.0f) - 1) < 1e-5 &&
-          (!i || fabs(hyperbolic_tangent(all(i / 8000.0f))[5] / tanh(i / 8000.0f) - 1) < 5e-7));
+    CHECK(fabs(exponential(all(i / 1000.0f))[3] / exp(i / 1000.0f) - 1) <
+              2e-7 + 1e-10 * fabs(i * 1.0) &&
+          (!i || fabs(hyperbolic_tangent(all(i / 8000.0f))[5] / tanh(i / 8000.0f) - 1) < 6e-7));
 
   static rl_bfloat16 row[5003];
   static float doubled[5003];

@@ -53,12 +53,12 @@ def test_the_paths_of_gpus_without_clusters(op):
     code = f"""
         import torch
         from helpers import check_op, random_operands
-        from ridgeline.jit import nvrtc
-        compile_unit = nvrtc.compile_unit
-        def spy(unit):
-            assert "#define CLUSTER 1\\n" in unit.files["ridgeline-main.cu"] or unit.name == "column_sum"
-            return compile_unit(unit)
-        nvrtc.compile_unit = spy
+        from ridgeline.kernel.code import Code
+        record = Code.record
+        def refuse_clusters(code, *args):
+            assert code._geometry.cluster == (1, 1, 1)
+            record(code, *args)
+        Code.record = refuse_clusters
         for shape in ((11, 16384), (11, 32768), (700, 50257), (3, 131072)):
             check_op("{op}", *random_operands("{op}", shape, torch.bfloat16, "cuda"))
     """

@@ -80,8 +80,8 @@ class EagerAdapter(Adapter):
     def describe(self, array: Any, slot: int) -> Array: ...
 
     @abstractmethod
-    def allocator(self, layout: Layout, plan: Plan) -> tuple[Callable[[Any], Any], Array]:
-        """A function that allocates `layout`, and the argument that it takes as its model."""
+    def allocation(self, layout: Layout, plan: Plan, name_of: Callable[[Any], str]) -> str:
+        """A Python expression that allocates `layout`. The argument in slot n is named sn."""
 
     @abstractmethod
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None: ...

@@ -28,10 +28,10 @@ class Executable:
         self._plan = plan
         self._globals: dict[str, Any] = {"MISS": MISS}
         self._first = next(step for step in plan.steps if not isinstance(step, Allocate))
-        self.run = self._define(self._body(guard=None))
+        self.run = self._define(self._body(example, guard=None))
         seen = self._first.args if isinstance(self._first, Launch) else ()
         sees_all = all(arg in seen for arg in plan.args if isinstance(arg, Array | Number))
-        self.attempt = self._define(self._body(self._guard(example))) if sees_all else None
+        self.attempt = self._define(self._body(example, self._guard(example))) if sees_all else None
 
     def _define(self, body: Iterator[str]) -> Callable[[Sequence[Any]], Any]:
         exec("\n    ".join(["def function(args):", *body]), self._globals)
@@ -52,14 +52,13 @@ class Executable:
                     terms.append(f"s{slot} == {self._name(planned)}")
         return " and ".join([*terms, self._adapter.guard(arrays, self._name)])
 
-    def _body(self, guard: str | None) -> Iterator[str]:
+    def _body(self, example: Sequence[Any], guard: str | None) -> Iterator[str]:
         plan = self._plan
         yield f"[{', '.join(f's{slot}' for slot in range(len(plan.args)))}] = args"
         yield f"if not ({guard}): return MISS" if guard else "global fingerprint"
         for step in plan.steps:
             if isinstance(step, Allocate):
-                allocate, model = self._adapter.allocator(step.layout, plan)
-                yield f"s{step.target.slot} = {self._call(allocate, model)}"
+                yield f"s{step.target.slot} = {self._allocation(step, example)}"
             elif isinstance(step, Copy):
                 yield self._call(self._adapter.copy, *step)
             elif isinstance(step, Inspect):
@@ -74,6 +73,13 @@ class Executable:
                 yield "except Exception: return MISS"  # the slow path raises it, better worded
         yield from (self._call(self._adapter.mark_written, array) for array in plan.overwritten)
         yield f"return {', '.join(map(self._value, plan.results)) or None}"
+
+    def _allocation(self, step: Allocate, example: Sequence[Any]) -> str:
+        code = self._adapter.allocation(step.layout, self._plan, self._name)
+        if 0 in step.layout.shape and step.target not in self._plan.results:
+            slots = {f"s{slot}": arg for slot, arg in enumerate(example)}
+            return self._name(eval(code, self._globals, slots))  # one serves every call
+        return code
 
     def _launch(self, step: Launch, *extra: str) -> str:
         return (

@@ -4,6 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy
@@ -72,22 +73,21 @@ class NumpyAdapter(EagerAdapter):
             writable=array.flags.writeable,
         )
 
-    def allocator(self, layout: Layout, plan: Plan) -> tuple[Callable[[Any], Any], Array]:
+    def allocation(self, layout: Layout, plan: Plan, name_of: Callable[[Any], str]) -> str:
         shape, dtype, alignment = layout.shape, _numpy_dtype(layout.dtype), layout.alignment
-        model = next(arg for arg in plan.args if isinstance(arg, Array))
         if layout.strides is None and alignment <= VECTOR_BYTES:
-            return lambda _: numpy.empty(shape, dtype), model
+            return f"{name_of(partial(numpy.empty, shape, dtype))}()"
         strides = [stride * dtype.itemsize for stride in layout.strides or dense_strides(shape)]
         reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
         size = (reach + dtype.itemsize if math.prod(shape) else 0) + alignment
 
-        def allocate(_: Any) -> Any:
+        def allocate() -> Any:
             memory = numpy.empty(size, numpy.uint8)
             return numpy.ndarray(
                 shape, dtype, memory.data, -memory.ctypes.data % alignment, strides
             )
 
-        return allocate, model
+        return f"{name_of(allocate)}()"
 
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
         numpy.copyto(target, source if swapped_axis == -1 else source.swapaxes(swapped_axis, -1))

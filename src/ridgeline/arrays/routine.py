@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from sys import modules
 from typing import Any
 
 from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
@@ -64,7 +65,8 @@ class Routine:
 
         No plan fits a call that the framework has to record, so `otherwise` may be an `Op`.
         """
-        if not dynamo_is_tracing():
+        torch = modules.get("torch")  # dynamo_is_tracing(), less the cost of calling it
+        if torch is None or not torch.compiler.is_dynamo_compiling():
             try:
                 attempt = self._attempts[args[self._lead].shape]
             except (LookupError, AttributeError, TypeError, RuntimeError):

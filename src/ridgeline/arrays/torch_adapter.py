@@ -1,5 +1,6 @@
 """PyTorch tensors. A plain call goes straight to the launcher; the dispatcher would double it."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from ..errors import ArgumentTypeError, UnsupportedError
-from ..spec.dtypes import FP4_PAIR, dtype_name
-from ..system import Device
+from ..spec.dtypes import ELEMENTS, FP4_PAIR, dtype_name
+from ..system import Device, cpu
 from .adapter import Differentiable, EagerAdapter
 from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides, has_distinct_elements
 from .routine import Routine
@@ -20,6 +21,7 @@ from .torch_autograd import call_op
 
 # What PyTorch's CPU allocator guarantees; its CUDA allocator gives more.
 _ALLOCATOR_ALIGNMENT = 64
+_HUGE_PAGES_FROM_BYTES = 2**22
 
 
 def torch_dtype(dtype: str) -> torch.dtype:
@@ -45,19 +47,10 @@ def allocate(layout: Layout, device: torch.device) -> Tensor:
     return tensor
 
 
-def _cuda_allocator(layout: Layout, ordinal: int) -> Callable[[Tensor], Tensor]:
-    """Allocates as Inductor's generated code does, which skips the dispatcher."""
-    on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-    current_device, dtype = torch._C._cuda_getDevice, torch_dtype(layout.dtype)
-    shape, strides = layout.shape, layout.strides or dense_strides(layout.shape)
-
-    def allocate_quickly(model: Tensor) -> Tensor:
-        if on_current_device and current_device() == ordinal:
-            tensor: Tensor = on_current_device(shape, strides, dtype)
-            return tensor
-        return allocate(layout, model.device)
-
-    return allocate_quickly
+def _allocate_in_huge_pages(layout: Layout, device: torch.device) -> Tensor:
+    tensor = allocate(layout, device)
+    cpu.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 class TorchAdapter(EagerAdapter):
@@ -74,7 +67,7 @@ class TorchAdapter(EagerAdapter):
             f"{name_of(dispatch_modes)}()",
             f"{name_of(jit_is_tracing)}()",
             f"{name_of(forward_ad)}._current_level >= 0",
-            f"({name_of(is_grad_enabled)}() and ({tracked}))",
+            f"(({tracked}) and {name_of(is_grad_enabled)}())",
             *(f"{array}.is_neg()" for array in arrays),
         ]
         return f"not ({' or '.join(special)})"
@@ -90,16 +83,32 @@ class TorchAdapter(EagerAdapter):
             addressable=not array.is_neg(),
         )
 
-    def allocator(self, layout: Layout, plan: Plan) -> tuple[Callable[[Any], Any], Array]:
-        arrays = [arg for arg in plan.args if isinstance(arg, Array)]
-        if layout.alignment <= _ALLOCATOR_ALIGNMENT and plan.device.type == "cuda":
-            return _cuda_allocator(layout, plan.device.ordinal), arrays[0]
-        if layout.alignment <= _ALLOCATOR_ALIGNMENT and layout.strides is None:
-            wanted = (layout.shape, dense_strides(layout.shape), layout.dtype, True)
-            for array in arrays:
-                if (array.shape, array.strides, array.dtype, array.addressable) == wanted:
-                    return torch.empty_like, array  # twice as quick as torch.empty
-        return lambda model: allocate(layout, model.device), arrays[0]
+    def allocation(self, layout: Layout, plan: Plan, name_of: Callable[[Any], str]) -> str:
+        def call(function: Callable[..., Any], *args: Any) -> str:
+            return f"{name_of(function)}({', '.join(map(name_of, args))})"
+
+        device, dense = torch.device(str(plan.device)), dense_strides(layout.shape)
+        size = math.prod(layout.shape) * ELEMENTS[layout.dtype].size
+        if device.type == "cpu" and size >= _HUGE_PAGES_FROM_BYTES:
+            return call(_allocate_in_huge_pages, layout, device)
+        usual = call(allocate, layout, device)
+        if layout.alignment > _ALLOCATOR_ALIGNMENT:
+            return usual
+        # Inductor's generated code allocates like this, which skips the dispatcher.
+        on_current_device = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if device.type == "cuda" and on_current_device:
+            strides, dtype = layout.strides or dense, torch_dtype(layout.dtype)
+            quick = call(on_current_device, layout.shape, strides, dtype)
+            return f"{quick} if {call(torch._C._cuda_getDevice)} == {device.index} else {usual}"
+        wanted = (layout.shape, layout.strides or dense, layout.dtype, True)
+        for array in plan.args:
+            if (
+                isinstance(array, Array)
+                and layout.strides is None
+                and (array.shape, array.strides, array.dtype, array.addressable) == wanted
+            ):
+                return f"{name_of(torch.empty_like)}(s{array.slot})"  # twice as quick as empty
+        return usual
 
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
         target.detach().copy_(source.detach().transpose(swapped_axis, -1))

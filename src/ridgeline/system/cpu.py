@@ -1,9 +1,11 @@
 """The processor: its instruction set, and the threads that kernels may use."""
 
 import ctypes
+import mmap
 import os
 import platform
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -26,6 +28,19 @@ def _cpuinfo(field: str) -> str:
     path = Path("/proc/cpuinfo")
     lines = path.read_text().splitlines() if path.exists() else []
     return next((line.partition(":")[2].strip() for line in lines if line.startswith(field)), "")
+
+
+@cache
+def _madvise() -> Callable[..., int]:
+    function = ctypes.CDLL(None).madvise
+    function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return function
+
+
+def advise_huge_pages(address: int, size: int) -> None:
+    """As NumPy does. Faulting fresh memory in 4 KB at a time takes longer than a row op."""
+    skipped = -address % mmap.PAGESIZE
+    _madvise()(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
 
 
 def name() -> str:

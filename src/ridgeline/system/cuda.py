@@ -10,7 +10,7 @@ from ..errors import SetupError
 OLDEST_DRIVER = (12, 0)
 
 # CUdevice_attribute
-_MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76
+_MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _BLOCK_SHARED_BYTES = 16, 38, 75, 76, 97
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Gpu:
     capability: int  # 10 * major + minor
     multiprocessors: int
     l2_bytes: int
+    block_shared_bytes: int
 
     @property
     def architecture(self) -> str:
@@ -92,8 +93,8 @@ def gpu(ordinal: int) -> Gpu:
     device = _query("cuDeviceGet", ordinal)
     name = ctypes.create_string_buffer(256)
     _call("cuDeviceGetName", name, len(name), device)
-    major, minor, multiprocessors, l2_bytes = (
+    major, minor, *sizes = (
         _query("cuDeviceGetAttribute", attribute, device)
-        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _L2_BYTES)
+        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _L2_BYTES, _BLOCK_SHARED_BYTES)
     )
-    return Gpu(name.value.decode(), 10 * major + minor, multiprocessors, l2_bytes)
+    return Gpu(name.value.decode(), 10 * major + minor, *sizes)

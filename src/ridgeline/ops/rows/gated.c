@@ -5,10 +5,7 @@
 typedef G U;
 #endif
 
-enum { IS_ROUGH = BACKWARD ? sizeof(G) == 2 && sizeof(U) == 2 : sizeof(Y) == 2 };
-
 typedef floats real;
-INLINE floats exponential(floats x) { return any_exponential(x, IS_ROUGH); }
 INLINE floats reciprocal(floats x) { return 1 / x; }
 #include "activations.h"
 

@@ -30,8 +30,8 @@ ROW_KERNEL gated_forward(Grid grid, Rows<const G> gates, Rows<const U> ups, Rows
   Input<G> gate(row, gates);
   Input<U> up(row, row.in(ups) + HALVES * grid.width);
   Y* y = row.in(ys);
-  over(row, gate, up)(
-      [&](auto at, auto gate, auto up) { store(y + at.column, activation(gate) * up); });
+  over(row, gate,
+       up)([&](auto at, auto gate, auto up) { store(y + at.column, activation(gate) * up); });
 }
 
 #else

@@ -1,6 +1,5 @@
 """Gated activations: on two arrays, or on the two halves of one."""
 
-import math
 from functools import cache
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -11,7 +10,7 @@ from ...errors import ArgumentValueError
 from ...kernel import Kernel, Op
 from .config import RowConfig
 from .launches import launch, tile_config
-from .layouts import as_rows, is_dense, rows_to_write
+from .layouts import Operands, as_rows, is_dense, rows_to_write
 from .operands import check_array, check_choice, check_rows, result_layout
 from .signature import Operand, RowSignature
 
@@ -84,7 +83,7 @@ def _record(
     gate, up = as_rows(plan, gate), up and as_rows(plan, up)
     form: Form = "halves" if not up else "flat" if all(map(is_dense, (gate, up, y))) else "rows"
     arrays = (gate, up or gate, y, *grads)
-    config = tile_config(plan, math.prod(y.shape[-1:]), arrays, is_flat=form == "flat")
+    config = tile_config(plan, y.shape, Operands(arrays), is_flat=form == "flat")
     kernel = gated_kernel(config, form, ACTIVATIONS[approximate], bool(grads))
     launch(plan, kernel, gate, up, y, *grads)
 

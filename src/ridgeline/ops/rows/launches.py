@@ -8,44 +8,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import settings
-from ...arrays.plan import Array, Host, Layout, Plan
+from ...arrays.plan import Allocate, Array, Host, Layout, Plan
 from ...kernel import Kernel
 from ...system import cuda
 from . import config as configs
-from .config import RowConfig, Work
-from .layouts import vectors_for
+from .config import OLDER_CHIP, Chip, RowConfig, Walk, Work
+from .layouts import Operands
 
+_NOTHING = Layout((0, 0), "float32")
 _WIDEST_PIECE = 2**30  # its columns are 32-bit
-_FEWEST_PIECE_VECTORS = 4096  # for each block; fewer would not pay for a second launch
+_MOST_UNCUT_SPANS = 4  # so few take less time than a second launch
 _CPU_GROUPS, _CPU_GROUP_ELEMENTS = 64, 32768
 _MOST_PARTIAL_COLUMNS = 2**25  # of all groups together, unless the fewest that work have more
 
 
 def reducing_config(
-    plan: Plan, work: Work, rows: Sequence[Array | None], columns: Sequence[Array | None] = ()
+    plan: Plan, work: Work | Walk, shape: Sequence[int], operands: Operands
 ) -> RowConfig | None:
-    """`rows` and `columns` are the operands that are read or written a vector at a time."""
     if plan.device.type != "cuda":
         return None
-    width = math.prod(next(array for array in rows if array).shape[-1:])
-    has_clusters = cuda.gpu(plan.device.ordinal).has_clusters and not settings.portable()
-    return configs.row_config(work, width, vectors_for(width, rows, columns), has_clusters)
+    width = math.prod(shape[-1:])
+    gpu = cuda.gpu(plan.device.ordinal)
+    chip = OLDER_CHIP if settings.portable() else Chip(gpu.has_clusters, gpu.block_shared_bytes)
+    return configs.row_config(work, width, operands.vectors(width), chip)
 
 
 def tile_config(
-    plan: Plan,
-    width: int,
-    rows: Sequence[Array | None],
-    columns: Sequence[Array | None] = (),
-    *,
-    is_flat: bool = False,
+    plan: Plan, shape: Sequence[int], operands: Operands, is_flat: bool = False
 ) -> RowConfig | None:
     if plan.device.type != "cuda":
         return None
-    vectors = vectors_for(width, rows, columns, is_flat)
-    operands = sum(map(bool, rows))
-    vecs = 4 if vectors.length == 1 else 2 if operands < 3 else 1
-    return configs.tile_config(None if is_flat else width, vectors, vecs)
+    width = math.prod(shape[-1:])
+    inputs = 1 if sum(map(bool, operands.rows)) == 2 else 2
+    return configs.tile_config(None if is_flat else width, operands.vectors(width, is_flat), inputs)
 
 
 def launch(plan: Plan, kernel: Kernel, *args: Any) -> None:
@@ -62,9 +57,16 @@ def _resident_teams(plan: Plan, config: RowConfig) -> int:
 
 def _piece_width(plan: Plan, config: RowConfig, rows: int, width: int) -> int:
     """A whole row, unless there are too few rows to keep every SM busy."""
-    most = width // (_FEWEST_PIECE_VECTORS * config.vec * config.cluster)
-    pieces = max(1, min(most, _resident_teams(plan, config) // max(1, rows)))
+    pieces = -(-_resident_teams(plan, config) * 3 // (4 * max(1, rows)))
+    if width <= _MOST_UNCUT_SPANS * config.span:
+        pieces = 1
     return min(_WIDEST_PIECE, max(1, -(-width // (pieces * config.span))) * config.span)
+
+
+def _nothing(plan: Plan) -> Array:
+    """Stands for the parts that a launch neither finds nor leaves. One serves the whole plan."""
+    found = (s.target for s in plan.steps if isinstance(s, Allocate) and s.layout is _NOTHING)
+    return next(found, None) or plan.allocate(_NOTHING)
 
 
 def _allocate_parts(plan: Plan, rows: int, width: int, piece_width: int, floats: int) -> Array:
@@ -83,7 +85,7 @@ def launch_reduction(
         return launch(plan, kernel, *args)
     rows, width = math.prod(shape[:-1]), shape[-1]
     piece_width = _piece_width(plan, config, rows, width)
-    nothing = plan.allocate(Layout((0, 0), "float32"))
+    nothing = _nothing(plan)
     if piece_width >= width:
         return launch(plan, kernel, *args, nothing, nothing, piece_width)
     parts = _allocate_parts(plan, rows, width, piece_width, summary_floats)
@@ -129,7 +131,7 @@ def launch_walk(
         return launch(plan, kernel, *args, groups)
     rows, width = math.prod(shape[:-1]), shape[-1]
     piece_width = _piece_width(plan, config, rows, width)
-    nothing = plan.allocate(Layout((0, 0), "float32"))
+    nothing = _nothing(plan)
     parts = _allocate_parts(plan, rows, width, piece_width, summary_floats)
     one_for_each_row = _whole_phases(config, rows, rows + config.vec)
     launch(plan, kernel, *args, one_for_each_row, nothing, parts, piece_width)

@@ -28,7 +28,7 @@ using Wide = int64_t;  // a column of a whole row
 using Wide = int;
 #endif
 
-// Where a row is among the leading axes.
+// Where a row is among the leading axes. With FOLDS they are one, which spares the divisions.
 struct Place {
   int64_t index, at[3];
 };
@@ -39,6 +39,7 @@ template <class Element> struct Rows {
   int64_t strides[3];
 
   int64_t offset(const Place& place) const {
+    if constexpr (FOLDS) return place.index * strides[2];
     return place.at[0] * strides[0] + place.at[1] * strides[1] + place.at[2] * strides[2];
   }
   Element* operator[](const Place& place) const { return data + offset(place); }
@@ -63,10 +64,14 @@ struct Columns {
 
   int start() const { return first + member() * VEC; }
 
-  template <class Function> void each_vector(int start, Function function) const {
+  template <class Function> void each_vector(int start, int from, int to, Function function) const {
 #pragma unroll
     for (int i = 0; i < VECS; ++i)
-      if (int column = start + i * kStep; column < end) function(Slot<VEC>{i, column});
+      if (int column = start + i * kStep; from <= i && i < to && column < end)
+        function(Slot<VEC>{i, column});
+  }
+  template <class Function> void each_vector(int start, Function function) const {
+    each_vector(start, 0, VECS, function);
   }
 
   template <class Function> void each_edge(Function function) const {
@@ -109,7 +114,7 @@ struct Grid {
   static int row_in_group() { return ROWS > 1 ? threadIdx.x / THREADS : 0; }
 
   Place place(int64_t index) const {
-    if (index < inner || index >= count) return {index, {0, 0, index}};
+    if (FOLDS || index < inner || index >= count) return {index, {0, 0, index}};
     const int64_t above = uint64_t(index) / uint64_t(inner);
     const int64_t outer = above < middle ? 0 : uint64_t(above) / uint64_t(middle);
     return {index, {outer, above - outer * middle, index - above * inner}};
@@ -135,28 +140,6 @@ struct Grid {
     const Place at = place(index);
     return {at, columns(lead.phase(lead.offset(at) + skipped)).unless(index >= count),
             index < count};
-  }
-};
-
-// For a grid with fewer teams than rows, and a dense output. Rows that are kPhases apart have
-// their vectors in the same columns, so a thread that keeps to those can sum over its columns.
-class RowWalk {
-  static constexpr int kPhases = RAGGED ? VEC : 1;
-  const Grid& grid;
-
- public:
-  const Columns columns;
-
-  RowWalk(const Grid& grid)
-      : grid(grid), columns(grid.columns(grid.group() % kPhases * grid.width % VEC)) {}
-
-  // Calls function(row, next row). All threads of a team make the same number of calls.
-  template <class Function> void each(Function function) const {
-    const int64_t step = int64_t((grid.groups() + kPhases - 1) / kPhases) * ROWS * kPhases;
-    const int own = Grid::row_in_group() * kPhases;
-    for (int64_t first = int64_t(grid.group() / kPhases) * ROWS * kPhases + grid.group() % kPhases;
-         first < grid.count; first += step)
-      function(grid.row(first + own, columns), grid.row(first + own + step, columns));
   }
 };
 

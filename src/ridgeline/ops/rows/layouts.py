@@ -1,8 +1,10 @@
 """Which arrays a row kernel can take as they are, and how wide its loads may be."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import NamedTuple
 
 from ...arrays.plan import (
     VECTOR_BYTES,
@@ -82,27 +84,46 @@ def full_length(*arrays: Array) -> int:
     return VECTOR_BYTES // max(ELEMENTS[array.dtype].size for array in arrays)
 
 
-def row_strides(array: Array) -> list[int | None]:
-    """The stride of an axis with one row counts too, unless it could not serve for more."""
-    pairs = zip(array.shape[:-1], array.strides, strict=False)
-    return [stride if n > 1 or abs(stride) >= array.shape[-1] else None for n, stride in pairs]
+def _leading_axes(array: Array, row_axes: int = 1) -> list[tuple[int, int] | None]:
+    """Extents and strides. An axis with one row counts too, so that it takes the same kernel as
+    with several, unless its stride could not serve for more.
+    """
+    rank, width = len(array.shape) - row_axes, math.prod(array.shape[-1:]) if row_axes else 1
+    pairs = zip(array.shape[:rank], array.strides, strict=False)
+    return [(n, stride) if n > 1 or abs(stride) >= width else None for n, stride in pairs]
 
 
-def vectors_for(
-    width: int, rows: Sequence[Array | None], columns: Sequence[Array | None], is_flat: bool = False
-) -> Vectors:
-    """For operands with equal leading extents, and ones such as weights that all rows share."""
-    arrays = [array for array in rows if array]
-    length = full_length(*arrays)
-    phases = [
-        {stride % length for stride in strides if stride is not None}
-        for strides in zip(*map(row_strides, arrays), strict=True)
-    ]
-    aligned = all(array.aligned for array in (*arrays, *columns) if array)
-    if aligned and width % length == 0 and all(found <= {0} for found in phases):
-        return Vectors(length)
-    if width < _FEWEST_RAGGED_VECTORS * length and not is_flat:
-        return Vectors(1)
-    # The second half of a gated input starts one width in.
-    are_alike = len({array.shape[-1:] for array in arrays}) == 1 or width % length == 0
-    return Vectors(length, True, not (aligned and are_alike and all(len(p) < 2 for p in phases)))
+def row_strides(array: Array) -> list[int]:
+    return [axis[1] for axis in _leading_axes(array) if axis]
+
+
+def _folds(array: Array, row_axes: int) -> bool:
+    axes = [axis for axis in _leading_axes(array, row_axes) if axis]
+    return all(outer == max(1, n) * inner for (_, outer), (n, inner) in pairwise(axes))
+
+
+class Operands(NamedTuple):
+    """What a kernel reads and writes, as far as that decides how. Absent ones are None."""
+
+    rows: Sequence[Array | None]
+    per_column: Sequence[Array | None] = ()
+    per_row: Sequence[Array | None] = ()
+
+    def vectors(self, width: int, is_flat: bool = False) -> Vectors:
+        arrays = [array for array in self.rows if array]
+        length = full_length(*arrays)
+        folds = all(_folds(array, 1) for array in arrays)
+        folds &= all(_folds(array, 0) for array in self.per_row if array)
+        phases = [
+            {axis[1] % length for axis in axes if axis}
+            for axes in zip(*map(_leading_axes, arrays), strict=True)
+        ]
+        aligned = all(array.aligned for array in (*arrays, *self.per_column) if array)
+        if aligned and width % length == 0 and all(found <= {0} for found in phases):
+            return Vectors(length, folds=folds)
+        if width < _FEWEST_RAGGED_VECTORS * length and not is_flat:
+            return Vectors(1, folds=folds)
+        # The second half of a gated input starts one width in.
+        are_alike = len({array.shape[-1:] for array in arrays}) == 1 or width % length == 0
+        in_phase = aligned and are_alike and all(len(found) < 2 for found in phases)
+        return Vectors(length, True, not in_phase, folds)

@@ -41,7 +41,7 @@ INLINE row_summary summarise(const job* job, const X* x, const X* next, int64_t 
   ROW_SUMS(width, total, row.below_peak, {
     __builtin_prefetch(next + column);
     const floats below = capped(LOAD(x), job->cap) - peak;
-    first = WITHIN_ROW(bounded_exponential(below, false), all(0));
+    first = WITHIN_ROW(bounded_exponential(below), all(0));
     second = SMOOTHS ? WITHIN_ROW(-below * WEIGHT(*job), all(0)) : all(0);
   });
   row.log_total = logf(total);
@@ -107,10 +107,11 @@ static void backward_rows(const void* shared, share own) {
       PREFETCH(x), PREFETCH(dx);
       const floats logit = capped(LOAD(x), job.cap), share = logit * (1 / job.cap);
       floats gradient =
-          bounded_exponential(logit - saved.peak - saved.log_total, false) * factors.of_softmax;
+          bounded_exponential(logit - saved.peak - saved.log_total) * factors.of_softmax;
       if (SMOOTHS) gradient -= WEIGHT(job) * factors.of_weight;
       if ((uint64_t)target - column < LANES)
-        gradient -= where(LANE_NUMBERS == (int32_t)(target - column), all(factors.of_target), all(0));
+        gradient -=
+            where(LANE_NUMBERS == (int32_t)(target - column), all(factors.of_target), all(0));
       STORE(dx, CAPS ? gradient * (1 - share * share) : gradient);
     });
   }

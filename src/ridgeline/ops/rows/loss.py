@@ -11,10 +11,10 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
-from .bounds import check_bounds
+from .bounds import within_bounds
 from .config import TOTAL_CONFIG, RowConfig, Work
 from .launches import launch, launch_reduction, reducing_config, tile_config
-from .layouts import as_rows, rows_to_write
+from .layouts import Operands, as_rows, rows_to_write
 from .operands import (
     INDICES,
     check_array,
@@ -52,7 +52,9 @@ def cross_entropy(
     ignored adds `z_loss * logsumexp(logits)**2`. With `overwrite_logits`, the backward may write
     the gradient over the logits.
     """
-    _check_values(label_smoothing, z_loss, softcap)
+    are_floats = type(label_smoothing) is type(z_loss) is float
+    if not are_floats or label_smoothing or z_loss or softcap is not None:
+        _check_values(label_smoothing, z_loss, softcap)
     options = (ignore_index, reduction, label_smoothing or None, z_loss, softcap, overwrite_logits)
     args = (logits, target, weight, *options, out, None, None)
     loss: ArrayT = _forward.call(args, _differentiable if out is None else _forward)
@@ -162,8 +164,9 @@ def _record_forward(plan: Plan, logits: Array, target: Array, weight: Any, *rest
     ignore_index, reduction, smoothing, z_loss, cap, _, out, saved, divisors = rest
     logits, target = as_rows(plan, logits), as_rows(plan, target, row_axes=0)
     weight = weight and as_rows(plan, weight)
-    check_bounds(plan, f"{_NAME}: target", target, logits.shape[-1], ignore_index)
-    config = reducing_config(plan, Work.SUMMARY, [logits], [weight])
+    operands = Operands([logits], [weight], [target, out])
+    work = Work.RICH_SUMMARY if smoothing or cap else Work.SUMMARY
+    config = reducing_config(plan, work, logits.shape, operands)
     form = Form(bool(weight), bool(smoothing), bool(cap), reduction != "none", saves=bool(saved))
 
     def launch_rows(losses: Array | None, terms: Array | None) -> None:
@@ -172,7 +175,10 @@ def _record_forward(plan: Plan, logits: Array, target: Array, weight: Any, *rest
         kernel, floats = forward_kernel(config, form), 4 if smoothing else 2
         launch_reduction(plan, kernel, config, logits.shape, floats, *arrays, *scalars)
 
-    with rows_to_write(plan, out, row_axes=0) as loss:
+    with (
+        within_bounds(plan, f"{_NAME}: target", target, logits.shape[-1], ignore_index, out),
+        rows_to_write(plan, out, row_axes=0) as loss,
+    ):
         if not form.reduces:
             return launch_rows(loss, None)
         terms = plan.allocate(Layout((math.prod(target.shape) * _ROW_FLOATS,), "float32"))
@@ -190,7 +196,9 @@ def _record_backward(plan: Plan, logits: Array, dloss: Array, target: Array, *re
     dloss, target = (as_rows(plan, array, row_axes=0) for array in (dloss, target))
     weight = weight and as_rows(plan, weight)
     with rows_to_write(plan, out) as dlogits:
-        config = tile_config(plan, logits.shape[-1], (logits, dlogits), [weight])
+        config = tile_config(
+            plan, logits.shape, Operands((logits, dlogits), [weight], (dloss, target))
+        )
         form = Form(bool(weight), bool(smoothing), bool(cap), mean=bool(divisors))
         arrays = (dloss, logits, target, weight, saved, divisors, dlogits)
         scalars = (ignore_index, smoothing or 0.0, z_loss, cap or 1.0)

@@ -64,9 +64,8 @@ static void forward_rows(const void* shared, share own) {
     float mean = 0, variance = sum / width;
     if (CENTERS) {
       float excess, squares;  // about the first estimate of the mean, which this corrects
-      ROW_SUMS(width, excess, squares, {
-        first = WITHIN_ROW(LOAD(x) - sum / width, all(0)), second = first * first;
-      });
+      ROW_SUMS(width, excess, squares,
+               { first = WITHIN_ROW(LOAD(x) - sum / width, all(0)), second = first * first; });
       excess /= width, mean = sum / width + excess, variance = squares / width - excess * excess;
       if (variance < 0) variance = 0;
     }

@@ -1,6 +1,6 @@
 // RMS norm, and with CENTERS layer norm, of x or, with ADDS, of x + residual:
 // y = (x - mean) / sqrt(variance + eps) * (weight + weight_offset) + bias.
-#include "skeleton.cuh"
+#include "walk.cuh"
 
 using namespace rows;
 
@@ -14,14 +14,14 @@ using B = float;
 using R = X;
 #endif
 
-// A weight that is wider than the data takes twice the registers that the config counts on.
-constexpr bool kHoldsWeight = HOLDS_WEIGHT && (VEC * sizeof(W) <= 16 || VECS <= 2);
-
 template <int n> Floats<n> gain(const Floats<n>& weight, float offset) {
-  return HAS_WEIGHT ? weight + offset : 1.0f;
+  return HAS_WEIGHT && !CENTERS ? weight + offset : weight;
 }
 
 #if !BACKWARD
+
+// A weight that is wider than the data takes twice the registers that the config counts on.
+constexpr bool kHoldsWeight = HOLDS_WEIGHT && (VEC * sizeof(W) <= 16 || VECS <= 2);
 
 // Squares are taken about each part's own mean, so that a large mean cancels no digits.
 struct Moments {
@@ -56,9 +56,10 @@ ROW_KERNEL norm_forward(Grid grid, Parts parts, Rows<const X> xs, Rows<const R> 
 #if CENTERS
   Merger<Moments> merge(grid, parts);
 #else
-  Merger<Sums<1>> merge(grid, parts);
+  Merger<Sums<1> > merge(grid, parts);
 #endif
   const Row row = grid.row(ys);
+  const float share = 1.0f / Wide(grid.width);
   begin();
 #if ADDS
   Added<X, R> x(row, xs, residuals);
@@ -66,19 +67,18 @@ ROW_KERNEL norm_forward(Grid grid, Parts parts, Rows<const X> xs, Rows<const R> 
   Input<X> x(row, xs);
 #endif
   auto weight = for_columns<HAS_WEIGHT, 1, kHoldsWeight>(row, weights);
-  auto bias = for_columns<HAS_BIAS, 0, kHoldsWeight && HOLDS_WEIGHT == 2>(row, biases);
+  auto bias = for_columns < HAS_BIAS, 0, kHoldsWeight && HOLDS_BIAS > (row, biases);
 
 #if CENTERS
-  const auto [count, mean, squares] = merge(row, [&](Moments& own) {
-    over(row, x)([&](auto, auto x) { own = own + Moments::of(x); });
-  });
+  const auto [count, mean, squares] = merge(
+      row, [&](Moments& own) { over(row, x)([&](auto, auto x) { own = own + Moments::of(x); }); });
 #else
   const float mean = 0, squares = merge(row, [&](Sums<1>& own) {
-                          over(row, x)([&](auto, auto x) { own.of[0] += dot(x, x); });
-                        }).of[0];
+                                    over(row, x)([&](auto, auto x) { own.of[0] += dot(x, x); });
+                                  }).of[0];
 #endif
   if (merge.leaves_parts()) return;
-  const float center = mean, scale = rsqrtf(squares / Wide(grid.width) + eps);
+  const float center = mean, scale = rsqrtf(squares * share + eps);
   if (SAVES && row.leads()) saved[2 * row.index] = center, saved[2 * row.index + 1] = scale;
 
   Y* y = row.in(ys);
@@ -101,14 +101,22 @@ using D = X;
 // of the same pass as the other sum.
 ROW_KERNEL norm_backward(Grid grid, Parts parts, Rows<const Y> dys, Rows<const R> dtotals,
                          Rows<const X> xs, const W* weights, const float* saved, X* dxs, D* copies,
-                         float* partials, W* dweights, B* dbiases, float eps,
-                         float weight_offset) {
-  Merger<Sums<2>> merge(grid, parts);
+                         float* partials, W* dweights, B* dbiases, float eps, float weight_offset) {
+  Merger<Sums<2> > merge(grid, parts);
   const RowWalk walk(grid);
-  const Wide width = grid.width;
   begin();
-  auto weight = for_columns<HAS_WEIGHT, 1, kHoldsWeight>(walk.columns, weights);
-  ColumnSum dweight, dbias;
+#if !REGIONS || !HAS_WEIGHT
+  auto weight = for_columns<HAS_WEIGHT, 1, true>(walk.columns, weights);
+  const auto gain_of = [&](auto weight) { return gain(weight, weight_offset); };
+#else
+  Kept<0> weight;
+  auto given = for_columns<true, 1, true>(walk.columns, weights);
+  over(walk.columns, given)([&](auto at, auto w) { weight.set(at, gain(w, weight_offset)); });
+  const auto gain_of = [](auto kept) { return kept; };
+#endif
+  ColumnSum<WEIGHT_GRAD, kInRegisters> dweight;
+  ColumnSum<HAS_BIAS, REGIONS == 2 ? 1 : kInRegisters> dbias;
+  const float share = 1.0f / Wide(grid.width);
 
   walk.each([&](const Row& row, const Row& next) {
     Input<X> x(row, xs);
@@ -127,31 +135,31 @@ ROW_KERNEL norm_backward(Grid grid, Parts parts, Rows<const Y> dys, Rows<const R
 
     const Sums<2> sums = merge(row, [&](Sums<2>& own) {
       over(row, x, dy, weight)([&](auto, auto x, auto dy, auto weight) {
-        const auto pull = dy * gain(weight, weight_offset);
+        const auto pull = dy * gain_of(weight);
         own.of[0] += CENTERS ? sum(pull) : dot(x, x);
         own.of[1] += dot(CENTERS ? x - mean : x, pull);
       });
     });
     if (merge.leaves_parts()) return;
-    if (!CENTERS) scale = rsqrtf(sums.of[0] / width + eps);
-    const float mean_pull = sums.of[0] / width, projection = sums.of[1] * scale / width;
+    if (!CENTERS) scale = rsqrtf(sums.of[0] * share + eps);
+    const float mean_pull = sums.of[0] * share, projection = sums.of[1] * scale * share;
 
     const int64_t first = row.index * grid.width + row.origin;
     over(row, x, dy, dtotal, weight)([&](auto at, auto x, auto dy, auto dtotal, auto weight) {
       const auto normed = (CENTERS ? x - mean : x) * scale;
-      const auto pull = dy * gain(weight, weight_offset);
+      const auto pull = dy * gain_of(weight);
       const auto own = ((CENTERS ? pull - mean_pull : pull) - normed * projection) * scale;
       const auto dx = ADDS ? own + dtotal : own;
       store(dxs + first + at.column, dx);
       if (COPIES) store(copies + first + at.column, dx);
-      if (WEIGHT_GRAD) dweight.add(at, dy * normed);
-      if (HAS_BIAS) dbias.add(at, dy);
+      dweight.add(at, dy * normed);
+      dbias.add(at, dy);
     });
   });
   if (merge.leaves_parts()) return;
   partials += grid.group() * (WEIGHT_GRAD + HAS_BIAS) * grid.width;
-  if (WEIGHT_GRAD) dweight.finish(grid, walk.columns, partials, dweights);
-  if (HAS_BIAS) dbias.finish(grid, walk.columns, partials + WEIGHT_GRAD * grid.width, dbiases);
+  dweight.finish(grid, walk.columns, partials, dweights);
+  dbias.finish(grid, walk.columns, partials + WEIGHT_GRAD * grid.width, dbiases);
 }
 
 #endif

@@ -11,9 +11,9 @@ from ...kernel import Kernel, Op
 from ...spec import Var
 from ...spec.dtypes import dtype_name
 from .column_sum import sum_columns
-from .config import RowConfig, Work
+from .config import RowConfig, Walk, Work
 from .launches import launch_reduction, launch_walk, reducing_config, walk_groups
-from .layouts import as_rows, rows_to_write
+from .layouts import Operands, as_rows, rows_to_write
 from .operands import check_array, check_number, check_rows, result_layout
 from .signature import RowSignature, dense, scalar
 
@@ -178,8 +178,10 @@ def _forward_routine(name: str, centers: bool, adds: bool, saves: bool) -> Routi
         x, residual, weight, bias = (operand and as_rows(plan, operand) for operand in args[:4])
         eps, offset, _, out, total, saved = args[4:]
         with rows_to_write(plan, out) as y:
-            work = Work.TWO if adds else Work.ONE
-            config = reducing_config(plan, work, (x, residual, y, total), (weight, bias))
+            work = Work.TWO if adds else Work.MOMENTS if centers else Work.WEIGHTED
+            config = reducing_config(
+                plan, work, x.shape, Operands((x, residual, y, total), (weight, bias))
+            )
             kernel = forward_kernel(config, Form(centers, adds, bool(weight), bool(bias), saves))
             passed = (x, residual, weight, bias, y, total, saved, eps, offset)
             launch_reduction(plan, kernel, config, x.shape, 3 if centers else 1, *passed)
@@ -200,12 +202,19 @@ def _record_backward(plan: Plan, *args: Any) -> None:
     dy, dtotal, x, weight = (operand and as_rows(plan, operand) for operand in args[:4])
     saved, eps, offset = args[4:7]
     dx, copy, dweight, dbias = args[10:]
-    work = Work.HEAVY_WALK if dtotal or dbias else Work.WALK
-    config = reducing_config(plan, work, (x, dy, dtotal, dx, copy), (weight,))
+    work = Walk(operands=3 if dtotal else 2, sums=2 if dbias else 1)
+    config = reducing_config(plan, work, x.shape, Operands((x, dy, dtotal, dx, copy), [weight]))
     groups = walk_groups(plan, config, x.shape)
     totals = [total for total in (dweight, dbias) if total]
     partials = plan.allocate(Layout((groups, len(totals) * x.shape[-1]), "float32"))
-    form = Form(*map(bool, (saved, dtotal, weight, dbias)), False, bool(dweight), bool(copy))
+    form = Form(
+        bool(saved),
+        bool(dtotal),
+        bool(weight),
+        bool(dbias),
+        weight_grad=bool(dweight),
+        copies=bool(copy),
+    )
     passed = (dy, dtotal, x, weight, saved, dx, copy, partials, dweight, dbias, eps, offset)
     launch_walk(plan, backward_kernel(config, form), config, x.shape, 2, groups, *passed)
     sum_columns(plan, partials, totals)

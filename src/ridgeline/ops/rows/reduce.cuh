@@ -113,16 +113,15 @@ template <class Summary> class Merger {
     return memory;
   }
 
+  static_assert(!STREAMS || (CLUSTER == 1 && ROWS == 1));
+
   const Grid& grid;
   const Parts& parts;
   uint32_t round = 0;
 
-  bool finds_parts() const { return STREAMS && parts.found_floats; }
-
  public:
   Merger(const Grid& grid, const Parts& parts) : grid(grid), parts(parts) {
 #if CLUSTER > 1
-    if (finds_parts()) return;
     if (threadIdx.x < 2) shared().mailbox[threadIdx.x].init();
     // The matching wait comes just before the first send, behind the row's loads.
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -134,13 +133,14 @@ template <class Summary> class Merger {
 
   // The summary of the whole row. `summarise(summary)` adds this thread's elements to it.
   template <class Function> Summary operator()(const Row& row, Function summarise) {
-    if (finds_parts()) {
-      const float* found = parts.found + row.index * parts.found_floats;
-      return merged<32>(parts.found_floats / kCount,
-                        [&](int part, int i) { return found[part * kCount + i]; });
-    }
     Summary summary{};
-    summarise(summary);
+    if (STREAMS && parts.found_floats) {
+      const float* found = parts.found + row.index * parts.found_floats;
+      summary = share_of<THREADS>(parts.found_floats / kCount,
+                                  [&](int part, int i) { return found[part * kCount + i]; });
+    } else {
+      summarise(summary);
+    }
     summary = over_lanes<(THREADS < 32 ? THREADS : 32)>(summary);
     if constexpr (kPartials > 1) summary = exchange(summary);
     if (leaves_parts() && member() == 0)
@@ -152,7 +152,8 @@ template <class Summary> class Merger {
   }
 
  private:
-  template <int lanes, class Read> static Summary merged(int count, Read read) {
+  // Merges every `lanes`-th of some stored summaries.
+  template <int lanes, class Read> static Summary share_of(int count, Read read) {
     const auto part = [&](int index) {
       Summary summary;
 #pragma unroll
@@ -163,11 +164,12 @@ template <class Summary> class Merger {
     Summary summary = lane < count ? part(lane) : Summary{};
     for (int first = lanes; first < count; first += lanes)
       if (first + lane < count) summary = summary + part(first + lane);
-    return over_lanes<lanes>(summary);
+    return summary;
   }
 
   Summary exchange(Summary own) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x % THREADS / 32, row = Grid::row_in_group();
+    const int lane = threadIdx.x % 32, warp = threadIdx.x % THREADS / 32,
+              row = Grid::row_in_group();
     auto& partials = shared().partials[round % 2];
 #if CLUSTER > 1
     Mailbox& mailbox = shared().mailbox[round % 2];
@@ -183,11 +185,16 @@ template <class Summary> class Merger {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (lane == 0) partials[i][row][warp] = floats_of(own)[i];
-    __syncthreads();
+    // An SM has few named barriers, so only large blocks give each row its own.
+    if constexpr (ROWS > 1 && BLOCKS_PER_SM == 1)
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + row), "n"(THREADS) : "memory");
+    else
+      __syncthreads();
 #endif
     ++round;
-    return merged<(kPartials < 32 ? kPartials : 32)>(
-        kPartials, [&](int part, int i) { return partials[i][row][part]; });
+    constexpr int kLanes = kPartials < 32 ? kPartials : 32;
+    return over_lanes<kLanes>(
+        share_of<kLanes>(kPartials, [&](int part, int i) { return partials[i][row][part]; }));
   }
 };
 

@@ -41,35 +41,35 @@ INLINE pairs turned(pairs x, floats cos, floats sin) {
 }
 
 // A macro, since the two arrays may differ in dtype.
-#define DEFINE_ROTATION(name, member, X, Y)                                                   \
-  static void name(const void* shared, share own) {                                           \
-    const job job = *(const struct job*)shared;                                              \
-    const int64_t half = job.half, width = job.member.grid.width;                             \
-    for (int64_t row = own.first; row < own.last; ++row) {                                    \
-      const place at = place_of(job.member.grid, row);                                        \
-      const X* x = ROW_AT(X, job.member.xs, at);                                              \
-      Y* y = ROW_AT(Y, job.member.ys, at);                                                    \
-      const int64_t position = HAS_POSITIONS ? *ROW_AT(T, job.positions, at) : 0;             \
-      if (HAS_POSITIONS && (position < 0 || position >= job.length)) {                        \
-        EACH_VECTOR(width, { STORE(y, all(NAN)); });                                          \
-        continue;                                                                             \
-      }                                                                                       \
-      const place in_table = HAS_POSITIONS ? (place){{0, 0, position}} : at;                  \
-      const C* cos = ROW_AT(C, job.cosines, in_table);                                        \
-      const S* sin = ROW_AT(S, job.sines, in_table);                                          \
-      EACH_VECTOR(half, {                                                                     \
+#define DEFINE_ROTATION(name, member, X, Y)                                                        \
+  static void name(const void* shared, share own) {                                                \
+    const job job = *(const struct job*)shared;                                                    \
+    const int64_t half = job.half, width = job.member.grid.width;                                  \
+    for (int64_t row = own.first; row < own.last; ++row) {                                         \
+      const place at = place_of(job.member.grid, row);                                             \
+      const X* x = ROW_AT(X, job.member.xs, at);                                                   \
+      Y* y = ROW_AT(Y, job.member.ys, at);                                                         \
+      const int64_t position = HAS_POSITIONS ? *ROW_AT(T, job.positions, at) : 0;                  \
+      if (HAS_POSITIONS && (position < 0 || position >= job.length)) {                             \
+        EACH_VECTOR(width, { STORE(y, all(NAN)); });                                               \
+        continue;                                                                                  \
+      }                                                                                            \
+      const place in_table = HAS_POSITIONS ? (place){{0, 0, position}} : at;                       \
+      const C* cos = ROW_AT(C, job.cosines, in_table);                                             \
+      const S* sin = ROW_AT(S, job.sines, in_table);                                               \
+      EACH_VECTOR(half, {                                                                          \
         const int64_t a = INTERLEAVED ? 2 * column : column, b = a + (INTERLEAVED ? LANES : half); \
-        const int in_a = !INTERLEAVED ? lanes : 2 * lanes < LANES ? 2 * lanes : LANES;        \
-        const int in_b = 2 * lanes - in_a;                                                    \
-        __builtin_prefetch(x + a + 512), __builtin_prefetch(x + b + 512);                     \
-        __builtin_prefetch(y + a + 512), __builtin_prefetch(y + b + 512);                     \
-        const pairs given = {FOR_TYPE(load, x)(x + a, in_a), FOR_TYPE(load, x)(x + b, in_b)}; \
-        const pairs result = turned(given, LOAD(cos), LOAD(sin));                             \
-        FOR_TYPE(store, y)(y + a, in_a, result.first);                                        \
-        FOR_TYPE(store, y)(y + b, in_b, result.second);                                       \
-      });                                                                                     \
-      EACH_VECTOR(width - 2 * half, { STORE(y + 2 * half, LOAD(x + 2 * half)); });            \
-    }                                                                                         \
+        const int in_a = !INTERLEAVED ? lanes : 2 * lanes < LANES ? 2 * lanes : LANES;             \
+        const int in_b = 2 * lanes - in_a;                                                         \
+        __builtin_prefetch(x + a + 512), __builtin_prefetch(x + b + 512);                          \
+        __builtin_prefetch(y + a + 512), __builtin_prefetch(y + b + 512);                          \
+        const pairs given = {FOR_TYPE(load, x)(x + a, in_a), FOR_TYPE(load, x)(x + b, in_b)};      \
+        const pairs result = turned(given, LOAD(cos), LOAD(sin));                                  \
+        FOR_TYPE(store, y)(y + a, in_a, result.first);                                             \
+        FOR_TYPE(store, y)(y + b, in_b, result.second);                                            \
+      });                                                                                          \
+      EACH_VECTOR(width - 2 * half, { STORE(y + 2 * half, LOAD(x + 2 * half)); });                 \
+    }                                                                                              \
   }
 
 DEFINE_ROTATION(rotate_queries, query, Q, P)

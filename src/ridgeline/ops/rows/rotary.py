@@ -11,9 +11,8 @@ from ...arrays.routine import Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
 from ...spec import Var
-from . import config as configs
-from .bounds import check_bounds
-from .config import RowConfig, Vectors
+from .bounds import within_bounds
+from .config import RowConfig, rotary_config
 from .launches import launch
 from .layouts import LEADING_AXES, as_rows, full_length, row_strides, rows_to_write
 from .operands import INDICES, check_array, check_rows, check_switch, result_layout
@@ -145,13 +144,13 @@ def _config(arrays: Sequence[Array], tables: Sequence[Array], interleaved: bool)
     """Heads are narrow, so where they are not aligned, shorter vectors beat ragged ones."""
     half, columns = tables[0].shape[-1], 1 + interleaved
     sizes = [
-        *(size for x in arrays for size in (x.shape[-1], *row_strides(x)) if size),
-        *(size * columns for table in tables for size in (half, *row_strides(table)) if size),
+        *(size for x in arrays for size in (x.shape[-1], *row_strides(x))),
+        *(size * columns for table in tables for size in (half, *row_strides(table))),
     ]
     aligned = all(array.aligned for array in (*arrays, *tables))
     vec = math.gcd(full_length(*arrays), *sizes) if aligned else 1
     width = max(x.shape[-1] for x in arrays) - (0 if interleaved else half)
-    return configs.tile_config(width, Vectors(vec))
+    return rotary_config(width, vec)
 
 
 def _record_launch(plan: Plan, pairs: Sequence[tuple[Array, Array]], *shared: Any) -> None:
@@ -159,7 +158,6 @@ def _record_launch(plan: Plan, pairs: Sequence[tuple[Array, Array]], *shared: An
     x = pairs[0][0]
     if positions:
         positions = _broadcastable(plan, positions, x, row_axes=0)
-        check_bounds(plan, f"{_NAME}: positions", positions, cos.shape[0])
         cos, sin = as_rows(plan, cos), as_rows(plan, sin)
     else:
         cos, sin = (_broadcastable(plan, table, x, row_axes=1) for table in (cos, sin))
@@ -171,7 +169,11 @@ def _record_launch(plan: Plan, pairs: Sequence[tuple[Array, Array]], *shared: An
 
 def _record(plan: Plan, query: Array, key: Array | None, *rest: Any) -> None:
     shared, (out, key_out) = rest[:5], rest[7:]
-    with rows_to_write(plan, out) as y:
+    cos, _, positions = shared[:3]
+    with (
+        within_bounds(plan, f"{_NAME}: positions", positions, cos.shape[0], None, out),
+        rows_to_write(plan, out) as y,
+    ):
         pairs = [(query, y), (key, key_out)] if key else [(query, y)]
         are_alike = not key or query.shape[:-LEADING_AXES] == key.shape[:-LEADING_AXES]
         together = are_alike or max(len(x.shape) for x, _ in pairs) <= LEADING_AXES + 1

@@ -1,6 +1,8 @@
 """The parts of a signature that all row kernels share. layout.cuh and skeleton.h have the types."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import mul
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,15 +21,14 @@ FOLDER = Path(__file__).parent
 
 _THREADS, _POOL = Var("threads", "int64"), Var("pool", "handle")
 _GROUPS, _PIECE_WIDTH = Var("groups", "int64"), Var("piece_width", "int64")
-_FOUND, _LEFT = (
-    Tensor(
-        name,
-        [Var(f"{name}_rows", "int64"), Var(f"{name}_floats", "int64")],
-        "float32",
-        access=access,
-    )
-    for name, access in (("found", "read"), ("left", "write"))
-)
+
+
+def _parts(name: str, access: Access) -> Tensor:
+    shape = [Var(f"{name}_rows", "int64"), Var(f"{name}_floats", "int64")]
+    return Tensor(name, shape, "float32", access=access)
+
+
+_FOUND, _LEFT = _parts("found", "read"), _parts("left", "write")
 
 
 class Operand(NamedTuple):
@@ -57,10 +58,6 @@ def _declared(dtype: str) -> str | DType:
     return dtype if dtype in ELEMENTS else DType(dtype, INDICES if dtype == "T" else FLOATS)
 
 
-def _extents(prefix: str) -> list[IntLike]:
-    return [Var(f"{prefix}extent{axis}", "int64") for axis in range(LEADING_AXES)]
-
-
 def _flattened(args: Sequence[Arg]) -> Iterator[Arg]:
     for arg in args:
         yield from arg.fields if isinstance(arg, Struct) else [arg]
@@ -78,9 +75,13 @@ class RowSignature:
         self._alignment = VECTOR_BYTES if config and config.vec > 1 and not config.shifts else None
         self._is_flat = is_flat
         self._prefix = prefix
-        self.extents = [1] * LEADING_AXES if is_flat else _extents(prefix)
-        self.count = self.extents[0] * self.extents[1] * self.extents[2]
+        self._axes = 0 if is_flat else 1 if config and config.folds else LEADING_AXES
+        self.extents = self._extents(prefix)
+        self.count: IntLike = reduce(mul, self.extents) if self.extents else 1
         self.width: IntLike = Var(f"{prefix}width", "int64", divisibility=self._multiple)
+
+    def _extents(self, prefix: str) -> list[IntLike]:
+        return [Var(f"{prefix}extent{axis}", "int64") for axis in range(self._axes)]
 
     def rows(
         self,
@@ -96,11 +97,13 @@ class RowSignature:
         tensor = FoldedTensor(
             name, [last], _declared(dtype), access=access, data_alignment=self._alignment
         )
-        return Operand(tensor, self._struct(name, dtype, access, [tensor, *[0] * LEADING_AXES]))
+        return Operand(tensor, self._struct(name, dtype, access, tensor, []))
 
     def table(self, name: str, dtype: str, width: IntLike, multiple: int) -> Operand:
         """Rows that broadcast: the launcher gives an axis of extent 1 a stride of 0."""
-        return self._strided(name, dtype, "read", True, _extents(f"{name}_"), [width], multiple)
+        return self._strided(
+            name, dtype, "read", True, self._extents(f"{name}_"), [width], multiple
+        )
 
     def per_row(
         self,
@@ -111,7 +114,7 @@ class RowSignature:
         broadcasts: bool = False,
     ) -> Operand:
         """One element for each row."""
-        extents = _extents(f"{name}_") if broadcasts else self.extents
+        extents = self._extents(f"{name}_") if broadcasts else self.extents
         return self._strided(name, dtype, access, present, extents, [], 1)
 
     def per_column(self, name: str, dtype: str, present: bool = True) -> Operand:
@@ -129,10 +132,10 @@ class RowSignature:
         multiple: int,
     ) -> Operand:
         if not present:
-            return Operand(None, self._struct(name, dtype, access, [None, *[0] * LEADING_AXES]))
+            return Operand(None, self._struct(name, dtype, access, None, []))
         strides = [
             Var(f"{name}_stride{axis}", "int64", divisibility=multiple)
-            for axis in range(LEADING_AXES)
+            for axis in range(self._axes)
         ]
         tensor = FoldedTensor(
             name,
@@ -142,11 +145,14 @@ class RowSignature:
             data_alignment=self._alignment if last else None,
             access=access,
         )
-        return Operand(tensor, self._struct(name, dtype, access, [tensor, *strides]))
+        return Operand(tensor, self._struct(name, dtype, access, tensor, strides))
 
-    def _struct(self, name: str, dtype: str, access: Access, fields: Sequence[Arg]) -> Struct:
+    def _struct(
+        self, name: str, dtype: str, access: Access, data: Tensor | None, strides: Sequence[Var]
+    ) -> Struct:
+        fields = (data, *[0] * (LEADING_AXES - len(strides)), *strides)
         element = ELEMENTS[dtype].c_type if dtype in ELEMENTS else dtype
-        return Struct(name, f"rows::Rows<{'const ' * (access == 'read')}{element}>", tuple(fields))
+        return Struct(name, f"rows::Rows<{'const ' * (access == 'read')}{element}>", fields)
 
     def _pieces(self, width: IntLike) -> IntLike:
         if self.config and self.config.streams:
@@ -155,7 +161,7 @@ class RowSignature:
 
     def grid(self, width: IntLike | None = None) -> Struct:
         width = self.width if width is None else width
-        fields: list[Arg] = [self.count, *self.extents[1:], width]
+        fields: list[Arg] = [self.count, *[1, 1, *self.extents][-2:], width]
         if self.config:
             fields += [self._pieces(width), _PIECE_WIDTH if self.config.streams else 0]
         return Struct(f"{self._prefix}grid", "rows::Grid", tuple(fields))
@@ -215,6 +221,7 @@ class RowSignature:
             grid=teams * config.cluster,
             block=config.threads * config.rows,
             cluster=config.cluster,
+            shared_memory=config.shared_bytes,
             pdl=True,
         )
         return Kernel(

@@ -8,8 +8,15 @@
 
 namespace rows {
 
+// What a pass asks of an operand. Each kind answers those that concern it.
+struct Operand {
+  void fetch(const Columns&, int start) {}  // with STREAMS, before each span
+  void fetch_edges(const Columns&) {}
+  void request(Slot<VEC>) {}  // a few vectors before this one is used
+};
+
 // This thread's slots of an operand, in registers.
-template <class Element> struct Held {
+template <class Element> struct Held : Operand {
   Pack<Element, VEC> vectors[VECS];
   Pack<Element, 1> edges[RAGGED ? kEdges : 1];
 
@@ -50,31 +57,33 @@ template <class Element, bool shifts = SHIFTS> class Input : public Held<Element
   }
 };
 
-// An operand that is loaded where it is used, to save registers: a weight, which is in the cache.
-template <class Element> class LateInput {
+// An operand that is loaded shortly before its use, to save registers: a weight, which is cached.
+template <class Element> class LateInput : public Operand {
   const Element* data;
+#if RAGGED
+  int shift;
+  Window<Element, VEC> vectors[VECS];
+
+ public:
+  LateInput(const Columns& columns, const Element* data)
+      : data(data), shift(Window<Element, VEC>::shift_of(data + columns.first)) {}
+  void request(Slot<VEC> slot) { vectors[slot.index].fill(data + slot.column, shift); }
+  Floats<VEC> operator[](Slot<VEC> slot) const {
+    return vectors[slot.index].shifted(shift).floats();
+  }
+  Floats<1> operator[](Slot<1> slot) const { return float(data[slot.column]); }
+#else
+  Pack<Element, VEC> vectors[VECS];
 
  public:
   LateInput(const Columns&, const Element* data) : data(data) {}
-  void fetch(const Columns&, int) {}
-  void fetch_edges(const Columns&) {}
-
-  template <int n> Floats<n> operator[](Slot<n> slot) const {
-    if constexpr (RAGGED && n > 1) {
-      Window<Element, n> window;
-      const int shift = window.shift_of(data + slot.column);
-      window.fill(data + slot.column, shift);
-      return window.shifted(shift).floats();
-    } else {
-      return load<n>(data + slot.column).floats();
-    }
-  }
+  void request(Slot<VEC> slot) { vectors[slot.index] = load<VEC>(data + slot.column); }
+  Floats<VEC> operator[](Slot<VEC> slot) const { return vectors[slot.index].floats(); }
+#endif
 };
 
 // Stands for an operand that was left out.
-template <int value> struct Constant {
-  void fetch(const Columns&, int) {}
-  void fetch_edges(const Columns&) {}
+template <int value> struct Constant : Operand {
   template <int n> Floats<n> operator[](Slot<n>) const { return value; }
 };
 
@@ -118,93 +127,35 @@ auto for_columns(const Columns& columns, const Element* data) {
     return LateInput<Element>(columns, data + columns.origin);
 }
 
+// How many vectors have been requested when one is used. Those that are done make room for more.
+constexpr int requested_at(int index) {
+  return index < 0 ? 0 : 1 + index + (AHEAD ? AHEAD + index / 2 : 0);
+}
+
 // A pass: over(row, a, b)(function) calls function(slot, a's values, b's values) for each slot.
-template <class... Inputs> auto over(const Columns& columns, Inputs&... inputs) {
+template <class... Operands> auto over(const Columns& columns, Operands&... operands) {
   return [&](auto function) {
-    const auto visit = [&](auto slot) { function(slot, inputs[slot]...); };
+    const auto visit_span = [&](int start) {
+#pragma unroll
+      for (int i = 0; i < VECS; ++i) {
+        columns.each_vector(start, requested_at(i - 1), requested_at(i),
+                            [&](auto slot) { (operands.request(slot), ...); });
+        columns.each_vector(start, i, i + 1, [&](auto slot) { function(slot, operands[slot]...); });
+      }
+    };
     if constexpr (STREAMS) {
 #pragma unroll 1
       for (int start = columns.start(); start < columns.end; start += kSpan) {
-        (inputs.fetch(columns, start), ...);
-        columns.each_vector(start, visit);
+        (operands.fetch(columns, start), ...);
+        visit_span(start);
       }
-      (inputs.fetch_edges(columns), ...);
+      (operands.fetch_edges(columns), ...);
     } else {
-      columns.each_vector(columns.start(), visit);
+      visit_span(columns.start());
     }
-    columns.each_edge(visit);
+    columns.each_edge([&](auto slot) { function(slot, operands[slot]...); });
   };
 }
-
-// Has the L2 cache fetch a row that this thread will read later.
-template <class Element> void prefetch(const Row& row, const Rows<const Element>& rows) {
-  const Element* data = row.in(rows);
-  row.each_vector(row.start(), [&](auto at) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(data + at.column));
-  });
-}
-
-// Sums a value over all rows of a RowWalk, for pieces of at most one span.
-class ColumnSum {
-  Floats<VEC> vectors[VECS];
-  Floats<1> edges[RAGGED ? kEdges : 1];
-
-  template <int n> Floats<n>& operator[](Slot<n> slot) {
-    if constexpr (n == VEC)
-      return vectors[slot.index];
-    else
-      return edges[slot.index];
-  }
-
-  template <int n> static void add_other_rows(Floats<n>& sum) {
-    __shared__ Pack<float, n> sums[kBlock / 2];
-#pragma unroll 1
-    for (int half = kBlock / 2; half >= THREADS; half /= 2) {
-      __syncthreads();
-      if (threadIdx.x / half == 1) sums[threadIdx.x - half] = Pack<float, n>::of(sum);
-      __syncthreads();
-      if (threadIdx.x < half) sum = sum + sums[threadIdx.x].floats();
-    }
-  }
-
- public:
-  ColumnSum() {
-#pragma unroll
-    for (auto& sum : vectors) sum = 0.0f;
-#pragma unroll
-    for (auto& sum : edges) sum = 0.0f;
-  }
-
-  template <int n> void add(Slot<n> slot, const Floats<n>& values) {
-    (*this)[slot] = (*this)[slot] + values;
-  }
-
-  // Writes the team's row of `partials`, or the total if no other team has these columns.
-  // Every thread of the block has to call it.
-  template <class Element>
-  void finish(const Grid& grid, const Columns& columns, float* partial, Element* total) {
-    if constexpr (ROWS > 1) {
-#pragma unroll
-      for (auto& sum : vectors) add_other_rows(sum);
-#pragma unroll
-      for (int i = 0; i < kEdges; ++i) add_other_rows(edges[i]);
-    }
-    if (threadIdx.x >= THREADS) return;
-    const auto write = [&](auto* to) {
-      const auto write_slot = [&](auto at) {
-        const auto& sum = (*this)[at];
-        if constexpr (RAGGED)
-#pragma unroll
-          for (int i = 0; i < sum.kLanes; ++i) to[at.column + i] = sum.lane[i];
-        else
-          store(to + at.column, sum);
-      };
-      columns.each_vector(columns.start(), write_slot);
-      columns.each_edge(write_slot);
-    };
-    grid.groups() == 1 ? write(total + columns.origin) : write(partial + columns.origin);
-  }
-};
 
 // Row kernels are launched with PDL: this comes before their first global access.
 inline void begin() {

@@ -49,43 +49,43 @@
   })
 
 // Two sums at once. The body sets the vectors `first` and `second`.
-#define ROW_SUMS(width, first_total, second_total, ...)                        \
-  do {                                                                         \
-    double totals[2] = {0};                                                    \
-    for (int64_t column = 0; column < (width);) {                              \
-      const int64_t end = column + 2048 < (width) ? column + 2048 : (width);   \
-      floats chains[2][2] = {{{0}}}, first, second;                            \
-      while (column + 2 * LANES <= end)                                        \
-        _Pragma("GCC unroll 2") for (int i = 0; i < 2; ++i, column += LANES) { \
-          const int lanes = LANES;                                             \
-          __VA_ARGS__                                                          \
-          chains[0][i] += first, chains[1][i] += second;                       \
-        }                                                                      \
-      for (; column < end; column += LANES) {                                  \
-        const int lanes = end - column < LANES ? end - column : LANES;         \
-        __VA_ARGS__                                                            \
-        chains[0][0] += first, chains[1][0] += second;                         \
-      }                                                                        \
+#define ROW_SUMS(width, first_total, second_total, ...)                                   \
+  do {                                                                                    \
+    double totals[2] = {0};                                                               \
+    for (int64_t column = 0; column < (width);) {                                         \
+      const int64_t end = column + 2048 < (width) ? column + 2048 : (width);              \
+      floats chains[2][2] = {{{0}}}, first, second;                                       \
+      while (column + 2 * LANES <= end)                                                   \
+        _Pragma("GCC unroll 2") for (int i = 0; i < 2; ++i, column += LANES) {            \
+          const int lanes = LANES;                                                        \
+          __VA_ARGS__                                                                     \
+          chains[0][i] += first, chains[1][i] += second;                                  \
+        }                                                                                 \
+      for (; column < end; column += LANES) {                                             \
+        const int lanes = end - column < LANES ? end - column : LANES;                    \
+        __VA_ARGS__                                                                       \
+        chains[0][0] += first, chains[1][0] += second;                                    \
+      }                                                                                   \
       for (int i = 0; i < 2; ++i) totals[i] += sum_of_lanes(chains[i][0] + chains[i][1]); \
-    }                                                                          \
-    first_total = totals[0], second_total = totals[1];                         \
+    }                                                                                     \
+    first_total = totals[0], second_total = totals[1];                                    \
   } while (0)
 
 // The largest element of a row, NaN apart. It is finite, so that a row of -inf less it is no NaN.
-#define ROW_PEAK(width, row)                                                  \
-  ({                                                                          \
-    const floats lowest = all(-0x1.fffffep127f);                              \
-    floats chains[4] = {lowest, lowest, lowest, lowest};                      \
-    int64_t column = 0;                                                       \
-    while (column + 4 * LANES <= (width))                                     \
-      _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i, column += LANES) {  \
-        const int lanes = LANES;                                              \
-        chains[i] = larger(LOAD(row), chains[i]);                             \
-      }                                                                       \
-    for (; column < (width); column += LANES) {                               \
-      const int lanes = (width) - column < LANES ? (width) - column : LANES;  \
-      chains[0] = larger(WITHIN_ROW(LOAD(row), lowest), chains[0]);           \
-    }                                                                         \
+#define ROW_PEAK(width, row)                                                              \
+  ({                                                                                      \
+    const floats lowest = all(-0x1.fffffep127f);                                          \
+    floats chains[4] = {lowest, lowest, lowest, lowest};                                  \
+    int64_t column = 0;                                                                   \
+    while (column + 4 * LANES <= (width))                                                 \
+      _Pragma("GCC unroll 4") for (int i = 0; i < 4; ++i, column += LANES) {              \
+        const int lanes = LANES;                                                          \
+        chains[i] = larger(LOAD(row), chains[i]);                                         \
+      }                                                                                   \
+    for (; column < (width); column += LANES) {                                           \
+      const int lanes = (width) - column < LANES ? (width) - column : LANES;              \
+      chains[0] = larger(WITHIN_ROW(LOAD(row), lowest), chains[0]);                       \
+    }                                                                                     \
     largest_of_lanes(larger(larger(chains[0], chains[1]), larger(chains[2], chains[3]))); \
   })
 

@@ -13,15 +13,12 @@ typedef struct job {
 
 enum { KEPT_COLUMNS = 16384 };  // a wider row computes its exponentials twice
 
-// A logarithm near zero would show a rough sum.
-INLINE floats exponential(floats x) { return bounded_exponential(x, !LOG && sizeof(Y) == 2); }
-
 INLINE void forward_row(const X* x, const X* next, Y* y, int64_t width, float* kept) {
   const float peak = ROW_PEAK(width, x);
   // clang-format off
   const float total = ROW_SUM(width, ({
     __builtin_prefetch(next + column), __builtin_prefetch(y + column);  // while there is time
-    const floats term = WITHIN_ROW(exponential(LOAD(x) - peak), all(0));
+    const floats term = WITHIN_ROW(bounded_exponential(LOAD(x) - peak), all(0));
     if (kept) STORE(kept, term);
     term;
   }));
@@ -30,7 +27,7 @@ INLINE void forward_row(const X* x, const X* next, Y* y, int64_t width, float* k
   EACH_VECTOR(width, {
     // The peak comes off first: added to the logarithm, a large one would swallow its digits.
     const floats below = LOAD(x) - peak;
-    STORE(y, LOG ? below - log_total : (kept ? LOAD(kept) : exponential(below)) * scale);
+    STORE(y, LOG ? below - log_total : (kept ? LOAD(kept) : bounded_exponential(below)) * scale);
   });
 }
 
@@ -70,8 +67,8 @@ static void backward_rows(const void* shared, share own) {
         ROW_SUM(job.grid.width, (PREFETCH(y), PREFETCH(dy), LOG ? LOAD(dy) : LOAD(y) * LOAD(dy)));
     EACH_VECTOR(job.grid.width, {
       PREFETCH(dx);
-      STORE(dx, LOG ? LOAD(dy) - bounded_exponential(LOAD(y), sizeof(Y) == 2) * total
-                    : LOAD(y) * (LOAD(dy) - total));
+      STORE(dx,
+            LOG ? LOAD(dy) - bounded_exponential(LOAD(y)) * total : LOAD(y) * (LOAD(dy) - total));
     });
   }
 }

@@ -11,7 +11,7 @@ from ...kernel import Kernel, Op
 from ...spec.dtypes import dtype_name
 from .config import RowConfig, Work
 from .launches import launch_reduction, reducing_config
-from .layouts import rows_along, rows_to_write
+from .layouts import Operands, rows_along, rows_to_write
 from .operands import check_array, check_integer, result_layout
 from .signature import RowSignature
 
@@ -47,7 +47,9 @@ def _record(plan: Plan, log: bool, dim: int, inputs: list[Array], out: Array) ->
     axis = dim % rank - rank
     inputs = [rows_along(plan, array, axis) for array in inputs]
     with rows_to_write(plan, out, axis=axis) as y:
-        config = reducing_config(plan, Work.TWO if backward else Work.ONE, (*inputs, y))
+        config = reducing_config(
+            plan, Work.TWO if backward else Work.ONE, y.shape, Operands((*inputs, y))
+        )
         kernel = softmax_kernel(config, log, backward)
         launch_reduction(plan, kernel, config, y.shape or (1,), 1 if backward else 2, *inputs, y)
 

@@ -1,7 +1,5 @@
 // Eight floats at a time, in the vector extension that GCC and Clang have on every processor.
 #pragma once
-#include <stdbool.h>
-
 #include "ridgeline/types.h"
 
 #define INLINE static inline __attribute__((always_inline))
@@ -114,8 +112,12 @@ DEFINE_ACCESS(bfloat16, rl_bfloat16, halves)
 
 #if defined(__AVX2__) && defined(__F16C__)
 // If either is NaN, these return the second.
-INLINE floats larger(floats a, floats b) { return ON_X86("vmaxps %2, %1, %0", floats, "x"(a), "x"(b)); }
-INLINE floats smaller(floats a, floats b) { return ON_X86("vminps %2, %1, %0", floats, "x"(a), "x"(b)); }
+INLINE floats larger(floats a, floats b) {
+  return ON_X86("vmaxps %2, %1, %0", floats, "x"(a), "x"(b));
+}
+INLINE floats smaller(floats a, floats b) {
+  return ON_X86("vminps %2, %1, %0", floats, "x"(a), "x"(b));
+}
 #else
 INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
 INLINE floats smaller(floats a, floats b) { return where(a < b, a, b); }
@@ -123,32 +125,22 @@ INLINE floats smaller(floats a, floats b) { return where(a < b, a, b); }
 
 INLINE floats absolute(floats x) { return (floats)((words)x & 0x7fffffff); }
 
-// e^x for x up to 88.7, to about one unit in the last place, or if `rough` to 4e-6, which a
-// 16-bit result does not show. Results below 2^-126.5 are flushed to zero.
-INLINE floats bounded_exponential(floats x, bool rough) {
-  const float to_exponent = 0x1.8p23f + 127, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+// e^x for x up to 88.7. The relative error is 2e-7 + 1e-7 |x|, and below 2^-126.5 it gives zero.
+INLINE floats bounded_exponential(floats x) {
+  const float to_exponent = 0x1.8p23f + 127, log2_e = 0x1.715476p0f;
   x = larger(all(-88), x);
-  const floats shifted = x * 0x1.715476p0f + to_exponent, k = shifted - to_exponent;
-  floats series;  // e^r, where x = k ln 2 + r and |r| <= ln 2 / 2
-  if (rough) {
-    const floats r = x - k * (ln2_high + ln2_low);
-    series = (((0.0415138f * r + 0.167875f) * r + 0.50003f) * r + 0.999967f) * r + 1.0f;
-  } else {
-    const floats r = x - k * ln2_high - k * ln2_low;
-    series = (((r * (1.0f / 5040) + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
-    series = (series * r + 0.5f) * r * r + r + 1.0f;
-  }
-  return series * (floats)((words)shifted << 23);
+  const floats shifted = x * log2_e + to_exponent, r = x * log2_e + (to_exponent - shifted);
+  // A minimax polynomial for 2^r, where |r| <= 1/2.
+  const floats series = (0.00132647234f * r + 0.00967151833f) * r + 0.055507338f;
+  return (((series * r + 0.24022242f) * r + 0.693146978f) * r + 1) * (floats)((words)shifted << 23);
 }
 
 // For any x. It overflows a little early, at 2^127.5.
-INLINE floats any_exponential(floats x, bool rough) {
-  return bounded_exponential(smaller(all(88.7f), x), rough);
-}
+INLINE floats exponential(floats x) { return bounded_exponential(smaller(all(88.7f), x)); }
 
 INLINE floats hyperbolic_tangent(floats x) {
   const floats s = x * x;
   floats series = s * (-1382.0f / 155925) + 62.0f / 2835;
   series = ((series * s - 17.0f / 315) * s + 2.0f / 15) * s - 1.0f / 3;
-  return where(s < 0.16f, series * s * x + x, 1 - 2 / (any_exponential(x + x, false) + 1));
+  return where(s < 0.16f, series * s * x + x, 1 - 2 / (exponential(x + x) + 1));
 }
