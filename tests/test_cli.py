@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import run_python, scale_kernel
+from helpers import OPS, run_python, scale_kernel
 from test_kernelize import tiny
 
 import ridgeline as rl
@@ -83,7 +83,10 @@ def test_bench(ridgeline, device, tmp_path):
     report = json.loads(ridgeline("bench", *options, "--json", "--plot", tmp_path / "a plot.PNG"))
     assert (tmp_path / "a plot.PNG").read_bytes().startswith(b"\x89PNG")
     assert report["format"] == 1
-    assert [case["bytes"] // 1024 for case in report["cases"]] == [2, 5, 1, 4, 3, 8]
+    moved = {(case["op"], case["backward"]): case["bytes"] / 1024 for case in report["cases"]}
+    assert {op for op, _ in moved} == {*OPS}
+    for op, kilobytes in (("rms_norm", (2, 5)), ("cross_entropy", (1, 3)), ("swiglu", (3, 8))):
+        assert (moved[op, False], moved[op, True]) == kilobytes
     for case in report["cases"]:
         assert list(case["contenders"]) == ["ridgeline", "eager"]
         for result in case["contenders"].values():
