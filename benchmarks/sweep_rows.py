@@ -5,9 +5,10 @@ python benchmarks/sweep_rows.py softmax:4096,50257 rms_norm+backward:32768
 
 import argparse
 import copy
-import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
+from itertools import product
 from unittest.mock import patch
 
 import torch
@@ -22,77 +23,61 @@ from ridgeline.ops.rows import config
 from ridgeline.ops.rows.config import RowConfig
 from ridgeline.system import cuda
 
-SHOWN = [
-    "vecs",
-    "threads",
-    "rows",
-    "cluster",
-    "blocks_per_sm",
-    "streams",
-    "holds_weight",
-    "prefetches",
-    "regions",
-    "ahead",
-]
+SHOWN = [field.name for field in fields(RowConfig)][4:]  # the first four follow from the layout
+MOST_SPILL_BYTES = 80
+# Register limits worth trying, by the vectors that a thread holds.
+REGISTERS = {1: (40, 64), 2: (40, 64), 4: (40, 64), 8: (64, 80)}
+WALK_REGISTERS = {1: (64, 80), 2: (80, 128), 4: (128, 255), 8: (255,)}
 
 
 def with_registers(chosen: RowConfig, registers: int) -> RowConfig:
-    return replace(
-        chosen, blocks_per_sm=min(16, 65536 // registers // (chosen.threads * chosen.rows))
-    )
+    blocks = 65536 // registers // (chosen.threads * chosen.rows)
+    return replace(chosen, blocks_per_sm=min(16, blocks))
+
+
+def tiled(today: RowConfig) -> Iterator[RowConfig]:
+    for vecs, block in product(REGISTERS, (128, 256, 512)):
+        threads = today.threads if today.rows > 1 else block
+        yield replace(today, vecs=vecs, threads=threads, rows=block // threads)
+
+
+def streamed(today: RowConfig, width: int) -> Iterator[RowConfig]:
+    for vecs, threads in product((2, 4, 8), (64, 128, 256, 512, 1024)):
+        if today.vec * vecs * threads <= width:
+            yield replace(today, vecs=vecs, threads=threads, rows=1, cluster=1, streams=True)
+
+
+def held(today: RowConfig, width: int, blocks: Sequence[int]) -> Iterator[RowConfig]:
+    count = 1 << (-(-width // today.vec) - 1).bit_length()
+    for vecs, cluster, block in product(REGISTERS, (1, 2, 4, 8), blocks):
+        threads = count // vecs // cluster
+        fewest = 128 if cluster > 1 else 8 if today.ragged else 1
+        if fewest <= threads <= 1024 and (vecs > 1 or count < 2048):
+            rows = max(1, block // threads)
+            yield replace(
+                today, vecs=vecs, threads=threads, rows=rows, cluster=cluster, streams=False
+            )
 
 
 def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
+    registers, options = REGISTERS, [{}]
     if today.tiles:
-        shapes = itertools.product((1, 2, 4), (128, 256, 512))
-        narrow = today.rows > 1
-        found = [
-            replace(
-                today,
-                vecs=vecs,
-                **{"rows": block // today.threads} if narrow else {"threads": block},
-            )
-            for vecs, block in shapes
-        ]
-        return [with_registers(chosen, limit) for chosen in found for limit in (32, 64)]
-    walks, found = kernel == "norm_backward", []
-    count = 1 << (-(-width // today.vec) - 1).bit_length()
-    for vecs, cluster, block in itertools.product(
-        (1, 2, 4, 8), (1, 2, 4, 8), (256, 512) if walks else (128,)
-    ):
-        threads = count // vecs // cluster
-        if not (128 if cluster > 1 else 8 if today.ragged else 1) <= threads <= 1024:
-            continue
-        if count >= 2048 and vecs < (2 if walks else 4):
-            continue
-        shape = replace(today, vecs=vecs, threads=threads, cluster=cluster, streams=False)
-        shape = replace(shape, rows=max(1, block // threads))
-        limits = (
-            {1: (64, 80), 2: (80, 128), 4: (128, 255), 8: (255,)}[vecs]
-            if walks
-            else (40, 64)
-            if vecs < 8
-            else (64,)
-        )
-        if walks:
-            regions = (0, 1) if vecs < 4 else (1, 2)
-            options = [{"regions": n, "prefetches": on} for n in regions for on in (False, True)]
-        else:
-            options = [
-                {"holds_weight": True},
-                *({"holds_weight": False, "ahead": n} for n in (0, 1)),
-            ]
-            options = options if "norm" in kernel else [{}]
-        for limit, more in itertools.product(limits, options):
-            found.append(with_registers(replace(shape, **more), limit))
-    if kernel == "loss_forward":
-        found = found if count <= 2048 else []
-        for vecs, threads, limit in itertools.product(
-            (2, 4, 8), (64, 128, 256, 512, 1024), (40, 64)
-        ):
-            shape = replace(today, vecs=vecs, threads=threads, rows=1, cluster=1, streams=True)
-            found += [with_registers(shape, limit)] * (shape.span <= width)
-    return [chosen for chosen in found if chosen.blocks_per_sm]
+        shapes = [*tiled(today)]
+    elif kernel == "norm_backward":
+        shapes, registers = [*held(today, width, (256, 512))], WALK_REGISTERS
+        options = [{"regions": n, "prefetches": on} for n in (0, 1, 2) for on in (False, True)]
+    else:
+        shapes = [*held(today, width, (128,))]
+        shapes += streamed(today, width) if kernel == "loss_forward" else []
+        if kernel == "norm_forward":
+            options = [{"holds_weight": False, "ahead": n} for n in (0, 1)]
+            options.append({"holds_weight": True})
+    found = [
+        with_registers(replace(shape, **more), limit)
+        for shape, more in product(shapes, options)
+        for limit in registers[shape.vecs]
+    ]
+    return [chosen for chosen in found if chosen.blocks_per_sm and chosen.shared_bytes <= 2**17]
 
 
 def forget_plans() -> None:
@@ -100,7 +85,7 @@ def forget_plans() -> None:
         routine.forget()
 
 
-def kernel_of(case: Case, call) -> tuple[Code, dict[str, str]]:
+def kernel_of(case: Case, call: Callable[[], object]) -> tuple[Code, dict[str, str]]:
     """The op's main kernel in the case's last direction, and its dtypes."""
     forget_plans()
     with patch.object(Code, "record", autospec=True, side_effect=Code.record) as record:
@@ -117,15 +102,17 @@ def sweep(case: Case, top: int) -> None:
     ours, inputs = case.suite.functions["ridgeline"], case.inputs()
     forward = replace(case, backward=False)
 
-    def seconds(call) -> float:
+    def seconds(call: Callable[[], object]) -> float:
         clock = event_clock(call, repeats=4)
         return estimate([clock() for _ in range(3)]).median
 
     code, dtypes = kernel_of(case, lambda: case.run(ours, inputs))
     today = RowConfig(*(code._constants[field.name.upper()] for field in fields(RowConfig)))
+    if code.interface.name == "rotary":
+        raise SystemExit("rotary has one vector for each thread, and nothing to choose")
     configs = list(dict.fromkeys([today, *candidates(code.interface.name, today, case.shape[1])]))
 
-    def resources(candidate: RowConfig):
+    def resources(candidate: RowConfig) -> Mapping[str, int]:
         variant = copy.copy(code)
         variant._constants = {**code._constants, **candidate.constants()}
         return build.build(variant.unit(cuda.gpu(0).architecture, dtypes)).resources
@@ -138,9 +125,9 @@ def sweep(case: Case, top: int) -> None:
     limit = moved / copied * estimate([copy_clock() for _ in range(3)]).median
     chooser, shares = "tile_config" if today.tiles else "row_config", {}
     choose = getattr(config, chooser)
-    for candidate in (c for c in configs if reports[c]["spill_bytes"] <= 80):
+    for candidate in (c for c in configs if reports[c]["spill_bytes"] <= MOST_SPILL_BYTES):
 
-        def replaced(*args, candidate=candidate):
+        def replaced(*args: object, candidate: RowConfig = candidate) -> RowConfig:
             return candidate if (chosen := choose(*args)) == today else chosen
 
         with patch.object(config, chooser, replaced):

@@ -83,7 +83,7 @@ def _record(
     gate, up = as_rows(plan, gate), up and as_rows(plan, up)
     form: Form = "halves" if not up else "flat" if all(map(is_dense, (gate, up, y))) else "rows"
     arrays = (gate, up or gate, y, *grads)
-    config = tile_config(plan, y.shape, Operands(arrays), is_flat=form == "flat")
+    config = tile_config(plan, y.shape, Operands(arrays), inputs=2, is_flat=form == "flat")
     kernel = gated_kernel(config, form, ACTIVATIONS[approximate], bool(grads))
     launch(plan, kernel, gate, up, y, *grads)
 

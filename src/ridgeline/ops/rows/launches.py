@@ -34,12 +34,11 @@ def reducing_config(
 
 
 def tile_config(
-    plan: Plan, shape: Sequence[int], operands: Operands, is_flat: bool = False
+    plan: Plan, shape: Sequence[int], operands: Operands, inputs: int, is_flat: bool = False
 ) -> RowConfig | None:
     if plan.device.type != "cuda":
         return None
     width = math.prod(shape[-1:])
-    inputs = 1 if sum(map(bool, operands.rows)) == 2 else 2
     return configs.tile_config(None if is_flat else width, operands.vectors(width, is_flat), inputs)
 
 

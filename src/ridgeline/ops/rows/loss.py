@@ -197,7 +197,7 @@ def _record_backward(plan: Plan, logits: Array, dloss: Array, target: Array, *re
     weight = weight and as_rows(plan, weight)
     with rows_to_write(plan, out) as dlogits:
         config = tile_config(
-            plan, logits.shape, Operands((logits, dlogits), [weight], (dloss, target))
+            plan, logits.shape, Operands((logits, dlogits), [weight], (dloss, target)), inputs=1
         )
         form = Form(bool(weight), bool(smoothing), bool(cap), mean=bool(divisors))
         arrays = (dloss, logits, target, weight, saved, divisors, dlogits)
