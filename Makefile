@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PINS := torch==2.13.0 'transformers==5.17.*'
+# The only series that transformers 5.17 accepts. Tests put it on the path of a process.
+OLD_KERNELS := kernels==0.16.1 kernels-data==0.16.1
 
 .PHONY: demo test lint format
 
@@ -29,4 +31,5 @@ format: .venv/.dev
 
 .venv/.dev: .venv/.demo requirements-dev.txt
 	$(BIN)/python -m pip install $(PINS) -r requirements-dev.txt
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/old-kernels $(OLD_KERNELS)
 	touch $@

@@ -50,3 +50,48 @@ def c_include_path() -> tuple[Path, ...]:
     """Folders that the C compiler searches because the environment names them."""
     values = (os.environ.get(name, "") for name in ("CPATH", "C_INCLUDE_PATH"))
     return tuple(Path(part) for value in values for part in value.split(os.pathsep) if part)
+
+
+def _folder(name: str) -> Path | None:
+    value = os.environ.get(name, "").strip()
+    return Path(value).expanduser().absolute() if value else None
+
+
+def mirror() -> Path | None:
+    """The folder that stands in for the Hub."""
+    return _folder("RIDGELINE_MIRROR")
+
+
+def package_cache() -> Path:
+    from huggingface_hub import constants
+
+    return _folder("KERNELS_CACHE") or Path(constants.HF_HUB_CACHE).absolute()
+
+
+def hub_is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def local_kernels() -> dict[str, Path]:
+    """The folders that replace repositories, by the lower-case id."""
+    overrides = {}
+    for entry in filter(str.strip, os.environ.get("LOCAL_KERNELS", "").split(os.pathsep)):
+        repo_id, _, path = map(str.strip, entry.partition("="))
+        if not (repo_id and path):
+            raise SetupError(
+                f"LOCAL_KERNELS: expected owner/name=path, joined by {os.pathsep!r}, got {entry!r}"
+            )
+        overrides[repo_id.lower()] = Path(path)
+    return overrides
+
+
+def newest_versions() -> bool:
+    return _switch("UNSTABLE_KERNELS_ALL_LATEST")
+
+
+def mapping_disabled() -> bool:
+    name = "DISABLE_KERNEL_MAPPING"
+    value = os.environ.get(name, "").strip()
+    return bool(int(value)) if value.isdecimal() else _switch(name)

@@ -1,0 +1,140 @@
+"""The variants of one package: in a folder of the user's, or at a commit of a repository."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..errors import IntegrityError, PackageError, PackageNotFoundError
+from ..system.host import Host
+from . import files, integrity, variants
+from .hashing import algorithm_of
+from .integrity import Listing
+from .metadata import FILE_NAME, SIZE_LIMIT, Metadata
+from .store import StoredRepo
+from .variants import VariantAccepted, Verdict
+
+if TYPE_CHECKING:
+    from .locks import Entry
+
+
+@dataclass(frozen=True)
+class RepoInfo:
+    repo_id: str
+    revision: str  # a commit
+
+
+class LocalBuilds:
+    """The path is one variant, a folder of variants, or a project with those under `build`."""
+
+    repo_info = None
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise PackageNotFoundError(f"there is no folder {path}")
+        self._path = path
+        self._is_one_variant = (path / FILE_NAME).is_file()
+        self._folders = {path.name: path}
+        if not self._is_one_variant:
+            beside = [folder for folder in path.iterdir() if variants.parse(folder.name).framework]
+            found = [*path.glob("build/[!.]*"), *beside]
+            self._folders = {folder.name: folder for folder in found if folder.is_dir()}
+        if not self._folders:
+            raise PackageNotFoundError(
+                f"{path} is not a kernel package: it holds no {FILE_NAME}, and no variant is in it "
+                "or in its build folder"
+            )
+
+    def __str__(self) -> str:
+        return str(self._path)
+
+    def judge(self, host: Host) -> list[Verdict]:
+        if self._is_one_variant:  # the caller chose it, and its folder may have any name
+            return [VariantAccepted(variants.parse(self._path.name))]
+        return variants.judge(self._folders, host)
+
+    def folder(self, variant: str) -> Path:
+        return self._folders[variant]
+
+    def metadata(self, variant: str) -> Metadata:
+        if not (path := self.folder(variant) / FILE_NAME).is_file():
+            raise PackageError(f"{path.parent} holds no {FILE_NAME}")
+        return Metadata.read_from_file(path)
+
+    def require(self, variant: str, metadata: Metadata) -> None:
+        """The files are here."""
+
+    def install(self, variant: str, metadata: Metadata) -> Mapping[str, str]:
+        remedy = "Build it again, or take the digest out of its metadata while you edit it"
+        return integrity.verify(self.folder(variant), metadata.digest, None, remedy)
+
+
+class CommitBuilds:
+    def __init__(self, repo: StoredRepo, commit: str, entry: "Entry | None" = None) -> None:
+        self.repo = repo
+        self.commit = commit
+        self.repo_info = RepoInfo(repo.repo_id, commit)
+        self._entry = entry
+        self._listings: dict[str, Listing] = {}
+        self._remedy = f"Delete {repo.folder}, and download it again"
+
+    def __str__(self) -> str:
+        return f"{self.repo.repo_id} (commit {self.commit[:10]})"
+
+    def judge(self, host: Host) -> list[Verdict]:
+        return variants.judge(self.repo.variant_names(self.commit), host)
+
+    def folder(self, variant: str) -> Path:
+        return self.repo.path(self.commit, f"build/{variant}")
+
+    def _listing(self, variant: str) -> Listing:
+        if variant not in self._listings:
+            listing = self.repo.listing(self.commit, f"build/{variant}")
+            if self._entry:
+                self._entry.check(variant, listing)
+            self._listings[variant] = listing
+        return self._listings[variant]
+
+    def _paths(self, variant: str) -> list[str]:
+        return [f"build/{variant}/{name}" for name in self._listing(variant)]
+
+    def fetch_metadata(self, names: list[str]) -> None:
+        for variant in names:
+            if not (blob := self._listing(variant).get(FILE_NAME)):
+                raise PackageError(f"{self} has no build/{variant}/{FILE_NAME}")
+            files.check_size(f"build/{variant}/{FILE_NAME} of {self}", blob.size, SIZE_LIMIT)
+        self.repo.fetch(self.commit, [f"build/{variant}/{FILE_NAME}" for variant in names])
+
+    def metadata(self, variant: str) -> Metadata:
+        """It is verified first, or damage to it would pass for a reason to try another variant."""
+        self.fetch_metadata([variant])
+        path, blob = self.folder(variant) / FILE_NAME, self._listing(variant)[FILE_NAME]
+        data = files.read(path, SIZE_LIMIT) if path.stat().st_size == blob.size else b""
+        is_git = algorithm_of(blob.oid) == "git"
+        found = hashlib.sha1(b"blob %d\0" % len(data) + data) if is_git else hashlib.sha256(data)
+        if found.hexdigest() != blob.oid:
+            raise IntegrityError(f"{path} has changed since it was published. {self._remedy}")
+        return Metadata.from_bytes(data, f"build/{variant}/{FILE_NAME} of {self}")
+
+    def require(self, variant: str, metadata: Metadata) -> None:
+        """Another client may have fetched the metadata alone, and only the digest then says so."""
+        named = metadata.digest.files if metadata.digest and not self.repo.is_settled else ()
+        self.repo.require(
+            self.commit, [*self._paths(variant), *(f"build/{variant}/{name}" for name in named)]
+        )
+
+    def install(self, variant: str, metadata: Metadata) -> Mapping[str, str]:
+        self.repo.fetch(self.commit, self._paths(variant))
+        listing = self._listing(variant)
+        return integrity.verify(self.folder(variant), metadata.digest, listing, self._remedy)
+
+    def install_folder(self, folder: str) -> Path:
+        """Files that are no part of a variant, such as benchmarks."""
+        listing, path = self.repo.listing(self.commit, folder), self.repo.path(self.commit, folder)
+        self.repo.fetch(self.commit, [f"{folder}/{name}" for name in listing])
+        integrity.verify(path, None, listing, self._remedy)
+        return path
+
+
+Builds = LocalBuilds | CommitBuilds

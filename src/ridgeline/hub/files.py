@@ -1,0 +1,96 @@
+"""Reads the small files that describe packages, and writes ours whole or not at all."""
+
+import os
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, TypeAdapter, ValidationError
+
+from ..errors import PackageError, PackageNotFoundError, SetupError
+from .request import COMMIT, stays_inside
+
+T = TypeVar("T")
+
+
+def _inner_path(path: str) -> str:
+    if not stays_inside(path):
+        raise ValueError("expected a path that stays inside the package")
+    return path
+
+
+def _full_hash(text: str) -> str:
+    if not COMMIT.fullmatch(text):
+        raise ValueError("expected 40 or 64 hexadecimal digits")
+    return text.lower()
+
+
+InnerPath = Annotated[str, AfterValidator(_inner_path)]
+FullHash = Annotated[str, AfterValidator(_full_hash)]
+
+
+def check_size(what: object, size: int, limit: int) -> None:
+    if size > limit:
+        raise PackageError(f"{what} is over the limit of {limit // 2**20} MiB")
+
+
+def read(path: Path, limit: int) -> bytes:
+    if not path.is_file():
+        raise PackageNotFoundError(f"there is no file {path}")
+    try:
+        check_size(path, path.stat().st_size, limit)
+        return path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def decode(data: bytes, what: object) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PackageError(f"{what} is not UTF-8 text: {error.reason}") from None
+
+
+def parse(shape: TypeAdapter[T], data: bytes, what: object) -> T:
+    """JSON of that shape, or an error that names the first key that is wrong."""
+    try:
+        return shape.validate_json(decode(data, what))
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    key = ".".join(str(part) for part in error["loc"] if part != "[key]")
+    message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if error["type"] == "missing":
+        message = "this key is required"
+    elif error["type"] != "json_invalid" and ", got " not in message:
+        message += f", got {reprlib.repr(error['input'])}"
+    raise PackageError(": ".join(filter(None, (str(what), key, message))))
+
+
+def read_record(shape: TypeAdapter[T], path: Path) -> T | None:
+    """One of our own files. It can be made again, so damage counts as absence."""
+    try:
+        return shape.validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name to write to. Other processes see the old file, or all of the new one."""
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(6).hex()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def write(path: Path, data: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data)

@@ -1,0 +1,84 @@
+"""Hashes a package's files. A receipt of each one's size and times spares doing it again."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from .. import settings
+from ..errors import IntegrityError, SetupError
+from . import files
+
+_Stamp = tuple[int, int, int, int]
+_RECEIPTS = TypeAdapter(dict[str, tuple[_Stamp, dict[str, str]]])
+_SECOND = 10**9
+
+
+def is_bytecode(path: str) -> bool:
+    return path.endswith(".pyc") or "__pycache__" in path.split("/")
+
+
+def names_in(folder: Path | str, prefix: str = "") -> Iterator[str]:
+    """A link to a folder is not followed: it comes out as a name, which nothing expects."""
+    for entry in list(os.scandir(folder)):
+        if is_bytecode(entry.name):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from names_in(entry.path, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name
+
+
+def algorithm_of(oid: str) -> str:
+    """The Hub names a small file by its git hash, and a large one by its SHA-256."""
+    return "git" if len(oid) == 40 else "sha256"
+
+
+def hash_file(path: Path | str, algorithm: str) -> str:
+    with Path(path).open("rb") as file:
+        if algorithm != "git":
+            return hashlib.file_digest(file, algorithm).hexdigest()
+        header = b"blob %d\0" % os.fstat(file.fileno()).st_size
+        return hashlib.file_digest(file, lambda: hashlib.sha1(header)).hexdigest()
+
+
+def _has_settled(changed_ns: int) -> bool:
+    """A second write within one tick of the file system's clock would leave the stamp as it is."""
+    tick = _SECOND // 50 if changed_ns % _SECOND else 2 * _SECOND
+    return time.time_ns() - changed_ns > tick
+
+
+class Hasher:
+    """Receipts live in the user's own cache, since the package's folder may be read-only."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        key = hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
+        self._path = settings.cache_folder() / f"receipts-v1/{key}.json"
+        self._receipts = files.read_record(_RECEIPTS, self._path) or {}
+        self._has_news = False
+
+    def hash(self, name: str, algorithm: str) -> str:
+        path = self._folder / name
+        if not path.is_file():
+            raise IntegrityError(f"{path} is not a file")
+        status = path.stat()
+        # Unlike the time of modification, the time of change cannot be set back.
+        stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        known_stamp, known = self._receipts.get(name, (None, {}))
+        hashes = known if known_stamp == stamp else {}
+        if algorithm not in hashes:
+            settled = _has_settled(status.st_ctime_ns)
+            hashes = {**hashes, algorithm: hash_file(path, algorithm)}
+            if settled and name.isprintable():
+                self._receipts[name], self._has_news = (stamp, hashes), True
+        return hashes[algorithm]
+
+    def save(self) -> None:
+        if self._has_news:
+            with suppress(SetupError):  # without receipts, the next load hashes again
+                files.write(self._path, _RECEIPTS.dump_json(self._receipts))

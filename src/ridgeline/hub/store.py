@@ -1,0 +1,138 @@
+"""One repository on disk, in the Hub's cache or in a mirror. Both have the cache's layout."""
+
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from ..errors import PackageNotFoundError, SetupError
+from . import files
+from .files import InnerPath
+from .hashing import hash_file, names_in
+from .integrity import Blob, Listing
+from .request import COMMIT, Request
+
+# What we learnt from the Hub, so as not to ask again. The name holds the format's version.
+_RECORDS = "ridgeline-v1"
+NAMES = TypeAdapter(list[InnerPath])
+LISTING = TypeAdapter(dict[InnerPath, Blob])
+
+
+def version_of(branch: str) -> int | None:
+    return int(branch[1:]) if re.fullmatch(r"v(0|[1-9][0-9]{0,8})", branch) else None
+
+
+def _blob_on_disk(path: Path) -> Blob:
+    """In the cache a file is a link to a blob, which is named by its hash."""
+    name = path.readlink().name if path.is_symlink() else ""
+    return Blob(name if COMMIT.fullmatch(name) else hash_file(path, "git"), path.stat().st_size)
+
+
+class StoredRepo:
+    """Answers from the disk alone, and raises `PackageNotFoundError` for what is not there."""
+
+    def __init__(self, root: Path, place: str, repo_id: str, repo_type: str) -> None:
+        self.repo_id, self.repo_type = repo_id, repo_type
+        self.root = root
+        self.place = place
+        self.folder = root / f"{repo_type}s--{repo_id.replace('/', '--')}"
+        self.is_settled = True  # false once the Hub might have given a better answer
+        self._trust_record = self.folder / _RECORDS / "trusted-publisher"
+
+    def _absent(self, what: str) -> PackageNotFoundError:
+        self.is_settled = False
+        return PackageNotFoundError(f"{what} is not in {self.place}")
+
+    def _ref(self, name: str) -> str | None:
+        with suppress(OSError, ValueError):
+            commit = (self.folder / "refs" / name).read_text().strip()
+            return commit if COMMIT.fullmatch(commit) else None
+        return None
+
+    def versions(self) -> dict[int, str]:
+        found = {version_of(p.name): self._ref(p.name) for p in self.folder.glob("refs/v*")}
+        return {v: commit for v, commit in found.items() if v is not None and commit}
+
+    def newer_version(self, version: int) -> int | None:
+        """Only the Hub knows."""
+        return None
+
+    def commit_of(self, request: Request) -> str:
+        commit = request.ref.lower() if request.is_pinned else self._ref(request.ref)
+        if not commit or not self.folder.is_dir():
+            raise self._absent(str(request))
+        return commit
+
+    def is_from_trusted_publisher(self) -> bool | None:
+        """None if the Hub has not been heard to say so."""
+        return self._trust_record.exists() or None
+
+    def path(self, commit: str, folder: str) -> Path:
+        return self.folder / f"snapshots/{commit}/{folder}"
+
+    def record(self, commit: str, name: str) -> Path:
+        return self.folder / f"{_RECORDS}/{commit}/{name}.json"
+
+    def variant_names(self, commit: str) -> list[str]:
+        if (names := files.read_record(NAMES, self.record(commit, "variants"))) is not None:
+            return names
+        self.is_settled = False  # another client filled the cache
+        if not (build := self.path(commit, "build")).is_dir():
+            raise self._absent(f"{self.repo_id}@{commit}")
+        return sorted(path.name for path in build.iterdir() if path.is_dir())
+
+    def listing(self, commit: str, folder: str) -> Listing:
+        if (listing := files.read_record(LISTING, self.record(commit, folder))) is not None:
+            return listing
+        self.is_settled = False
+        if not (path := self.path(commit, folder)).is_dir():
+            raise self._absent("it")
+        return {n: _blob_on_disk(path / n) for n in names_in(path) if (path / n).is_file()}
+
+    def missing(self, commit: str, paths: list[str]) -> list[str]:
+        snapshot = self.path(commit, "")
+        return [path for path in paths if not (snapshot / path).exists()]
+
+    def require(self, commit: str, paths: list[str]) -> None:
+        """Raises unless `fetch` can supply these files."""
+        if missing := self.missing(commit, paths):
+            raise self._absent(missing[0])
+
+    def fetch(self, commit: str, paths: list[str]) -> None:
+        self.require(commit, paths)
+
+    def remember(self, request: Request, commit: str, replace: bool) -> None:
+        """Only what the Hub said is news."""
+
+    def _note_ref(self, request: Request, commit: str, replace: bool) -> None:
+        known = self._ref(request.ref)
+        if not request.is_pinned and known != commit and (replace or not known):
+            files.write(self.folder / "refs" / request.ref, commit.encode())
+
+    def _note_trust(self, is_trusted: bool) -> None:
+        if not is_trusted:
+            with suppress(OSError):
+                self._trust_record.unlink()
+        elif not self._trust_record.exists():
+            files.write(self._trust_record, b"")
+
+    def copy_from(self, source: "StoredRepo", commit: str, folder: str) -> None:
+        """As plain files, which any tool can carry to another machine."""
+        listing = source.listing(commit, folder)
+        origin, target = source.path(commit, folder), self.path(commit, folder)
+        for name in listing:
+            with files.replacing(target / name) as draft:
+                shutil.copyfile(origin / name, draft)
+        files.write(self.record(commit, folder), LISTING.dump_json(listing))
+        files.write(self.record(commit, "variants"), NAMES.dump_json(source.variant_names(commit)))
+        self._note_trust(bool(source.is_from_trusted_publisher()))
+
+    def point(self, request: Request, commit: str) -> None:
+        self._note_ref(request, commit, replace=True)
+
+
+def note(path: Path, data: bytes) -> None:
+    with suppress(SetupError):  # a read-only cache still serves what it holds
+        files.write(path, data)
