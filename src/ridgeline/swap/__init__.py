@@ -1,4 +1,4 @@
-"""Swaps Ridgeline's kernels into a PyTorch model."""
+"""Swaps kernels into a PyTorch model: Ridgeline's own, and those of packages."""
 
 from .decide import kernelize, restore
 from .mode import Mode

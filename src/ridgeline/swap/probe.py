@@ -17,7 +17,7 @@ from .recipes import SWIGLU_MLP, Recipe
 
 _ROWS = 32
 _MLP_HIDDEN = 32
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def _settings(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()
-        if name not in _MODULE_INTERNALS and not name.startswith("_") and name != "forward"
+        if name not in MODULE_INTERNALS and not name.startswith("_") and name != "forward"
     }
 
 
@@ -47,7 +47,7 @@ def stand_in(module: nn.Module, base: type[nn.Module], **parts: Any) -> nn.Modul
     return twin
 
 
-def _prepared(
+def prepared(
     module: Any, recipe: Recipe, base: type[nn.Module], draw: Callable[..., Tensor]
 ) -> tuple[nn.Module, Tensor]:
     """The stand-in, and its input."""
@@ -84,7 +84,7 @@ def _results(
 
 
 @contextmanager
-def _plain_autograd(device: torch.device) -> Iterator[None]:
+def plain_autograd(device: torch.device) -> Iterator[None]:
     """Undoes whichever modes the caller of `kernelize` is in."""
     no_autocast = torch.autocast(device.type, enabled=False)
     with torch.inference_mode(False), torch.enable_grad(), no_autocast, device:
@@ -104,8 +104,8 @@ def probe(
     def draw(shape: tuple[int, ...], scales: tuple[float, float]) -> Tensor:
         return random_rows(shape, dtype, device, generator, scales)
 
-    with _plain_autograd(device):
-        twin, x = _prepared(module, recipe, base, draw)
+    with plain_autograd(device):
+        twin, x = prepared(module, recipe, base, draw)
         dy = draw(x.shape, (1, 1))
         ours = _results(recipe.forward, twin, x, dy)
         original = _results(base.forward, twin, x, dy)

@@ -1,5 +1,6 @@
 """Which classes have a kernel. The table is our own, so the `kernels` package plays no part."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from . import layers
+from .marks import Mark
 
 
 class Recipe(NamedTuple):
@@ -44,3 +46,19 @@ def recipe_for(module: nn.Module) -> tuple[Recipe, type[nn.Module]] | None:
         if base.__module__.startswith("transformers.models.") and base.__name__ in _TRANSFORMERS:
             return _TRANSFORMERS[base.__name__], base
     return None
+
+
+# What a layer of each name holds by convention, where its class is in no table.
+_CONVENTIONS = {
+    RMS_NORM: (_LLAMA_NORM, ("weight", "variance_epsilon")),
+    SWIGLU_MLP: (_MLP, ("gate_proj", "up_proj", "down_proj", "act_fn", "intermediate_size")),
+}
+
+
+def recipe_for_mark(module: nn.Module, mark: Mark) -> tuple[Recipe, type[nn.Module]] | None:
+    if mark.is_a_librarys or mark.name not in _CONVENTIONS:
+        return None
+    recipe, attributes = _CONVENTIONS[mark.name]
+    has_all = all(getattr(module, name, None) is not None for name in attributes)
+    takes_one_input = len(inspect.signature(mark.base.forward).parameters) == 2
+    return (recipe, mark.base) if has_all and takes_one_input else None

@@ -2,11 +2,15 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import nn
 
 from ..errors import ArgumentTypeError
+from .functions import functions_of, modules_and_functions
+from .patch import patch_of
+from .repositories import Repository
 
 # A module keeps its own (swapped, reason), so the report follows copies and pickles.
 OUTCOME = "_ridgeline_outcome"
@@ -56,6 +60,36 @@ def kernel_report(model: nn.Module) -> Report:
     check_model("kernel_report", model)
     return Report(
         Entry(path, type(module).__name__, *vars(module)[OUTCOME])
-        for path, module in model.named_modules()
+        for path, module in modules_and_functions(model)
         if OUTCOME in vars(module)
     )
+
+
+@dataclass(frozen=True)
+class KernelizedLayer:
+    module: nn.Module
+    repo: Repository | None  # none for a kernel of Ridgeline's own
+
+
+@dataclass(frozen=True)
+class KernelizedFunc(KernelizedLayer):
+    pass
+
+
+@dataclass(frozen=True)
+class KernelizedLayers:
+    layers: dict[str, KernelizedLayer] = field(default_factory=dict)
+    funcs: dict[tuple[str, str], KernelizedFunc] = field(default_factory=dict)
+
+
+def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
+    """What is swapped now: layers by their path, and functions by their owner's path and name."""
+    check_model("get_kernelized_layers", model)
+    found = KernelizedLayers()
+    for path, module in model.named_modules():
+        if patch := patch_of(module):
+            found.layers[path] = KernelizedLayer(module, patch.repository)
+        for name, function in functions_of(module).items():
+            if patch := patch_of(function):
+                found.funcs[path, name] = KernelizedFunc(function, patch.repository)
+    return found

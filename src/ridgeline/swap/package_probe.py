@@ -1,0 +1,232 @@
+"""Compares a package's layer with the forward that it would replace, on made-up inputs."""
+
+import copy
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ..accuracy import check_no_worse
+from ..errors import AccuracyError, UnsupportedError
+from .guesses import TABLES, Draw, Shape, arguments_for, shapes_for
+from .probe import MODULE_INTERNALS, plain_autograd, prepared
+from .recipes import Recipe
+
+Forward: TypeAlias = Callable[..., Any]
+Arguments: TypeAlias = list[tuple[inspect.Parameter, Any]]
+Results: TypeAlias = dict[str, Tensor]
+
+WEIGHT_LIMIT = 2**27  # elements; the float64 copy and its gradients take 16 bytes for each
+_NARROW_SCALES, _WIDE_SCALES = (0.3, 3), (1e-3, 1e2)
+_FEWEST_ELEMENTS = 32  # the ratio of two errors means little on fewer
+
+
+def _state(module: nn.Module) -> dict[str, Any]:
+    """The attributes that a forward may read, besides parameters, buffers and submodules."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in MODULE_INTERNALS
+        and name != "forward"
+        and not name.startswith(("_ridgeline", "_replicate", "_compiled"))
+    }
+
+
+def kind_of_tree(module: nn.Module) -> Hashable:
+    """Equal for modules that one probe speaks for."""
+    plain = (bool, int, float, str, tuple, type(None))
+    settings = [
+        (
+            type(part),
+            repr([(k, v if isinstance(v, plain) else id(v)) for k, v in _state(part).items()]),
+        )
+        for part in module.modules()
+    ]
+    return *settings, *((t.shape, t.dtype) for t in (*module.parameters(), *module.buffers()))
+
+
+def _twin(module: nn.Module, weight_for: Callable[[Tensor], Tensor], convert: Forward) -> nn.Module:
+    """With none of the module's hooks, and in evaluation mode so that it repeats itself."""
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    for name, value in _state(module).items():
+        is_container = isinstance(value, list | dict | set)
+        vars(twin)[name] = copy.copy(value) if is_container else convert(value)
+    for name, weight in module._parameters.items():
+        if weight is not None:
+            is_trained = weight.is_floating_point() and weight.itemsize > 1
+            weight = nn.Parameter((weight_for if is_trained else convert)(weight), is_trained)
+        twin._parameters[name] = weight
+    twin._buffers.update({name: convert(buffer) for name, buffer in module._buffers.items()})
+    for name, child in module._modules.items():
+        twin._modules[name] = None if child is None else _twin(child, weight_for, convert)
+    twin.training = False
+    return twin
+
+
+def _converter(device: torch.device, dtype: torch.dtype | None = None) -> Forward:
+    def convert(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)
+
+    return convert
+
+
+def _subjects(
+    module: nn.Module, found: tuple[Recipe, type[nn.Module]] | None, draw: Draw
+) -> Iterator[tuple[nn.Module, list[Shape]]]:
+    """Stand-ins, and the shapes to try. Random weights come first: real ones may be all ones."""
+    if found:
+        twin, x = prepared(module, *found, draw)
+        yield twin, [tuple(x.shape)]
+        return
+    if (count := sum(weight.numel() for weight in module.parameters())) > WEIGHT_LIMIT:
+        raise UnsupportedError(f"it has {count} weights, and the limit is {WEIGHT_LIMIT}")
+
+    def random_like(weight: Tensor) -> Tensor:
+        scale = max(1, math.prod(weight.shape[1:])) ** -0.5
+        return draw(tuple(weight.shape), (scale, scale)).to(weight.dtype)
+
+    convert, shapes = _converter(draw.device), list(shapes_for(module))
+    yield _twin(module, random_like, convert), shapes
+    if count and not any(weight.is_meta for weight in module.parameters()):
+        yield _twin(module, convert, convert), shapes
+
+
+def _run(
+    forward: Forward,
+    stand_in: nn.Module,
+    arguments: Arguments,
+    convert: Forward,
+    dy_for: Callable[[int, Shape], Tensor] | None,
+) -> Results:
+    """On copies of everything, since a layer may keep state or write to its inputs."""
+    twin = _twin(stand_in, convert, convert)
+    leaves: Results = {name: w for name, w in twin.named_parameters() if w.requires_grad}
+    positional, named, inputs = [], {}, {}
+    with torch.set_grad_enabled(bool(dy_for)):
+        for parameter, original in arguments:
+            value = convert(original)
+            if isinstance(value, Tensor):
+                if dy_for and value.is_floating_point() and parameter.name not in TABLES:
+                    leaves[f"input {parameter.name}"] = value.requires_grad_()
+                inputs[f"input {parameter.name} after the call"] = value = value.clone()
+            if parameter.kind == parameter.KEYWORD_ONLY:
+                named[parameter.name] = value
+            else:
+                positional.append(value)
+        returned = tree_leaves(forward(twin, *positional, **named))
+    outputs = [torch.as_tensor(y) for y in returned if isinstance(y, Tensor | int | float)]
+    results = {f"output {i}" if i else "output": y for i, y in enumerate(outputs)}
+    tracked = {i: y for i, y in enumerate(outputs) if y.requires_grad}
+    if dy_for and leaves:
+        dys = [dy_for(i, tuple(y.shape)).to(y.dtype, copy=True) for i, y in tracked.items()]
+        gradients = (
+            torch.autograd.grad(
+                list(tracked.values()), list(leaves.values()), dys, materialize_grads=True
+            )
+            if tracked
+            else map(torch.zeros_like, leaves.values())
+        )
+        results |= {f"{name} gradient": g for name, g in zip(leaves, gradients, strict=True)}
+    return {name: value.detach() for name, value in (results | inputs).items()}
+
+
+def _compare(name: str, ours: list[Tensor], original: list[Tensor], precise: list[Tensor]) -> None:
+    if (ours[0].shape, ours[0].dtype) != (original[0].shape, original[0].dtype):
+        expected, got = (f"{t[0].dtype} {list(t[0].shape)}" for t in (original, ours))
+        raise AccuracyError(f"{name}: expected {expected}, got {got}")
+    shape = original[0].shape
+    is_rows = len(shape) > 1 and shape[-1] >= 16 and name.startswith(("input", "output"))
+    joined = [torch.cat([t.flatten() for t in trials]) for trials in (ours, original, precise)]
+    if not joined[1].is_floating_point() or not joined[1].numel():
+        if not torch.equal(joined[0], joined[1]):
+            raise AccuracyError(f"{name}: it differs from the original's")
+        return
+    rows = [tensor.view(-1, shape[-1]) if is_rows else tensor for tensor in joined]
+    check_no_worse(rows[0], rows[1], rows[2], name)
+
+
+class _Unusable(Exception):
+    """The original refuses this guess at its inputs, or overflows on it."""
+
+
+class _Trials:
+    def __init__(self, forward: Forward, draw: Draw, has_gradients: bool) -> None:
+        self._forward, self._draw, self._has_gradients = forward, draw, has_gradients
+
+    def _once(self, twin: nn.Module, shape: Shape, scales: tuple[float, float]) -> list[Results]:
+        draw, theirs = self._draw, type(twin).forward
+        arguments = list(arguments_for(theirs, shape, scales, draw))
+        dy_for = cache(lambda _, shape: draw(shape))  # the same for every side
+
+        def run(forward: Forward, dtype: torch.dtype | None = None) -> Results:
+            convert = _converter(draw.device, dtype)
+            return _run(forward, twin, arguments, convert, dy_for if self._has_gradients else None)
+
+        try:
+            precise = original = run(theirs)
+        except Exception as error:
+            raise _Unusable(f"{type(error).__name__}: {error}") from None
+        if "output" not in original or not all(r.isfinite().all() for r in original.values()):
+            raise _Unusable("its results are not finite tensors")
+        for dtype in (torch.float64, torch.float32):  # code that casts may run in only one
+            with suppress(Exception):
+                precise = run(theirs, dtype)
+                break
+        return [run(self._forward), original, precise]
+
+    def compare(self, twin: nn.Module, shape: Shape, scales: tuple[float, float]) -> None:
+        pooled: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in range(3)]
+        for trial in range(1, _FEWEST_ELEMENTS + 1):
+            sides = self._once(twin, shape, scales)
+            if sides[0].keys() != sides[1].keys():
+                raise AccuracyError("it returns another number of tensors than the original")
+            fewest = min(result.numel() or _FEWEST_ELEMENTS for result in sides[1].values())
+            for pool, results in zip(pooled, sides, strict=True):
+                for name, result in results.items():
+                    if trial == 1 or result.numel() < _FEWEST_ELEMENTS:
+                        pool[name].append(result)
+            if trial * fewest >= _FEWEST_ELEMENTS:
+                break
+        for name in pooled[1]:
+            _compare(name, *(pool[name] for pool in pooled))
+
+
+def probe_package(
+    module: nn.Module,
+    forward: Forward,
+    found: tuple[Recipe, type[nn.Module]] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    has_gradients: bool,
+) -> None:
+    """Raises if the layer differs, or if no guess at its inputs lets both sides run."""
+    draw = Draw(dtype, device, torch.Generator("cpu").manual_seed(0))
+    trials, refusals, crashes = _Trials(forward, draw, has_gradients), [], []
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    with plain_autograd(device), torch.random.fork_rng(gpus):
+        for twin, shapes in _subjects(module, found, draw):
+            for shape in shapes:
+                try:
+                    trials.compare(twin, shape, _NARROW_SCALES)
+                    with suppress(_Unusable):
+                        trials.compare(twin, shape, _WIDE_SCALES)
+                    return
+                except AccuracyError:
+                    raise
+                except _Unusable as error:
+                    refusals.append(error)
+                except Exception as error:  # the package may take fewer shapes than the original
+                    crashes.append(error)
+    if crashes:
+        raise crashes[0]
+    raise UnsupportedError(f"the original took none of the made-up inputs ({refusals[0]})")
