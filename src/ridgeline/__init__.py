@@ -37,6 +37,120 @@ _HOMES = {
     **dict.fromkeys(("Mode", "kernel_report", "kernelize", "restore"), ".swap"),
 }
 
+# Kernel packages, under the names that Hugging Face `kernels` uses.
+if TYPE_CHECKING:
+    from .bench.ready_made import (
+        GeluAndMulBenchmark,
+        LayerNormBenchmark,
+        RMSNormBenchmark,
+        SiluAndMulBenchmark,
+    )
+    from .bench.workloads import Benchmark
+    from .hub.api import (
+        get_kernel,
+        get_local_kernel,
+        get_locked_kernel,
+        has_kernel,
+        install_kernel,
+        load_kernel,
+    )
+    from .hub.builds import RepoInfo
+    from .hub.importer import LoadedKernel, get_loaded_kernels
+    from .hub.metadata import Metadata
+    from .hub.stand_in import get_kernel_dep
+    from .hub.survey import get_kernel_variants
+    from .hub.variants import VariantAccepted, VariantRejected
+    from .swap.devices import CUDAProperties, Device, ROCMProperties
+    from .swap.functions import use_kernelized_func
+    from .swap.mapping import register_kernel_mapping, use_kernel_mapping
+    from .swap.marks import (
+        replace_kernel_forward_from_hub,
+        use_kernel_forward_from_hub,
+        use_kernel_func_from_hub,
+    )
+    from .swap.mode import KernelizeFallback
+    from .swap.report import (
+        KernelizedFunc,
+        KernelizedLayer,
+        KernelizedLayers,
+        get_kernelized_layers,
+    )
+    from .swap.repositories import (
+        FuncRepository,
+        LayerRepository,
+        LocalFuncRepository,
+        LocalLayerRepository,
+        LockedFuncRepository,
+        LockedLayerRepository,
+    )
+
+__all__ += [
+    "Benchmark",
+    "CUDAProperties",
+    "Device",
+    "FuncRepository",
+    "GeluAndMulBenchmark",
+    "KernelizeFallback",
+    "KernelizedFunc",
+    "KernelizedLayer",
+    "KernelizedLayers",
+    "LayerNormBenchmark",
+    "LayerRepository",
+    "LoadedKernel",
+    "LocalFuncRepository",
+    "LocalLayerRepository",
+    "LockedFuncRepository",
+    "LockedLayerRepository",
+    "Metadata",
+    "RMSNormBenchmark",
+    "ROCMProperties",
+    "RepoInfo",
+    "SiluAndMulBenchmark",
+    "VariantAccepted",
+    "VariantRejected",
+    "get_kernel",
+    "get_kernel_dep",
+    "get_kernel_variants",
+    "get_kernelized_layers",
+    "get_loaded_kernels",
+    "get_local_kernel",
+    "get_locked_kernel",
+    "has_kernel",
+    "install_kernel",
+    "load_kernel",
+    "register_kernel_mapping",
+    "replace_kernel_forward_from_hub",
+    "use_kernel_forward_from_hub",
+    "use_kernel_func_from_hub",
+    "use_kernel_mapping",
+    "use_kernelized_func",
+]
+
+_HOMES |= {
+    **dict.fromkeys(("GeluAndMulBenchmark", "LayerNormBenchmark"), ".bench.ready_made"),
+    **dict.fromkeys(("RMSNormBenchmark", "SiluAndMulBenchmark"), ".bench.ready_made"),
+    "Benchmark": ".bench.workloads",
+    **dict.fromkeys(("get_kernel", "get_local_kernel", "get_locked_kernel"), ".hub.api"),
+    **dict.fromkeys(("has_kernel", "install_kernel", "load_kernel"), ".hub.api"),
+    "RepoInfo": ".hub.builds",
+    **dict.fromkeys(("LoadedKernel", "get_loaded_kernels"), ".hub.importer"),
+    "Metadata": ".hub.metadata",
+    "get_kernel_dep": ".hub.stand_in",
+    "get_kernel_variants": ".hub.survey",
+    **dict.fromkeys(("VariantAccepted", "VariantRejected"), ".hub.variants"),
+    **dict.fromkeys(("CUDAProperties", "Device", "ROCMProperties"), ".swap.devices"),
+    "use_kernelized_func": ".swap.functions",
+    **dict.fromkeys(("register_kernel_mapping", "use_kernel_mapping"), ".swap.mapping"),
+    **dict.fromkeys(("replace_kernel_forward_from_hub",), ".swap.marks"),
+    **dict.fromkeys(("use_kernel_forward_from_hub", "use_kernel_func_from_hub"), ".swap.marks"),
+    "KernelizeFallback": ".swap.mode",
+    **dict.fromkeys(("KernelizedFunc", "KernelizedLayer", "KernelizedLayers"), ".swap.report"),
+    "get_kernelized_layers": ".swap.report",
+    **dict.fromkeys(("FuncRepository", "LayerRepository"), ".swap.repositories"),
+    **dict.fromkeys(("LocalFuncRepository", "LocalLayerRepository"), ".swap.repositories"),
+    **dict.fromkeys(("LockedFuncRepository", "LockedLayerRepository"), ".swap.repositories"),
+}
+
 
 def __getattr__(name: str) -> object:
     if name == "spec":

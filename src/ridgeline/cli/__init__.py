@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..errors import RidgelineError
-from . import bench, cache, doctor, speedup
+from . import bench, cache, doctor, download, info, lock, speedup, variants
 
 app = typer.Typer(
     help="GPU kernels at the hardware's limit, from Python.",
@@ -21,6 +21,10 @@ app = typer.Typer(
 app.command()(speedup.speedup)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+app.command()(info.info)
+app.command()(variants.variants)
+app.command()(lock.lock)
+app.command()(download.download)
 app.add_typer(cache.app, name="cache")
 
 

@@ -5,12 +5,32 @@ from typing import Annotated, Any
 
 import typer
 
+from ..errors import ArgumentValueError
+from . import packages
+from .bench_package import bench_package
 from .output import DeviceOption, JsonOption, RoundsOption, print_json, print_table, progress
+
+_FOR_OPS = ("shape", "dtype", "backward", "peers", "plot")
+_FOR_PACKAGES = ("version", "revision", "repo_type", "trust", "trust_all", "check")
+
+
+def _refuse(context: typer.Context, names: tuple[str, ...], use: str) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name in names and source and source.name == "COMMANDLINE":
+            spelling = "/".join([*option.opts, *option.secondary_opts])
+            raise ArgumentValueError(f"{spelling} applies only to {use}")
 
 
 def bench(
+    context: typer.Context,
     ops: Annotated[
-        list[str] | None, typer.Argument(help="rms_norm, silu_and_mul, swiglu. The default is all.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[OP... | REPO_OR_PATH]",
+            help="Ops such as rms_norm; the default is all. Or one package, as owner/name or a "
+            "folder, whose own benchmark scripts are run.",
+        ),
     ] = None,
     shape: Annotated[
         list[str] | None, typer.Option(help="ROWSxWIDTH of the input; may be repeated.")
@@ -24,13 +44,31 @@ def bench(
     ] = None,
     rounds: RoundsOption = 9,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart into this file.")] = None,
+    version: packages.VersionOption = None,
+    revision: packages.RevisionOption = None,
+    repo_type: packages.RepoTypeOption = "kernel",
+    trust: packages.TrustOption = None,
+    trust_all: packages.TrustAllOption = False,
+    check: Annotated[
+        bool, typer.Option(help="Verify a package's results before timing them.")
+    ] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Verify and time ops beside a copy and their peers."""
-    from ..bench import machine
+    """Verify and time ops beside a copy and their peers, or a package by its own scripts."""
+    from ..bench import machine, suites
     from ..bench import ops as op_bench
     from ..bench import plot as plotting
 
+    names = [name for name in ops or () if name.lower() not in suites.SUITES]
+    if package := next((n for n in names if "/" in n or Path(n).is_dir()), None):
+        _refuse(context, _FOR_OPS, "ops")
+        if ops != [package]:
+            raise ArgumentValueError(f"expected one package or some ops, got {' '.join(ops or ())}")
+        subject = packages.subject_of(package, version, revision, repo_type)
+        trusted = packages.trust_of(trust, trust_all)
+        bench_package(subject, machine.pick_device(device), trusted, check, rounds, as_json)
+        return
+    _refuse(context, _FOR_PACKAGES, "a package")
     place = machine.pick_dtype(dtype), machine.pick_device(device)
     cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
     contenders = op_bench.pick_contenders(peers)

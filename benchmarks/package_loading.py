@@ -1,0 +1,134 @@
+"""Times warm loads and cold locks beside Hugging Face `kernels`, against a Hub on loopback.
+
+python benchmarks/package_loading.py
+"""
+
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "packages"))
+
+from loopback_hub import ANYWHERE, LoopbackHub, build, variant, write
+
+CLIENTS = ("ridgeline", "kernels")
+WARM_CALLS, ROUNDS = 100, 5
+
+
+def time_loads(client: str, project: str, way: str, commit: str) -> list[float]:
+    """The first figure includes importing the client, though not PyTorch or tvm-ffi."""
+    import torch  # noqa: F401
+    import tvm_ffi  # noqa: F401
+
+    started, seconds = time.perf_counter(), []
+    library = importlib.import_module(client)
+    for _ in range(1 + WARM_CALLS):
+        if way == "lock":
+            library.get_locked_kernel("acme/big", lockfile=Path(project, "kernels.lock"))
+        else:
+            ref = {"revision": commit} if way == "commit" else {"version": 1}
+            library.get_kernel("acme/big", **ref)
+        seconds.append(time.perf_counter() - started)
+        started = time.perf_counter()
+    return seconds
+
+
+def time_lock(client: str, project: str) -> float:
+    """With the imports done, or they would hide how the work grows."""
+    for name in ("torch", "tvm_ffi", "ridgeline.hub.locking", "ridgeline.hub.remote"):
+        importlib.import_module(name)
+    command = importlib.import_module(
+        "ridgeline.cli" if client == "ridgeline" else "kernels._internals.cli"
+    )
+    sys.argv = [client, "lock", project]
+    started = time.perf_counter()
+    with redirect_stdout(None), redirect_stderr(None), suppress(SystemExit):
+        command.main()
+    seconds = time.perf_counter() - started
+    assert Path(project, "kernels.lock").is_file()
+    return seconds
+
+
+def in_new_process(hub: LoopbackHub, home: Path, function, *arguments):
+    """Its result, and the number of requests that it sent."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "KERNELS_"))}
+    variables = inherited | hub.environment(home) | {"RIDGELINE_CACHE": str(home / "ridgeline")}
+    hub.requests.clear()
+    command = [sys.executable, __file__, function.__name__, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=variables)), len(hub.requests)
+
+
+def project_of(folder: Path, repo_ids: list[str]) -> Path:
+    lines = ["[tool.kernels.dependencies]", *(f'"{repo_id}" = 1' for repo_id in repo_ids)]
+    return write(folder, {"pyproject.toml": "\n".join(lines)})
+
+
+def report_loads(hub: LoopbackHub, scratch: Path) -> None:
+    files = {f"part{n}.py": f"N = {n}" for n in range(10)} | {"ops.so": os.urandom(50 * 2**20)}
+    others = {f"torch2{minor}-cxx11-tpu-x86_64-linux": variant() for minor in range(19)}
+    commit = hub.publish(
+        "acme/big", build(others | {ANYWHERE: variant("from . import part0", files)})
+    )
+    projects = {client: project_of(scratch / client, ["acme/big"]) for client in CLIENTS}
+    for client, project in projects.items():
+        in_new_process(hub, project / "home", time_lock, client, project)
+        in_new_process(hub, project / "home", time_loads, client, project, "version", commit)
+    print("Warm load of 12 files (50 MiB) among 20 variants: medians")
+    for way in ("commit", "lock", "version"):
+        first, later, requests = ({client: [] for client in CLIENTS} for _ in range(3))
+        for _ in range(ROUNDS):
+            for client, project in projects.items():
+                arguments = (client, project, way, commit)
+                seconds, count = in_new_process(hub, project / "home", time_loads, *arguments)
+                first[client].append(1e3 * seconds[0])
+                later[client] += [1e3 * value for value in seconds[1:]]
+                requests[client].append(count / len(seconds))
+        for label, samples in (
+            ("requests", requests),
+            ("first call, ms", first),
+            ("later calls, ms", later),
+        ):
+            ours, theirs = (statistics.median(samples[client]) for client in CLIENTS)
+            print(
+                f"  by {way:8}{label:16} {ours:7.2f}  kernels {theirs:7.2f}  ratio {ours / theirs:.2f}"
+            )
+
+
+def report_locks(hub: LoopbackHub, scratch: Path) -> None:
+    names = [f"acme/k{n}" for n in range(100)]
+    for name in names:
+        hub.publish(name, build({v: variant() for v in (ANYWHERE, "torch-cuda", "torch-rocm")}))
+    samples = {(client, size): [] for size in (10, 100) for client in CLIENTS}
+    for turn in range(ROUNDS):
+        for client, size in samples:
+            project = project_of(scratch / f"{client}-{size}-{turn}", names[:size])
+            result = in_new_process(hub, project / "home", time_lock, client, project)
+            samples[client, size].append(result)
+    print("Lock with an empty cache, 3 variants a package: medians")
+    for client in CLIENTS:
+        few, many = (statistics.median(samples[client, size]) for size in (10, 100))
+        print(
+            f"  {client:10} 10: {few[0]:.3f} s, {few[1]} requests;  "
+            f"100: {many[0]:.3f} s, {many[1]} requests;  ratio {many[0] / few[0]:.1f}"
+        )
+
+
+def main() -> None:
+    hub = LoopbackHub()
+    with tempfile.TemporaryDirectory() as scratch:
+        report_loads(hub, Path(scratch))
+        report_locks(hub, Path(scratch))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    else:
+        main()

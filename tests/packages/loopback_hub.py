@@ -1,0 +1,210 @@
+"""A Hub on loopback that serves kernel repositories, and the makings of such repositories."""
+
+import base64
+import hashlib
+import io
+import json
+import threading
+import uuid
+import zipfile
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+ANYWHERE = "torch-universal"
+
+
+def as_bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def variant(code="", files=None, *, digest="sha256", zipped=None, **keys):
+    """The files of one variant. `keys` go into its metadata, with dashes for underscores."""
+    metadata = {
+        "name": "my-kernel",
+        "id": f"_my_kernel_{uuid.uuid4().hex}",
+        "version": 1,
+        "license": "MIT",
+        "python-depends": [],
+        "backend": {"type": "cpu"},
+    } | {key.replace("_", "-"): value for key, value in keys.items()}
+    files = ({} if code is None else {"__init__.py": code}) | (files or {})
+    if zipped is not None:
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+            for name, content in zipped.items():
+                archive.writestr(name, content)
+        files[f"{metadata['id']}.zip"] = buffer.getvalue()
+        metadata["build-layout"] = "zip"
+    if isinstance(digest, str):
+        hashes = {name: hashlib.new(digest, as_bytes(c)).digest() for name, c in files.items()}
+        encoded = {name: base64.b64encode(raw).decode() for name, raw in hashes.items()}
+        digest = {"algorithm": digest, "files": encoded}
+    if digest:
+        metadata["digest"] = digest
+    return files | {"metadata.json": json.dumps(metadata, indent=2)}
+
+
+def build(variants):
+    return {f"build/{v}/{name}": c for v, files in variants.items() for name, c in files.items()}
+
+
+def package(code="", files=None, **keys):
+    """A repository with one variant, which fits every system."""
+    return build({ANYWHERE: variant(code, files, **keys)})
+
+
+def depending_on(*repo_ids, code="", **keys):
+    return package(code, kernel_depends=[{"repo-id": r, "version": 1} for r in repo_ids], **keys)
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(as_bytes(content))
+    return folder
+
+
+def _entry(path, content):
+    oid = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    entry = {"type": "file", "path": path, "size": len(content), "oid": oid}
+    if path.endswith((".so", ".zip", ".bin")):
+        lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+        entry |= {"oid": "f" * 40, "lfs": lfs}
+    return entry
+
+
+def _missing(what):
+    return 404, {"X-Error-Code": f"{what}NotFound"}, b""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        status, headers, body = self.server.answer(self.command, self.path, self.headers)
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        with suppress(OSError):  # the client has given up
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class LoopbackHub(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.organisations = {"acme": True, "upstart": False}  # whether each is trusted
+        self.branches, self.commits = {}, {}
+        self.requests, self.user_agents = [], set()
+        self.interference = lambda method, path: None  # may return a reply of its own
+        self.page_size = 1000
+        self._connections = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def get_request(self):
+        connection, address = super().get_request()
+        self._connections.append(connection)
+        return connection, address
+
+    def stop(self):
+        """The port stays ours, and refuses connections."""
+        self.shutdown()
+        for connection in (self.socket, *self._connections):
+            with suppress(OSError):
+                connection.shutdown(2)
+
+    def environment(self, home):
+        return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
+
+    def publish(self, repo_id, files, branch="v1", repo_type="kernel"):
+        commit = uuid.uuid4().hex + "0" * 8
+        self.commits[commit] = {path: as_bytes(content) for path, content in files.items()}
+        self.branches.setdefault((f"{repo_type}s", repo_id), {})[branch] = commit
+        return commit
+
+    def fail(self, status, times=None, where="", **headers):
+        """Answers `status` to the next `times` requests that contain `where`."""
+        left = [times]
+
+        def interference(method, path):
+            if where in f"{method} {path}" and left[0] != 0:
+                left[0] = left[0] and left[0] - 1
+                return status, {k.replace("_", "-"): v for k, v in headers.items()}, b""
+            return None
+
+        self.interference = interference
+
+    def answer(self, method, target, headers):
+        url = urlsplit(target)
+        path, query = unquote(url.path), {k: v[0] for k, v in parse_qs(url.query).items()}
+        if path == "/api/agent-harnesses":  # huggingface_hub's own, at most once a process
+            return 200, {}, {}
+        self.requests.append(f"{method} {path}")
+        self.user_agents.add(headers["User-Agent"])
+        return self.interference(method, path) or self._route(url, path.split("/")[1:], query)
+
+    def _route(self, url, parts, query):
+        if parts[:2] == ["api", "organizations"]:
+            if parts[2] not in self.organisations:
+                return 404, {}, b""
+            return (
+                200,
+                {},
+                {"name": parts[2], "trustedKernelPublisher": self.organisations[parts[2]]},
+            )
+        if parts[0] == "api":
+            parts = parts[1:]
+        elif parts[0] != "kernels":
+            parts = ["models", *parts]
+        kind, owner, name, *rest = parts
+        if (branches := self.branches.get((kind, f"{owner}/{name}"))) is None:
+            return _missing("Repo")
+        if rest in ([], ["refs"]):
+            refs = [
+                {"name": branch, "ref": f"refs/heads/{branch}", "targetCommit": commit}
+                for branch, commit in branches.items()
+            ]
+            return 200, {}, {"branches": refs, "tags": [], "converts": []}
+        verb, revision, *inner = rest
+        if verb == "revision":
+            revision = "/".join(rest[1:])
+        if (commit := branches.get(revision, revision)) not in self.commits:
+            return _missing("Revision")
+        if verb == "revision":
+            return 200, {}, {"id": f"{owner}/{name}", "sha": commit}
+        files, path = self.commits[commit], "/".join(inner)
+        if verb == "tree":
+            return self._tree(url, files, path, query)
+        if path not in files:
+            return _missing("Entry")
+        entry = _entry(path, files[path])
+        etag = entry.get("lfs", entry)["oid"]
+        return 200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[path]
+
+    def _tree(self, url, files, folder, query):
+        prefix, entries = f"{folder}/" if folder else "", {}
+        is_recursive = query["recursive"].lower() == "true"
+        for path in (path for path in files if path.startswith(prefix)):
+            parts = path.removeprefix(prefix).split("/")
+            for depth in range(1, len(parts) + 1 if is_recursive else 2):
+                inner = prefix + "/".join(parts[:depth])
+                folder = {"type": "directory", "path": inner, "oid": "d" * 40, "size": 0}
+                entries[inner] = _entry(path, files[path]) if inner == path else folder
+        if not entries:
+            return _missing("Entry")
+        start = int(query.get("cursor", 0))
+        end, headers = start + self.page_size, {}
+        if end < len(entries):
+            following = f"{self.url}{url.path}?recursive={is_recursive}&cursor={end}"
+            headers["Link"] = f'<{following}>; rel="next"'
+        return 200, headers, list(entries.values())[start:end]
