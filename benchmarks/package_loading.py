@@ -12,13 +12,16 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from io import StringIO
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests" / "packages"))
 
 from loopback_hub import ANYWHERE, LoopbackHub, build, variant, write
 
-CLIENTS = ("ridgeline", "kernels")
+COMMANDS = {"ridgeline": "ridgeline.cli", "kernels": "kernels._internals.cli"}
+CLIENTS = tuple(COMMANDS)
+WARM_UP = "warm/up"
 WARM_CALLS, ROUNDS = 100, 5
 
 
@@ -41,28 +44,26 @@ def time_loads(client: str, project: str, way: str, commit: str) -> list[float]:
 
 
 def time_lock(client: str, project: str) -> float:
-    """With the imports done, or they would hide how the work grows."""
-    for name in ("torch", "tvm_ffi", "ridgeline.hub.locking", "ridgeline.hub.remote"):
-        importlib.import_module(name)
-    command = importlib.import_module(
-        "ridgeline.cli" if client == "ridgeline" else "kernels._internals.cli"
-    )
-    sys.argv = [client, "lock", project]
-    started = time.perf_counter()
-    with redirect_stdout(None), redirect_stderr(None), suppress(SystemExit):
-        command.main()
-    seconds = time.perf_counter() - started
-    assert Path(project, "kernels.lock").is_file()
+    """After locking another project, since what a process does once would flatter the ratio."""
+    command = importlib.import_module(COMMANDS[client])
+    for folder in (project_of(Path(project, "warm-up"), [WARM_UP]), Path(project)):
+        sys.argv, started = [client, "lock", str(folder)], time.perf_counter()
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()), suppress(SystemExit):
+            command.main()
+        seconds = time.perf_counter() - started
+        assert (folder / "kernels.lock").is_file()
     return seconds
 
 
 def in_new_process(hub: LoopbackHub, home: Path, function, *arguments):
     """Its result, and the number of requests that it sent."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "KERNELS_"))}
-    variables = inherited | hub.environment(home) | {"RIDGELINE_CACHE": str(home / "ridgeline")}
+    own = {"RIDGELINE_CACHE": str(home / "ridgeline"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    variables = inherited | hub.environment(home) | own
     hub.requests.clear()
     command = [sys.executable, __file__, function.__name__, *map(str, arguments)]
-    return json.loads(subprocess.check_output(command, env=variables)), len(hub.requests)
+    output = subprocess.check_output(command, env=variables, timeout=120)
+    return json.loads(output), sum("/warm/" not in request for request in hub.requests)
 
 
 def project_of(folder: Path, repo_ids: list[str]) -> Path:
@@ -96,9 +97,7 @@ def report_loads(hub: LoopbackHub, scratch: Path) -> None:
             ("later calls, ms", later),
         ):
             ours, theirs = (statistics.median(samples[client]) for client in CLIENTS)
-            print(
-                f"  by {way:8}{label:16} {ours:7.2f}  kernels {theirs:7.2f}  ratio {ours / theirs:.2f}"
-            )
+            print(f"  by {way:8}{label:16}{ours:7.2f}, kernels {theirs:7.2f}: {ours / theirs:.2f}")
 
 
 def report_locks(hub: LoopbackHub, scratch: Path) -> None:
@@ -122,6 +121,8 @@ def report_locks(hub: LoopbackHub, scratch: Path) -> None:
 
 def main() -> None:
     hub = LoopbackHub()
+    hub.organisations["warm"] = True
+    hub.publish(WARM_UP, build({ANYWHERE: variant()}))
     with tempfile.TemporaryDirectory() as scratch:
         report_loads(hub, Path(scratch))
         report_locks(hub, Path(scratch))

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import json
+import sys
 import threading
 import uuid
 import zipfile
@@ -115,6 +116,10 @@ class LoopbackHub(ThreadingHTTPServer):
         connection, address = super().get_request()
         self._connections.append(connection)
         return connection, address
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):  # a client may end at any time
+            super().handle_error(request, address)
 
     def stop(self):
         """The port stays ours, and refuses connections."""

@@ -14,6 +14,7 @@ from loopback_hub import build, package, variant, write
 from test_kernelize import reason, results, swapped, tiny
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import ridgeline as rl
 from ridgeline.swap import package_probe
@@ -412,6 +413,9 @@ def test_our_kernels_are_the_default_for_marked_layers():
     assert chosen({"RMSNorm": {"cuda": scaling()}}, Norm()) is None
     with pytest.raises(ValueError, match=r"no RMSNorm for Mode\.TRAINING"):
         chosen({"RMSNorm": {"cpu": {INFER: scaling()}}}, Norm())
+    (biased := Norm()).bias = nn.Parameter(torch.ones(24))
+    with pytest.raises(ValueError, match="the mapping has no layer 'RMSNorm'"):
+        chosen({}, biased)
 
 
 @pytest.mark.parametrize("origin", ["hub", "local", "locked"])
@@ -543,3 +547,26 @@ def test_bad_arguments(call, error):
     with pytest.raises(error, match="expected") as raised:
         call()
     assert isinstance(raised.value, rl.RidgelineError)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_an_mlp_is_checked_with_the_projections_that_it_has(has_bias):
+    def fused(self, x):
+        gate, up = (functional.linear(x, p.weight) for p in (self.gate_proj, self.up_proj))
+        return functional.linear(functional.silu(gate) * up, self.down_proj.weight)
+
+    with pytest.raises(ValueError, match="failed the check") if has_bias else nullcontext():
+        mlp = tiny(mlp_bias=has_bias).model.layers[0].mlp
+        assert chosen({"SwiGLUMLP": {"cpu": repository(fused)}}, mlp)
+
+
+def test_swapped_layers_and_functions_compile_with_checkpoints(hub, compiled):
+    quiet = FUNCTIONS.replace('layers.calls.append("add")', "").replace("b + a", "b + a + 1")
+    hub.publish("acme/k", package(quiet, {"layers.py": LAYERS.replace("calls.append", "")}))
+    function = rl.FuncRepository("acme/k", func_name="add", version=1)
+    with rl.use_kernel_mapping({"add": {"cpu": function}, "Scale": {"cpu": from_hub("Scale")}}):
+        model = rl.kernelize(nn.Sequential(Scale(), Residual()), check=False, use_fallback=False)
+    run = compiled(lambda x: checkpoint(model, x, use_reentrant=False), backend="aot_eager")
+    y = run(x := torch.randn(3, 24, requires_grad=True))
+    torch.testing.assert_close(y, x + x.sin() + 1)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 1 + x.cos())

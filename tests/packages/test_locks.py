@@ -188,6 +188,20 @@ def test_a_mirror_is_plain_files_and_stands_alone(
     next(mirror.rglob("ops.bin")).write_text("other")
     with pytest.raises(RuntimeError, match=r"ops\.bin has changed"):
         rl.get_kernel("acme/k", version=1)
+    intact = next(mirror.glob("*--k/snapshots/*/build/*/__init__.py"))
+    inode = intact.stat().st_ino
+    ridgeline("download", locked.parent, "--to", mirror)
+    assert (rl.get_kernel("acme/k", version=1).base.N, intact.stat().st_ino) == (1, inode)
+
+
+def test_a_variant_with_no_metadata_does_not_block_the_others(hub, project, ridgeline):
+    stale = {"build/torch-cpu/__init__.py": "raise SystemExit"}
+    hub.publish("acme/k", package("N = 1") | stale)
+    ridgeline("lock", folder := project({"acme/k": 1}))
+    ridgeline("download", folder, "--all-variants")
+    assert rl.load_kernel("acme/k", lockfile=folder, backend="cpu").N == 1
+    hub.publish("acme/k", stale)
+    assert "has no build/torch-cpu/metadata.json" in ridgeline("lock", folder, fails=True)
 
 
 def test_a_mirror_holds_the_build_that_another_gpu_needs(

@@ -35,15 +35,13 @@ def _scripts_of(package: Package, subject: Request | Path) -> list[Path]:
             repo = source.repo(builds.repo.repo_id, builds.repo.repo_type)
             return CommitBuilds(repo, builds.commit).install_folder("benchmarks")
 
-        folders = [consult(fetch, subject, is_pinned=True)]
-    else:  # the path may be the project, its build folder, or one variant
-        folders = [
-            folder / "benchmarks" for folder in (package.folder, *package.folder.parents[:2])
-        ]
-    for folder in reversed(folders):
-        if found := sorted(folder.glob(scripts.PATTERN)):
-            return found
-    raise PackageNotFoundError(f"{subject} has no benchmarks/{scripts.PATTERN}")
+        folder = consult(fetch, subject, is_pinned=True)
+    else:
+        above = package.folder.parent
+        folder = (above.parent if above.name == "build" else builds.path) / "benchmarks"
+    if not (found := sorted(folder.glob(scripts.PATTERN))):
+        raise PackageNotFoundError(f"there is no {folder / scripts.PATTERN}")
+    return found
 
 
 def _instance(

@@ -9,6 +9,7 @@ import typer
 from .. import __version__
 from ..errors import RidgelineError
 from . import bench, cache, doctor, download, info, lock, speedup, variants
+from .output import printable
 
 app = typer.Typer(
     help="GPU kernels at the hardware's limit, from Python.",
@@ -55,4 +56,4 @@ def main() -> None:
     except Exception as error:
         if not (message := _explanation(error)):
             raise
-        sys.exit(f"error: {message}")
+        sys.exit(f"error: {printable(message)}")

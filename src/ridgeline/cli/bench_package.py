@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import AccuracyError
-from .output import print_json, print_table, progress
-from .packages import printable
+from .output import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +29,7 @@ def bench_package(
     (print_json if as_json else _print_report)(report)
     if failed := [workload for workload in report["workloads"] if "error" in workload]:
         causes = "".join(f"\n  {workload['name']}: {workload['error']}" for workload in failed)
-        raise AccuracyError(f"{len(failed)} workload(s) were not timed:{printable(causes)}")
+        raise AccuracyError(f"{len(failed)} workload(s) were not timed:{causes}")
 
 
 def _row(workload: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import packages
-from .output import JsonOption, print_json
+from .output import JsonOption, print_json, printable
 
 
 def info(
@@ -69,4 +69,4 @@ def _print_report(report: dict[str, Any]) -> None:
         "builder": _git_state(provenance.get("kernel_builder")),
     }
     for label, value in lines.items():
-        print(f"{label:21}{packages.printable(' '.join((value or '-').splitlines()))}")
+        print(f"{label:21}{printable(' '.join((value or '-').splitlines()))}")

@@ -14,8 +14,13 @@ DeviceOption = Annotated[
 RoundsOption = Annotated[int, typer.Option(min=1, max=1000, help="Turns for each contender.")]
 
 
+def printable(text: object) -> str:
+    """A publisher's text must not steer the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in str(text))
+
+
 def progress(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def print_json(data: object) -> None:

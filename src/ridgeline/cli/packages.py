@@ -57,8 +57,3 @@ def subject_of(
     if version is None and revision is None:
         return every_version(repo_id, repo_type)[-1]
     return Request(repo_id, version, revision, repo_type)
-
-
-def printable(text: object) -> str:
-    """A publisher's text must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))

@@ -7,7 +7,7 @@ import typer
 
 from ..errors import ArgumentValueError
 from . import packages
-from .output import JsonOption, print_json
+from .output import JsonOption, print_json, printable
 
 
 def variants(
@@ -56,6 +56,6 @@ def _print_report(report: dict[str, Any]) -> None:
     width = max((len(row["variant"]) for row in report["variants"]), default=0)
     for position, row in enumerate(report["variants"]):
         verdict = row["reason"] or ("fits" if position else "fits, and is preferred")
-        print(packages.printable(f"  {row['variant']:{width}}  {verdict}"))
+        print(printable(f"  {row['variant']:{width}}  {verdict}"))
     if not report["variants"]:
         print("  no variant fits")

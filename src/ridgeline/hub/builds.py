@@ -1,7 +1,8 @@
 """The variants of one package: in a folder of the user's, or at a commit of a repository."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from ..errors import IntegrityError, PackageError, PackageNotFoundError
 from ..system.host import Host
 from . import files, integrity, variants
 from .hashing import algorithm_of
-from .integrity import Listing
+from .integrity import Blob, Listing
 from .metadata import FILE_NAME, SIZE_LIMIT, Metadata
 from .store import StoredRepo
 from .variants import VariantAccepted, Verdict
@@ -33,7 +34,7 @@ class LocalBuilds:
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise PackageNotFoundError(f"there is no folder {path}")
-        self._path = path
+        self.path = path
         self._is_one_variant = (path / FILE_NAME).is_file()
         self._folders = {path.name: path}
         if not self._is_one_variant:
@@ -47,11 +48,11 @@ class LocalBuilds:
             )
 
     def __str__(self) -> str:
-        return str(self._path)
+        return str(self.path)
 
     def judge(self, host: Host) -> list[Verdict]:
         if self._is_one_variant:  # the caller chose it, and its folder may have any name
-            return [VariantAccepted(variants.parse(self._path.name))]
+            return [VariantAccepted(variants.parse(self.path.name))]
         return variants.judge(self._folders, host)
 
     def folder(self, variant: str) -> Path:
@@ -99,17 +100,35 @@ class CommitBuilds:
     def _paths(self, variant: str) -> list[str]:
         return [f"build/{variant}/{name}" for name in self._listing(variant)]
 
-    def fetch_metadata(self, names: list[str]) -> None:
+    def _metadata_blob(self, variant: str) -> Blob:
+        if not (blob := self._listing(variant).get(FILE_NAME)):
+            raise PackageError(f"{self} has no build/{variant}/{FILE_NAME}")
+        files.check_size(f"build/{variant}/{FILE_NAME} of {self}", blob.size, SIZE_LIMIT)
+        return blob
+
+    def readable(self, names: list[str], tell: Callable[[str], None]) -> dict[str, Metadata]:
+        """Leaves out the variants with broken metadata, as loading does, unless all are such."""
+        paths, found, errors = [], {}, []
         for variant in names:
-            if not (blob := self._listing(variant).get(FILE_NAME)):
-                raise PackageError(f"{self} has no build/{variant}/{FILE_NAME}")
-            files.check_size(f"build/{variant}/{FILE_NAME} of {self}", blob.size, SIZE_LIMIT)
-        self.repo.fetch(self.commit, [f"build/{variant}/{FILE_NAME}" for variant in names])
+            with suppress(PackageError):
+                self._metadata_blob(variant)
+                paths.append(f"build/{variant}/{FILE_NAME}")
+        self.repo.fetch(self.commit, paths)
+        for variant in names:
+            try:
+                found[variant] = self.metadata(variant)
+            except PackageError as error:
+                errors.append(error)
+        if errors and not found:
+            raise errors[0]
+        for problem in errors:
+            tell(f"leaving a variant out: {problem}")
+        return found
 
     def metadata(self, variant: str) -> Metadata:
         """It is verified first, or damage to it would pass for a reason to try another variant."""
-        self.fetch_metadata([variant])
-        path, blob = self.folder(variant) / FILE_NAME, self._listing(variant)[FILE_NAME]
+        path, blob = self.folder(variant) / FILE_NAME, self._metadata_blob(variant)
+        self.repo.fetch(self.commit, [f"build/{variant}/{FILE_NAME}"])
         data = files.read(path, SIZE_LIMIT) if path.stat().st_size == blob.size else b""
         is_git = algorithm_of(blob.oid) == "git"
         found = hashlib.sha1(b"blob %d\0" % len(data) + data) if is_git else hashlib.sha256(data)

@@ -16,6 +16,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
     parse_ratelimit_headers,
+    tqdm,
 )
 
 from .. import __version__
@@ -24,6 +25,7 @@ from ..errors import HubError, SetupError
 T = TypeVar("T")
 
 _LONGEST_WAIT_SECONDS = 600
+_IMPATIENT_SECONDS = 5
 _PAUSES_AFTER_FAILURE = (0.25, 1.0)
 _SAYS_NO = (
     errors.RepositoryNotFoundError,
@@ -39,6 +41,13 @@ class Absent(HubError):
         super().__init__(message)
         self.is_definite = what in _SAYS_NO  # if not, a broken proxy may have said it
         self.is_the_repository = what is errors.RepositoryNotFoundError
+
+
+class _BarForLargeFiles(tqdm):
+    def __init__(self, **options: Any) -> None:
+        if (options.get("total") or 0) < 2**20:
+            options["disable"] = True
+        super().__init__(**options)  # type: ignore[no-untyped-call]
 
 
 def _response_of(error: BaseException) -> httpx.Response | None:
@@ -113,6 +122,8 @@ class Client:
     def _get(self, url: str) -> httpx.Response:
         def send() -> httpx.Response:
             timeout = constants.HF_HUB_ETAG_TIMEOUT
+            if not self._is_patient:
+                timeout = min(timeout, _IMPATIENT_SECONDS)
             response = get_session().get(url, headers=self._headers, timeout=timeout)
             hf_raise_for_status(response)
             return response
@@ -141,6 +152,7 @@ class Client:
                 repo_type=repo_type,
                 revision=commit,
                 cache_dir=root,
+                tqdm_class=_BarForLargeFiles,
                 **self._identity,
             )
         )

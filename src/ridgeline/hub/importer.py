@@ -5,7 +5,7 @@ import sys
 import threading
 import warnings
 from dataclasses import dataclass
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -46,7 +46,7 @@ def _existing(package: Package) -> ModuleType | None:
             f"{package.folder} has the id {name!r} of a different build that is already loaded, "
             f"from {first.folder}. Give each build its own id, or start a new process"
         )
-    if name not in sys.modules and name not in sys.stdlib_module_names:
+    if name not in sys.modules and not getattr(find_spec(name), "origin", None):
         return None
     module = sys.modules.get(name)
     origin = getattr(module, "__file__", None)

@@ -46,9 +46,8 @@ class _Locker:
         names = [name for name in listings if variants.parse(name).framework]
         if not names:
             raise PackageError(f"{request} has no variant in its build folder")
-        builds = CommitBuilds(repo, commit)
-        builds.fetch_metadata(names)
-        needed = [d.request for name in names for d in builds.metadata(name).kernel_depends]
+        found = CommitBuilds(repo, commit).readable(names, self._progress)
+        needed = [d.request for metadata in found.values() for d in metadata.kernel_depends]
         hashes = {name: content_hash(listings[name]) for name in names}
         self.entries[request] = Entry(request, commit, hashes)
         repo.remember(request, commit, replace=False)

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     TypeAdapter,
+    field_validator,
     model_validator,
 )
 
@@ -120,6 +121,16 @@ class Metadata(Section):
     upstream: str | None = None
     source: str | None = None
     provenance: Provenance | None = None
+
+    @field_validator("kernel_depends")
+    @classmethod
+    def _refuse_two_versions(cls, dependencies: list[Dependency]) -> list[Dependency]:
+        """`get_kernel_dep` takes no version, so it could not tell them apart."""
+        refs: dict[str, str] = {}
+        for request in (dependency.request for dependency in dependencies):
+            if (first := refs.setdefault(request.repo_id.lower(), request.ref)) != request.ref:
+                raise ValueError(f"expected each repository once, got {first} and {request}")
+        return dependencies
 
     @staticmethod
     def from_bytes(data: bytes, origin: object = FILE_NAME) -> "Metadata":

@@ -142,8 +142,13 @@ class HubRepo(StoredRepo):
             return known
 
     def variant_names(self, commit: str) -> list[str]:
-        record = self.record(commit, "variants")
-        return self._once(NAMES, record, lambda: _variant_names(self._tree(commit, "build", False)))
+        def find() -> list[str]:
+            names = _variant_names(self._tree(commit, "build", False))
+            with suppress(OSError):  # `hf cache` takes a repository with no snapshot for damaged
+                self.path(commit, "").mkdir(parents=True, exist_ok=True)
+            return names
+
+        return self._once(NAMES, self.record(commit, "variants"), find)
 
     def listing(self, commit: str, folder: str) -> Listing:
         record = self.record(commit, folder)

@@ -1,6 +1,6 @@
 """Turns a request into the builds to import: one variant a package, dependencies included."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -191,9 +191,10 @@ class Resolver:
                     return version, found.variant
         return None
 
-    def remember(self, has_files: bool = False) -> None:
+    def remember(self, installed: Collection[Builds] = ()) -> None:
         for request, builds in self._opened:
-            builds.repo.remember(request, builds.commit, has_files and not self._options.lock)
+            is_current = builds in installed and not self._options.lock
+            builds.repo.remember(request, builds.commit, replace=is_current)
 
     def install(self, subject: Request | Path) -> Package:
         """Every file of every package is here and verified when this returns."""
@@ -207,5 +208,5 @@ class Resolver:
         for package in root.in_import_order():
             package.hashes = package.builds.install(package.variant, package.metadata)
             integrity.entry_point(package.folder, package.metadata)
-        self.remember(has_files=True)
+        self.remember({package.builds for package in root.in_import_order()})
         return root

@@ -67,6 +67,10 @@ def _cache(note: str = "") -> Disk:
     return Disk(root, f"the cache {root}{note}")
 
 
+def offline_cache() -> Disk:
+    return _cache(" (HF_HUB_OFFLINE is set)")
+
+
 def offline_source(local_files_only: bool = False) -> Disk | None:
     """The only source there is, if the Hub may not be asked."""
     if mirror := settings.mirror():
@@ -74,7 +78,7 @@ def offline_source(local_files_only: bool = False) -> Disk | None:
             raise SetupError(f"RIDGELINE_MIRROR: expected a folder, got {str(mirror)!r}")
         return Disk(mirror, f"the mirror {mirror} (`ridgeline download --to` fills it)")
     if settings.hub_is_offline():
-        return _cache(" (HF_HUB_OFFLINE is set)")
+        return offline_cache()
     return _cache(" (`ridgeline download` fills it)") if local_files_only else None
 
 

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from .request import COMMIT, Request
 
 # What we learnt from the Hub, so as not to ask again. The name holds the format's version.
 _RECORDS = "ridgeline-v1"
+_BYTECODE = shutil.ignore_patterns("*.pyc", "__pycache__")
 NAMES = TypeAdapter(list[InnerPath])
 LISTING = TypeAdapter(dict[InnerPath, Blob])
 
@@ -88,7 +90,7 @@ class StoredRepo:
             return listing
         self.is_settled = False
         if not (path := self.path(commit, folder)).is_dir():
-            raise self._absent("it")
+            raise self._absent(folder)
         return {n: _blob_on_disk(path / n) for n in names_in(path) if (path / n).is_file()}
 
     def missing(self, commit: str, paths: list[str]) -> list[str]:
@@ -118,18 +120,23 @@ class StoredRepo:
         elif not self._trust_record.exists():
             files.write(self._trust_record, b"")
 
-    def copy_from(self, source: "StoredRepo", commit: str, folder: str) -> None:
-        """As plain files, which any tool can carry to another machine."""
-        listing = source.listing(commit, folder)
-        origin, target = source.path(commit, folder), self.path(commit, folder)
-        for name in listing:
-            with files.replacing(target / name) as draft:
-                shutil.copyfile(origin / name, draft)
+    def copy_folder(self, source: "StoredRepo", commit: str, folder: str) -> None:
+        """As plain files, which any tool can carry to another machine. It appears whole."""
+        listing, target = source.listing(commit, folder), self.path(commit, folder)
         files.write(self.record(commit, folder), LISTING.dump_json(listing))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            draft = Path(scratch, "new")
+            shutil.copytree(
+                source.path(commit, folder), draft, ignore=_BYTECODE, copy_function=shutil.copyfile
+            )
+            if target.exists():
+                target.rename(Path(scratch, "damaged"))
+            draft.rename(target)
+
+    def copy_records(self, source: "StoredRepo", request: Request, commit: str) -> None:
         files.write(self.record(commit, "variants"), NAMES.dump_json(source.variant_names(commit)))
         self._note_trust(bool(source.is_from_trusted_publisher()))
-
-    def point(self, request: Request, commit: str) -> None:
         self._note_ref(request, commit, replace=True)
 
 

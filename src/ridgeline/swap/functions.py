@@ -99,7 +99,7 @@ def use_kernelized_func(*functions: Any) -> Callable[[OwnerT], OwnerT]:
         @functools.wraps(run)
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             outer = getattr(_running, "copies", None)
-            own = {type(twin): twin for twin in getattr(self, _COPIES).values()}
+            own = {type(twin): twin for twin in getattr(self, _COPIES, {}).values()}
             _running.copies = {**outer, **own} if outer else own
             try:
                 return run(self, *args, **kwargs)

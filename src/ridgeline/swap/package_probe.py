@@ -16,8 +16,9 @@ from torch.utils._pytree import tree_leaves
 from ..accuracy import check_no_worse
 from ..errors import AccuracyError, UnsupportedError
 from .guesses import TABLES, Draw, Shape, arguments_for, shapes_for
+from .layers import activation_obstacle
 from .probe import MODULE_INTERNALS, plain_autograd, prepared
-from .recipes import Recipe
+from .recipes import SWIGLU_MLP, Recipe
 
 Forward: TypeAlias = Callable[..., Any]
 Arguments: TypeAlias = list[tuple[inspect.Parameter, Any]]
@@ -80,11 +81,18 @@ def _converter(device: torch.device, dtype: torch.dtype | None = None) -> Forwar
     return convert
 
 
+def _has_plain_projections(mlp: Any) -> bool:
+    """Then a narrow MLP can stand for it. A package may read the weights and skip the rest."""
+    projections = (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+    is_silu = not activation_obstacle(mlp.act_fn)
+    return is_silu and all(type(p) is nn.Linear and p.bias is None for p in projections)
+
+
 def _subjects(
     module: nn.Module, found: tuple[Recipe, type[nn.Module]] | None, draw: Draw
 ) -> Iterator[tuple[nn.Module, list[Shape]]]:
     """Stand-ins, and the shapes to try. Random weights come first: real ones may be all ones."""
-    if found:
+    if found and found[0].layer_name == SWIGLU_MLP and _has_plain_projections(module):
         twin, x = prepared(module, *found, draw)
         yield twin, [tuple(x.shape)]
         return

@@ -48,17 +48,19 @@ def recipe_for(module: nn.Module) -> tuple[Recipe, type[nn.Module]] | None:
     return None
 
 
-# What a layer of each name holds by convention, where its class is in no table.
+# What a layer of each name holds by convention: a setting, and these members and no others.
 _CONVENTIONS = {
-    RMS_NORM: (_LLAMA_NORM, ("weight", "variance_epsilon")),
-    SWIGLU_MLP: (_MLP, ("gate_proj", "up_proj", "down_proj", "act_fn", "intermediate_size")),
+    RMS_NORM: (_LLAMA_NORM, "variance_epsilon", {"weight"}),
+    SWIGLU_MLP: (_MLP, "intermediate_size", {"gate_proj", "up_proj", "down_proj", "act_fn"}),
 }
 
 
 def recipe_for_mark(module: nn.Module, mark: Mark) -> tuple[Recipe, type[nn.Module]] | None:
+    """For a class that is in no table."""
     if mark.is_a_librarys or mark.name not in _CONVENTIONS:
         return None
-    recipe, attributes = _CONVENTIONS[mark.name]
-    has_all = all(getattr(module, name, None) is not None for name in attributes)
+    recipe, setting, expected = _CONVENTIONS[mark.name]
+    members = {*module._parameters, *module._buffers, *module._modules}
     takes_one_input = len(inspect.signature(mark.base.forward).parameters) == 2
-    return (recipe, mark.base) if has_all and takes_one_input else None
+    fits = members == expected and hasattr(module, setting) and takes_one_input
+    return (recipe, mark.base) if fits else None
