@@ -27,7 +27,7 @@ def bench(
     ops: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OP... | REPO_OR_PATH]",
+            metavar="OP | REPO_OR_PATH",
             help="Ops such as rms_norm; the default is all. Or one package, as owner/name or a "
             "folder, whose own benchmark scripts are run.",
         ),

@@ -11,7 +11,6 @@ from typing import TypeVar
 from .. import settings
 from ..errors import NoBuildError
 from ..system.host import detect
-from . import locks
 from .importer import import_package
 from .request import AnyPath, Request, Trust, UserAgent, as_path, as_trust, as_user_agent
 from .resolve import Options, Package, Resolver
@@ -130,6 +129,15 @@ def install_kernel(
     ).folder
 
 
+def _under_lock(
+    repo_id: str, lockfile: AnyPath | None, options: Options
+) -> tuple[Request, Options]:
+    from . import locks  # building its parsers would slow down every other first load
+
+    lock = locks.find(lockfile)
+    return lock.request(repo_id), replace(options, lock=lock)
+
+
 def get_locked_kernel(
     repo_id: str,
     *,
@@ -139,9 +147,8 @@ def get_locked_kernel(
     check_arch: bool = True,
 ) -> ModuleType:
     """`get_kernel` at the commits and content hashes of a lock."""
-    lock = locks.find(lockfile)
-    options = Options(detect(), as_trust(trust_remote_code), check_arch, lock)
-    return import_package(install(lock.request(repo_id), options, user_agent))
+    options = Options(detect(), as_trust(trust_remote_code), check_arch)
+    return import_package(install(*_under_lock(repo_id, lockfile, options), user_agent))
 
 
 def load_kernel(
@@ -153,6 +160,5 @@ def load_kernel(
     check_arch: bool = True,
 ) -> ModuleType:
     """`get_locked_kernel` for a package that is already downloaded. It never asks the Hub."""
-    lock = locks.find(lockfile)
-    options = Options(detect(backend), as_trust(trust_remote_code), check_arch, lock)
-    return import_package(install(lock.request(repo_id), options, local_files_only=True))
+    options = Options(detect(backend), as_trust(trust_remote_code), check_arch)
+    return import_package(install(*_under_lock(repo_id, lockfile, options), local_files_only=True))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .. import settings
 from ..errors import (
@@ -17,12 +18,14 @@ from ..system.host import Host
 from . import fitness, integrity
 from .builds import Builds, CommitBuilds, LocalBuilds
 from .fitness import Obstacle
-from .locks import Lock
 from .metadata import Metadata
 from .request import Request
 from .sources import Disk
 from .trust import check_trust
 from .variants import VariantRejected, Verdict
+
+if TYPE_CHECKING:
+    from .locks import Lock
 
 DEPTH_LIMIT = 32
 _MOST_VERSIONS_SEARCHED = 8
@@ -35,7 +38,7 @@ class Options:
     host: Host
     trust: bool | frozenset[str] = False
     check_arch: bool = True
-    lock: Lock | None = None
+    lock: "Lock | None" = None
     needs_files: bool = True  # if not, the metadata is enough
     will_import: bool = True  # if not, a variant's name is all that has to fit
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import nn
 
 from ..errors import ArgumentValueError
@@ -16,6 +17,18 @@ _COPIES = "_kernel_funcs"  # the name that `kernels` uses too
 # `copies` maps a function's class to the running owner's copy. torch.compile cannot trace a
 # context variable.
 _running = threading.local()
+
+
+def _store(copies: object) -> None:
+    _running.copies = copies
+
+
+def _publish(copies: object) -> None:
+    """A compiled checkpoint refuses side effects, though this one is undone before it ends."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_store, copies)
+    else:
+        _store(copies)
 
 
 def _as_method(forward: Any, function: Callable[..., Any]) -> Any:
@@ -100,11 +113,11 @@ def use_kernelized_func(*functions: Any) -> Callable[[OwnerT], OwnerT]:
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             outer = getattr(_running, "copies", None)
             own = {type(twin): twin for twin in getattr(self, _COPIES, {}).values()}
-            _running.copies = {**outer, **own} if outer else own
+            _publish({**outer, **own} if outer else own)
             try:
                 return run(self, *args, **kwargs)
             finally:
-                _running.copies = outer
+                _publish(outer)
 
         owner.__init__, owner.forward = __init__, forward
         return owner
