@@ -202,21 +202,20 @@ def test_dependencies_resolve_transitively_and_once(hub, tmp_path):
 
 @pytest.mark.parametrize("peer", ["absent", "old", "new", "a folder of that name"])
 def test_get_kernel_dep_beside_any_kernels(hub, request, tmp_path, peer):
+    if peer == "new":
+        pytest.importorskip("kernels")
     hub.publish("acme/base", package("N = 1"))
     hub.publish("acme/k", depending_on("acme/base", code=USES_BASE))
-    prepare = (
-        "sys.path.insert(0, {!r})".format(str(request.getfixturevalue("old_kernels")))
-        if peer == "old"
-        else ""
-    )
-    if peer in ("absent", "a folder of that name"):
-        own = write(tmp_path / "own", {"kernels/__init__.py": ""} if peer != "absent" else {})
-        prepare = f"hide_kernels(); sys.path.insert(0, {str(own)!r})"
+    first = write(tmp_path / "own", {"kernels/__init__.py": ""} if "folder" in peer else {})
+    if peer == "old":
+        first = request.getfixturevalue("old_kernels")
     code = f"""
         import importlib.util, sys
         from hiding import hide_kernels
         sys.modules["torch"] = None
-        {prepare}
+        sys.path.insert(0, {str(first)!r})
+        if {peer == "absent"}:
+            hide_kernels()
         import ridgeline as rl
         print(rl.get_kernel("acme/k", version=1).base.N)
         if importlib.util.find_spec("kernels"):
