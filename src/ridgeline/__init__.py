@@ -141,7 +141,7 @@ _HOMES |= {
     **dict.fromkeys(("CUDAProperties", "Device", "ROCMProperties"), ".swap.devices"),
     "use_kernelized_func": ".swap.functions",
     **dict.fromkeys(("register_kernel_mapping", "use_kernel_mapping"), ".swap.mapping"),
-    **dict.fromkeys(("replace_kernel_forward_from_hub",), ".swap.marks"),
+    "replace_kernel_forward_from_hub": ".swap.marks",
     **dict.fromkeys(("use_kernel_forward_from_hub", "use_kernel_func_from_hub"), ".swap.marks"),
     "KernelizeFallback": ".swap.mode",
     **dict.fromkeys(("KernelizedFunc", "KernelizedLayer", "KernelizedLayers"), ".swap.report"),

@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import run_python
 from loopback_hub import build, package, variant, write
-from test_kernelize import reason, results, swapped, tiny
+from test_kernelize import reason, results, swapped, tiny, wrong_eps
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -205,6 +205,11 @@ def test_a_wrong_layer_is_left_alone(dtype, forward, cause):
     with pytest.warns(rl.RidgelineWarning, match=cause):
         assert swapped(rl.kernelize(model)) == []
     assert reason(rl.kernelize(model, check=False), "").endswith(", not checked")
+
+
+def test_a_norm_with_the_wrong_eps_is_left_alone(dtype):
+    with pytest.raises(ValueError, match="failed the check: output"):
+        chosen({"RMSNorm": {"cpu": repository(wrong_eps)}}, tiny().model.norm.to(dtype))
 
 
 class Loss(nn.Module):

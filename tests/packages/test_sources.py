@@ -50,7 +50,7 @@ def test_h3_a_full_cache_needs_no_hub(hub, project, ridgeline, flag):
             warnings.simplefilter("always", rl.RidgelineWarning)
             print(rl.get_kernel("acme/k", revision={commit!r}).N)
             print(rl.get_locked_kernel("acme/k", lockfile=lock).N)
-            print(rl.load_kernel("acme/k", lockfile=lock).N, "httpx" in sys.modules)
+            print(rl.load_kernel("acme/k", lockfile=lock).N, "ridgeline.hub.client" in sys.modules)
             print(rl.get_kernel("acme/k", version=1).N)
             print(*(type(v).__name__[7:] for v in rl.get_kernel_variants("acme/k", version=1)))
         print(sum(issubclass(w.category, rl.RidgelineWarning) for w in caught))
@@ -80,8 +80,9 @@ def test_a_failing_hub_is_a_warning_when_warm_and_an_error_when_cold(hub, monkey
     FAILURES[failure](hub)
     if failure == "hangs":
         monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
-    with pytest.warns(rl.RidgelineWarning, match="acme/warm@v1: using the cached copy"):
+    with pytest.warns(rl.RidgelineWarning, match="acme/warm@v1: using the cached copy") as caught:
         assert rl.get_kernel("acme/warm", version=1).N == 1
+    assert __file__ in [warning.filename for warning in caught]
     with pytest.raises(ConnectionError, match=f"the Hub at {hub.url}.* not in the cache") as raised:
         rl.get_kernel("acme/cold", version=1)
     assert isinstance(raised.value, rl.RidgelineError)

@@ -10,11 +10,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-import httpx
 from huggingface_hub import constants, errors, get_session, hf_hub_download
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
+    httpx,  # whichever one this release of huggingface_hub is built on
     parse_ratelimit_headers,
     tqdm,
 )

@@ -3,15 +3,15 @@
 import os
 import sys
 import threading
-import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import IntegrityError, RidgelineWarning
+from ..errors import IntegrityError
 from . import loaders, stand_in
 from .builds import RepoInfo
+from .caller import warn
 from .integrity import entry_point
 from .metadata import Metadata
 from .resolve import Package
@@ -108,7 +108,7 @@ def import_package(root: Package) -> ModuleType:
     with _lock:
         for package in packages:  # whatever can refuse does so before any code runs
             for caution in _cautions(package, _existing(package) is not None):
-                warnings.warn(f"{package.builds}: {caution}", RidgelineWarning, stacklevel=2)
+                warn(f"{package.builds}: {caution}")
         for package in packages:
             metadata, repo_info = package.metadata, package.builds.repo_info
             if (module := _existing(package)) is None:

@@ -1,7 +1,6 @@
 """`kernels.lock` in both of its formats, and our file of content hashes beside it."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from ..errors import IntegrityError, PackageError, PackageNotFoundError, RidgelineError
 from . import files
 from .build_hook import HASHES_SUFFIX, LOCK_NAME
+from .caller import outside_frame
 from .files import FullHash
 from .integrity import Listing, content_hash
 from .metadata import Dependency, Section
@@ -169,18 +169,10 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
         hashes_draft.write_bytes(f"{json.dumps(hashes, indent=2)}\n".encode())
 
 
-def _caller() -> dict[str, Any]:
-    """The globals of the nearest code that is not Ridgeline's or a generated `__init__`."""
-    frame, ours = sys._getframe(), __name__.partition(".")[0]
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == ours:
-        frame = frame.f_back
-    return frame.f_globals
-
-
 def _callers_lock() -> Path:
     from importlib import metadata
 
-    caller = _caller()
+    caller = outside_frame()[0].f_globals
     package = str(caller.get("__package__") or caller.get("__name__")).partition(".")[0]
     for folder in Path(caller.get("__file__") or "script").absolute().parents:
         if (folder / LOCK_NAME).is_file():

@@ -1,6 +1,5 @@
 """Where packages come from: a mirror, the cache, or the Hub, and when each is asked."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -10,10 +9,10 @@ from ..errors import (
     HubError,
     IntegrityError,
     RidgelineError,
-    RidgelineWarning,
     SetupError,
     TrustError,
 )
+from .caller import warn
 from .exclusion import alone
 from .store import StoredRepo
 
@@ -124,6 +123,5 @@ def consult(
     try:
         return work(Hub(user_agent, is_patient=False))
     except (HubError, SetupError) as error:
-        message = f"{subject}: using the cached copy, which may be out of date, since {error}"
-        warnings.warn(message, RidgelineWarning, stacklevel=2)
+        warn(f"{subject}: using the cached copy, which may be out of date, since {error}")
         return found[0]
