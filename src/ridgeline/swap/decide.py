@@ -12,8 +12,10 @@ from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineWarning, Sw
 from . import patch
 from .devices import as_target
 from .functions import modules_and_functions
-from .judge import Judge, Verdict, Wishes
+from .judge import Judge, Probes, Verdict, Wishes
 from .mode import KernelizeFallback, Mode, needs_of
+from .package_probe import probe_package
+from .probe import probe
 from .report import OUTCOME, check_model
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -37,8 +39,9 @@ def kernelize(
     check_model("kernelize", model)
     _check_mode(mode)
     fallback = _as_fallback(use_fallback)
+    probes = Probes(probe, probe_package) if check else None
     judge = Judge(
-        model, Wishes(needs_of(mode), *as_target(device), fallback, _as_patterns(exclude), check)
+        model, Wishes(needs_of(mode), *as_target(device), fallback, _as_patterns(exclude), probes)
     )
     verdicts = list(judge.verdicts())
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -19,8 +18,8 @@ from .layers import KERNEL_DTYPES, activation_obstacle
 from .mapping import Miss, current_registry
 from .marks import Mark, mark_of
 from .mode import KernelizeFallback, Mode, spelled
-from .package_probe import kind_of_tree, probe_package
-from .probe import kind_of, probe
+from .package_probe import kind_of_tree
+from .probe import kind_of
 from .recipes import RMS_NORM, SWIGLU_MLP, Recipe, recipe_for, recipe_for_mark
 from .report import OUTCOME
 from .repositories import Repository
@@ -36,6 +35,13 @@ class Verdict(NamedTuple):
     cause: KernelizeFallback = KernelizeFallback.NONE  # if `kernels` has a name for that
 
 
+class Probes(NamedTuple):
+    """Each raises if a kernel differs from the forward that it would replace."""
+
+    built_in: Callable[..., None]
+    package: Callable[..., None]
+
+
 @dataclass(frozen=True)
 class Wishes:
     needs: Mode
@@ -43,7 +49,7 @@ class Wishes:
     device: torch.device | None
     fallback: KernelizeFallback
     patterns: list[str]
-    check: bool
+    probes: Probes | None  # none to swap unchecked
 
 
 class _Layer(NamedTuple):
@@ -166,21 +172,21 @@ class Judge:
         _, device, device_type = self._place_of(module)
         return self._registry.look_up(mark.name, device_type, device, self._wishes.needs)
 
-    def _failure(self, kind: Hashable, run_probe: Callable[[], None]) -> str | None:
-        if self._wishes.check and kind not in self._failures:
+    def _failure(self, kind: Hashable, probe: Callable[..., None], *arguments: Any) -> str | None:
+        if kind not in self._failures:
             try:
-                run_probe()
+                probe(*arguments)
                 self._failures[kind] = None
             except AccuracyError as error:
                 self._failures[kind] = f"it failed the check: {error}"
             except Exception as error:  # the code under test is not ours, and may raise anything
                 name = "" if isinstance(error, UnsupportedError) else f"{type(error).__name__}: "
                 self._failures[kind] = f"{_UNCHECKABLE}: {name}{error}"
-        return self._failures.get(kind)
+        return self._failures[kind]
 
     def _evidence(self, has_gradients: bool) -> str:
         checked = "output and gradients checked" if has_gradients else "output checked"
-        return checked if self._wishes.check else "not checked"
+        return checked if self._wishes.probes else "not checked"
 
     def _built_in_verdict(
         self, module: nn.Module, recipe: Recipe, base: type[nn.Module]
@@ -195,8 +201,10 @@ class Judge:
         dtype, device, device_type = self._place_of(module)
         if not obstacle and (dtype not in KERNEL_DTYPES or device_type not in ("cpu", "cuda")):
             obstacle = f"no kernel for {dtype} on {device_type}"
-        run_probe = partial(probe, module, recipe, base, dtype, device)
-        if obstacle := obstacle or self._failure((kind_of(module), dtype, device), run_probe):
+        if not obstacle and (probes := self._wishes.probes):
+            kind = (kind_of(module), dtype, device)
+            obstacle = self._failure(kind, probes.built_in, module, recipe, base, dtype, device)
+        if obstacle:
             return _declined(obstacle)
         return Verdict(f"{recipe.layer_name}, {self._evidence(True)}", recipe.forward)
 
@@ -223,11 +231,9 @@ class Judge:
             return _declined(reason, KernelizeFallback.NO_COMPATIBLE_MODE)
         dtype, device, _ = self._place_of(module)
         trains = Mode.TRAINING in needs
-        run_probe = partial(
-            probe_package, module, kernel.forward, layer.built_in, dtype, device, trains
-        )
-        kind = (kind_of_tree(module), id(kernel), dtype, device)
-        if failure := self._failure(kind, run_probe):
+        arguments = (module, kernel.forward, layer.built_in, dtype, device, trains)
+        kind, probes = (kind_of_tree(module), id(kernel), dtype, device), self._wishes.probes
+        if probes and (failure := self._failure(kind, probes.package, *arguments)):
             remedy = "; check=False swaps it unchecked" * failure.startswith(_UNCHECKABLE)
             return _declined(f"{repository}: {failure}{remedy}")
         return Verdict(f"{repository}, {self._evidence(trains)}", kernel.forward, repository)
