@@ -152,6 +152,11 @@ def test_a_package_layer_is_checked_swapped_reported_and_restored(
     assert not rl.get_kernelized_layers(model).layers
 
 
+def test_with_no_mapping_a_marked_layer_is_no_obstacle():
+    model = rl.kernelize(nn.Sequential(Scale(), nn.RMSNorm(24)), use_fallback=False)
+    assert (swapped(model), reason(model, "0")) == (["1"], "the mapping has no layer 'Scale'")
+
+
 def test_a_pickle_loads_its_package_and_a_copy_needs_no_hub(hub, kernel, forget):
     with rl.use_kernel_mapping({"Scale": {"cpu": from_hub("Scale")}}):
         model = rl.kernelize(nn.Sequential(*(Scale() for _ in range(6))))

@@ -23,7 +23,7 @@ def _over_last_axes(
         raise ArgumentValueError(
             f"{name}: x.shape: expected it to end in {list(shape)}, got {list(x.shape)}"
         )
-    out_dtype = widened_dtype(name, x)
+    out_dtype = widened_dtype(op.__name__, x)
     if axes == 1:
         return op(x, *affine, eps=eps, out_dtype=out_dtype)
     flat = [None if tensor is None else tensor.flatten() for tensor in affine]
@@ -34,10 +34,10 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # With no eps, PyTorch takes that of the type it computes in.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
-        return _over_last_axes(rms_norm, "rms_norm", x, self.normalized_shape, [self.weight], eps)
+        return _over_last_axes(rms_norm, "RMSNorm", x, self.normalized_shape, [self.weight], eps)
 
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         shape, affine = self.normalized_shape, [self.weight, self.bias]
-        return _over_last_axes(layer_norm, "layer_norm", input, shape, affine, self.eps)
+        return _over_last_axes(layer_norm, "LayerNorm", input, shape, affine, self.eps)

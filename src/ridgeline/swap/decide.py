@@ -47,8 +47,12 @@ def kernelize(
 
     slips = judge.likely_slips()
     declined = [(path or "the model", v) for path, _, v in verdicts if v.declined]
+    swaps = any(verdict.forward for _, _, verdict in verdicts)
+    if swaps and not judge.has_mapping and not isinstance(use_fallback, KernelizeFallback):
+        # Only our own kernels were asked for, whatever marks the model came with.
+        declined = [(path, v) for path, v in declined if v.cause != KernelizeFallback.NO_LAYER]
     problem = None
-    if not any(verdict.forward for _, _, verdict in verdicts):
+    if not swaps:
         problem = f"kernelize swapped nothing in {type(model).__name__}: {_why_nothing(declined)}"
     elif declined:
         problem = _left_alone(declined)

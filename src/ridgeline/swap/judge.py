@@ -103,6 +103,10 @@ class Judge:
             if built_in:
                 inside.update(module.modules())
 
+    @property
+    def has_mapping(self) -> bool:
+        return bool(self._registry.layers) or not self._registry.has_built_ins
+
     def _is_wanted(self, mark: Mark | None) -> bool:
         return bool(mark and (mark.name in self._registry.layers or not mark.is_a_librarys))
 

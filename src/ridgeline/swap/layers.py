@@ -6,16 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentValueError, RidgelineWarning, UnsupportedError
+from ..errors import RidgelineWarning, UnsupportedError
+from ..nn import RMSNorm
 from ..ops import rms_norm, swiglu
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
-
-# Which releases run rms_norm in float32 under autocast, and where.
-_AUTOCASTS_RMS_NORM = {
-    device: torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", key)
-    for device, key in (("cuda", "AutocastCUDA"), ("cpu", "AutocastCPU"))
-}
 
 
 def _warn(module: nn.Module, cause: str) -> None:
@@ -58,22 +53,9 @@ def zero_centered_rms_norm(module: Any, x: Tensor) -> Any:
 
 
 def torch_rms_norm(module: Any, x: Tensor) -> Any:
-    weight, shape = module.weight, tuple(module.normalized_shape)
-    if not _has_kernel(module, x, x if weight is None else weight):
+    if not _has_kernel(module, x, x if module.weight is None else module.weight):
         return _original(module, x)
-    if x.shape[-len(shape) :] != shape:
-        raise ArgumentValueError(
-            f"RMSNorm: x.shape: expected it to end in {list(shape)}, got {list(x.shape)}"
-        )
-    device = "cuda" if x.is_cuda else "cpu"
-    widens = _AUTOCASTS_RMS_NORM[device] and torch.is_autocast_enabled(device)
-    out_dtype = torch.float32 if widens else None
-    # With no eps, PyTorch takes that of the type it computes in.
-    eps = torch.finfo(torch.float32).eps if module.eps is None else module.eps
-    if len(shape) == 1:
-        return rms_norm(x, weight, eps=eps, out_dtype=out_dtype)
-    flat_weight = None if weight is None else weight.flatten()
-    return rms_norm(x.flatten(-len(shape)), flat_weight, eps=eps, out_dtype=out_dtype).view(x.shape)
+    return RMSNorm.forward(module, x)
 
 
 def activation_obstacle(activation: Any) -> str | None:
