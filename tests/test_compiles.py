@@ -117,4 +117,4 @@ def test_a_growing_sequence_needs_few_kernels():
         return Vectors(8) if width % 8 == 0 else Vectors(1) if width < 32 else Vectors(8, True)
 
     widths = [*range(1, 5000), *range(5000, 2_000_000, 997)]
-    assert len({config.row_config(Work.ONE, w, vectors(w), CHIPS["sm_90a"]) for w in widths}) <= 40
+    assert len({config.row_config(Work.ONE, w, vectors(w), CHIPS["sm_90a"]) for w in widths}) < 40

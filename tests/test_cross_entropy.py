@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import check_op
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import ridgeline as rl
 from ridgeline.accuracy import random_rows
@@ -130,6 +131,20 @@ def test_r26_logits_are_overwritten_only_on_request(device):
     assert a.grad[0].tolist() == pytest.approx([-0.0947, -0.0022, 0.0969], abs=1e-4)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         rl.cross_entropy(a.softmax(-1), target, overwrite_logits=True).backward()
+
+
+def test_r26_nothing_is_overwritten_where_autograd_would_not_notice(device, compiled):
+    a, target = torch.randn(3, 8, device=device, requires_grad=True), torch.arange(3, device=device)
+
+    def logits(a):
+        return (a * 2).softmax(-1).view(3, 1, 8)
+
+    def loss(a, logits=logits, overwrite=True):
+        return rl.cross_entropy(logits(a), target[:, None], overwrite_logits=overwrite)
+
+    expected = torch.autograd.grad(loss(a, overwrite=False), a)
+    for found in (checkpoint(loss, a, use_reentrant=False), loss(a, compiled(logits))):
+        torch.testing.assert_close(torch.autograd.grad(found, a), expected)
 
 
 def test_overwriting_gives_the_same_gradient(device, compiled):

@@ -64,6 +64,11 @@ def test_a_users_kernel_and_op(put):
     assert jax.vmap(lambda x: op(x, 2.0))(put(torch.eye(2))).tolist() == [[2, 0], [0, 2]]
 
 
+def test_an_unused_output_of_any_structure_has_a_zero_gradient():
+    op = rl.Op("two", lambda x: {"a": 2 * x, "b": 3 * x}, lambda _, dy: 2 * dy["a"] + 3 * dy["b"])
+    assert jax.grad(lambda x: op(x)["a"].sum())(jnp.ones(2)).tolist() == [2, 2]
+
+
 def test_refusals():
     x = jnp.ones((2, 8))
     with pytest.raises(ValueError, match=r"out: .*read-only"):

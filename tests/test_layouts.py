@@ -54,6 +54,12 @@ def test_out_may_be_the_input_or_its_neighbouring_columns(device, width):
     check_close(rl.rms_norm(x, out=x), expected)
 
 
+def test_out_may_be_the_weight_of_a_single_row(device):
+    x, weight = torch.randn(2, 8, device=device)
+    expected = references.rms_norm(x, weight)[0]
+    check_close(rl.rms_norm(x, weight, out=weight), expected)
+
+
 def test_out_may_be_other_heads_of_one_array(device):
     packed = torch.randn(2, 5, 3, 4, 16, device=device)
     q, k = packed[:, :, 0], packed[:, :, 1]

@@ -55,6 +55,31 @@ def test_the_loss(device, reduction, shape, probabilities):
     compare("CrossEntropyLoss", options, make_inputs, device)
 
 
+@pytest.mark.parametrize(
+    ("options", "dtype", "message"),
+    [
+        ({"weight": torch.ones(1)}, torch.float32, r"weight.shape: expected \[5\]"),
+        ({"label_smoothing": 2.0}, torch.float32, "label_smoothing: expected 0 to 1"),
+        ({"ignore_index": 1}, torch.float32, "ignore_index: expected none"),
+        ({}, torch.float64, "target.dtype: expected"),
+    ],
+)
+def test_bad_arguments_beside_probabilities(options, dtype, message):
+    with pytest.raises(rl.RidgelineError, match=message):
+        rl.nn.CrossEntropyLoss(**options)(torch.ones(4, 5), torch.ones(4, 5, dtype=dtype))
+
+
+def test_one_row_may_have_a_target_of_one_element(device):
+    x, target = torch.randn(5, device=device), torch.tensor([2], device=device)
+    torch.testing.assert_close(rl.nn.CrossEntropyLoss()(x, target), -x.log_softmax(0)[2])
+
+
+def test_a_star_import_leaves_torchs_nn_alone():
+    names = {"nn": torch.nn}
+    exec("from ridgeline import *", names)
+    assert names["nn"] is torch.nn
+
+
 def test_a_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"expected it to end in \[3, 8\], got \[8, 3\]"):
         rl.nn.LayerNorm((3, 8), elementwise_affine=False)(torch.ones(8, 3))

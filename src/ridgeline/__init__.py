@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from .errors import CompileError, RidgelineError, RidgelineWarning
 
 if TYPE_CHECKING:
-    from . import nn, spec
+    from . import nn as nn  # not in __all__, where it would hide torch.nn
+    from . import spec
     from .kernel import Cuda, Kernel, Op
     from .ops import (
         add_layer_norm,
@@ -43,7 +44,6 @@ __all__ = [
     "kernelize",
     "layer_norm",
     "log_softmax",
-    "nn",
     "restore",
     "rms_norm",
     "rotary",
@@ -187,4 +187,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "nn", "__version__"]

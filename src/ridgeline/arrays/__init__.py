@@ -56,6 +56,6 @@ def common_adapter(title: str, names: Sequence[str], args: Sequence[Any]) -> "Ad
 
 
 def reusable(array: Any) -> Any:
-    """The memory of a saved array, for a backward pass to overwrite. None if it cannot."""
+    """An alias of an input, to save for the backward to overwrite. None if that is not safe."""
     adapter = None if dynamo_is_tracing() else adapter_of(array)
     return adapter and adapter.reusable(array)

@@ -129,8 +129,9 @@ class JaxAdapter(Adapter):
 
         def backward(saved: _Saved, incoming: Any) -> tuple[list[Any]]:
             context = Context(_joined(saved.arrays, saved.others), saved.needs_grad)
-            given = incoming if isinstance(incoming, tuple | list) else [incoming]
-            return (list(gradients(op, context, [_materialized(g) for g in given])),)
+            given = jax.tree.map(_materialized, incoming)
+            several = isinstance(given, tuple | list)
+            return (list(gradients(op, context, given if several else [given])),)
 
         function = jax.custom_vjp(forward)
         function.defvjp(forward_and_save, backward, symbolic_zeros=True)

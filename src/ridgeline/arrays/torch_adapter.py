@@ -114,8 +114,16 @@ class TorchAdapter(EagerAdapter):
         target.detach().copy_(source.detach().transpose(swapped_axis, -1))
 
     def reusable(self, array: Any) -> Any:
+        """Only if autograd would notice that a tensor which it saved was overwritten.
+
+        It does not for one saved through hooks, as under checkpointing, or by compiled code.
+        """
+        makers = (type(t.grad_fn).__name__ for t in (array, array._base) if t is not None)
+        is_watched = "CompiledFunctionBackward" not in makers and not (
+            torch._C._autograd._top_saved_tensors_default_hooks(True)
+        )
         is_distinct = is_plain(array) and has_distinct_elements(array.shape, array.stride())
-        return array.detach() if is_distinct else None
+        return array.detach() if is_watched and is_distinct else None
 
     def mark_written(self, array: Any) -> None:
         torch.autograd.graph.increment_version(array)

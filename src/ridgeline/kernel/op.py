@@ -20,7 +20,8 @@ class Op:
     `ctx.needs_grad` says which gradients are wanted.
     """
 
-    takes_none = False
+    # This and `forward_and_save` are for the adapters, and for built-in ops to override.
+    takes_none = False  # in `backward`, in place of the zero gradient of an unused output
 
     def __init__(
         self,

@@ -3,45 +3,63 @@
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentValueError
+from ..errors import ArgumentTypeError, ArgumentValueError
 from ..ops import cross_entropy, log_softmax
+from ..ops.rows.loss import check_loss_options
 from ..ops.rows.operands import check_choice
 from .autocast import widened_dtype
+
+_NAME = "CrossEntropyLoss"
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     """As in PyTorch, the classes are on axis 1, and the loss has the dtype of the input."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        axis = min(1, input.ndim - 1)
+        axis, dtype = min(1, input.ndim - 1), input.dtype
         logits = input.movedim(axis, -1) if input.ndim > 2 else input
         if target.is_floating_point():
-            if target.shape != input.shape:
-                raise ArgumentValueError(
-                    f"CrossEntropyLoss: target.shape: expected {list(input.shape)} for "
-                    f"probabilities, got {list(target.shape)}"
-                )
+            self._check_probabilities(input, target, axis)
             loss = self._against_probabilities(logits, target.movedim(axis, -1))
-            dtype = torch.promote_types(input.dtype, target.dtype)
+            for other in (target, self.weight):
+                dtype = dtype if other is None else torch.promote_types(dtype, other.dtype)
         else:
+            target = target.long() if target.dtype == torch.uint8 else target
             loss = cross_entropy(
                 logits,
-                target.long() if target.dtype == torch.uint8 else target,
+                target.squeeze(0) if input.ndim == 1 else target,
                 weight=self.weight,
                 ignore_index=self.ignore_index,
                 reduction=self.reduction,
                 label_smoothing=self.label_smoothing,
             )
-            dtype = input.dtype
         return loss.to(widened_dtype("cross_entropy", input) or dtype)
 
+    def _check_probabilities(self, input: Tensor, target: Tensor, axis: int) -> None:
+        check_choice(_NAME, "reduction", self.reduction, ("mean", "sum", "none"))
+        check_loss_options(self.label_smoothing, 0.0, None)
+        if self.ignore_index >= 0:
+            raise ArgumentValueError(
+                f"{_NAME}: ignore_index: expected none with probabilities, got {self.ignore_index}"
+            )
+        shapes = {"target": (target, input.shape), "weight": (self.weight, input.shape[axis:][:1])}
+        for name, (tensor, shape) in shapes.items():
+            if tensor is not None and tensor.shape != shape:
+                raise ArgumentValueError(
+                    f"{_NAME}: {name}.shape: expected {list(shape)} with probabilities, "
+                    f"got {list(tensor.shape)}"
+                )
+            if tensor is not None and tensor.dtype == torch.float64:
+                raise ArgumentTypeError(
+                    f"{_NAME}: {name}.dtype: expected float16, bfloat16 or float32, got float64"
+                )
+
     def _against_probabilities(self, logits: Tensor, target: Tensor) -> Tensor:
-        check_choice("CrossEntropyLoss", "reduction", self.reduction, ("mean", "sum", "none"))
-        smoothing = self.label_smoothing
-        shares = target.float() * (1 - smoothing) + smoothing / max(1, logits.shape[-1])
+        smoothing, classes = self.label_smoothing, logits.shape[-1]
+        shares = target.float() * (1 - smoothing) + smoothing / max(1, classes)
         if self.weight is not None:
             shares = shares * self.weight
         losses = -(shares * log_softmax(logits, out_dtype=torch.float32)).sum(-1)
-        if self.reduction == "none":
-            return losses
-        return losses.mean() if self.reduction == "mean" else losses.sum()
+        if self.reduction == "mean":
+            return losses.mean() if classes else losses.sum() + torch.nan
+        return losses if self.reduction == "none" else losses.sum()

@@ -29,8 +29,9 @@ def bounds_kernel() -> Kernel:
 def _record_check(plan: Plan, what: str, indices: Array, length: int, ignored: Any) -> None:
     def check(found: list[Any]) -> None:
         if found[0]:
+            within = f"0 to {length - 1}" if length else "an index into an axis that is empty"
             other = "" if ignored is None else " or ignore_index"
-            raise ArgumentIndexError(f"{what}: expected 0 to {length - 1}{other}, got {found[1]}")
+            raise ArgumentIndexError(f"{what}: expected {within}{other}, got {found[1]}")
 
     found, indices = plan.allocate(Layout((2,), "int64")), as_rows(plan, indices, row_axes=0)
     # With none to ignore, one that is in range will do.

@@ -54,14 +54,14 @@ def cross_entropy(
     """
     are_floats = type(label_smoothing) is type(z_loss) is float
     if not are_floats or label_smoothing or z_loss or softcap is not None:
-        _check_values(label_smoothing, z_loss, softcap)
+        check_loss_options(label_smoothing, z_loss, softcap)
     options = (ignore_index, reduction, label_smoothing or None, z_loss, softcap, overwrite_logits)
     args = (logits, target, weight, *options, out, None, None)
     loss: ArrayT = _forward.call(args, _differentiable if out is None else _forward)
     return loss
 
 
-def _check_values(smoothing: Any, z_loss: Any, softcap: Any) -> None:
+def check_loss_options(smoothing: Any, z_loss: Any, softcap: Any) -> None:
     """A plan never sees the value of a float."""
     check_number(_NAME, "label_smoothing", smoothing)
     check_number(_NAME, "z_loss", z_loss)
@@ -227,15 +227,16 @@ _backward = Routine(
 def _gradients(ctx: Context, dloss: Any) -> Any:
     if ctx.needs_grad[2]:
         raise UnsupportedError(f"{_NAME}: weight has no gradient; pass one that needs none")
-    logits, overwrite, *others = ctx.saved
-    return _backward(logits, dloss, *others, reusable(logits) if overwrite else None), None, None
+    logits, *others = ctx.saved
+    return _backward(logits, dloss, *others), None, None
 
 
 class CrossEntropy(Op):
     def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
         logits, target, weight, ignore_index, _, *floats, overwrite = args[:9]
         loss, saved, divisors = _saving(*args)
-        return loss, (logits, overwrite, target, weight, saved, divisors, ignore_index, *floats)
+        dlogits = reusable(logits) if overwrite else None
+        return loss, (logits, target, weight, saved, divisors, ignore_index, *floats, dlogits)
 
 
 _differentiable = CrossEntropy(_NAME, _forward, _gradients)

@@ -185,6 +185,10 @@ static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const
                             bool may_replace) {
   rl_reach out = rl_reach_of(written, 0), in = rl_reach_of(read, 0);
   if (!written->count || !read->count || out.end <= in.first || in.end <= out.first) return 0;
+  bool are_one_row = written->count == written->shape[written->rank - 1] &&
+                     read->count == read->shape[read->rank - 1];
+  if (are_one_row && out.first == in.first && out.end == in.end && written->count == read->count)
+    return 0;
   if (rl_same_places(written, read)) {
     if (may_replace) return 0;
     return rl_refuse(call, RL_VALUE_ERROR, "%s: expected none of the elements of %s, got those",
