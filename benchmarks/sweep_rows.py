@@ -65,7 +65,10 @@ def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
         shapes = [*tiled(today)]
     elif kernel == "norm_backward":
         shapes, registers = [*held(today, width, (256, 512))], WALK_REGISTERS
-        options = [{"regions": n, "prefetches": on} for n in (0, 1, 2) for on in (False, True)]
+        options = [
+            {"holds_weight": not n, "stashes_weight": n > 0, "stashes_sum": n > 1, "prefetches": on}
+            for n, on in product(range(3), (False, True))
+        ]
     else:
         shapes = [*held(today, width, (128,))]
         shapes += streamed(today, width) if kernel == "loss_forward" else []

@@ -18,7 +18,24 @@ from ridgeline.accuracy import random_rows
 from ridgeline.jit import build
 
 # On a GPU: single elements, lanes of a warp, a block, a cluster and streaming; aligned and ragged.
-WIDTHS = [1, 7, 8, 33, 64, 576, 1023, 4096, 5121, 16384, 40000, 50257, 131072, 600000, 600001]
+WIDTHS = [
+    1,
+    7,
+    8,
+    33,
+    64,
+    576,
+    1023,
+    4096,
+    5121,
+    16384,
+    40000,
+    50257,
+    131072,
+    200000,
+    600000,
+    600001,
+]
 ONE_OF_EACH_KIND = ["add_layer_norm", "rms_norm", "softmax", "cross_entropy", "silu_and_mul"]
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 _SM_REGISTERS = 65536
 _PORTABLE_CLUSTER = 8
 _SMALLEST_RAGGED_TEAM = 8
-_TWO_REGIONS_BYTES = 2**17 + 2**15  # at their largest, with the static shared memory
+_LARGE_STASH_BYTES = 2**17 + 2**15  # with the static shared memory
 
 
 class Chip(NamedTuple):
@@ -65,7 +65,8 @@ class RowConfig:
     holds_weight: bool = False  # loads it with the row, so that nothing waits after the reduction
     holds_bias: bool = False
     ahead: int = 0  # vectors of a weight that is not held, loaded before their turn
-    regions: int = 0  # of shared memory in a walk: for the weight, then for the second sum
+    stashes_weight: bool = False  # a walk keeps it in shared memory
+    stashes_sum: bool = False  # and its last sum too
     prefetches: bool = False  # a walk's next row
 
     @property
@@ -74,7 +75,8 @@ class RowConfig:
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * self.vec * self.vecs * self.threads * self.rows * self.regions
+        regions = self.stashes_weight + self.stashes_sum
+        return 4 * self.vec * self.vecs * self.threads * self.rows * regions
 
     def constants(self) -> dict[str, int]:
         return {name.upper(): value for name, value in asdict(self).items()}
@@ -147,24 +149,32 @@ def _summary(work: Work, count: int, vectors: Vectors) -> RowConfig:
 
 def _walk(walk: Walk, width: int, vectors: Vectors, chip: Chip) -> RowConfig:
     # One large block for each SM leaves the fewest partial sums.
-    count = _vector_count(width, vectors)
-    has_room = walk.sums < 2 or chip.block_shared_bytes >= _TWO_REGIONS_BYTES
-    is_wide = count > 512 and has_room and not vectors.shifts
-    vecs, block, registers = 4 if is_wide else 2, 512, 128
+    count, has_room = _vector_count(width, vectors), chip.block_shared_bytes >= _LARGE_STASH_BYTES
+    is_wide = count > 512 and (walk.sums < 2 or has_room) and not vectors.shifts
+    # A cluster holds twice as much if the sum takes the weight's place in shared memory.
+    is_widest = count == 32768 and walk == (2, 1) and has_room and not vectors.ragged
+    vecs, block, registers = 8 if is_widest else 4 if is_wide else 2, 512, 128
     if is_wide and vectors.ragged and walk.operands > 2:
         vecs, block, registers = 8, 256, 255
-    elif is_wide and vectors.length == 4 and count == 32768 and walk == (2, 1):
-        vecs, block, registers = 16, 256, 255  # of float32, whose sums take half the registers
     elif is_wide and vectors.ragged and count > 2048:
         block = 256
     cluster = _cluster(count // vecs, block, chip)
     if count // vecs // cluster * registers > _SM_REGISTERS:
-        return _streaming(vectors, 2, 256, 255 if vectors.shifts else 128)
+        streaming = _streaming(vectors, 2, 256, 255 if vectors.shifts else 128)
+        return replace(streaming, holds_weight=True)
     held = _spread(vectors, count, vecs, registers, block, cluster)
+    if is_widest:
+        is_float32 = vectors.length == 4  # whose weight and sum take half the room
+        return replace(held, stashes_weight=is_float32, stashes_sum=True, prefetches=True)
     # Where rows fill the registers, the loads alone keep the memory busy, and a prefetch hurts.
     is_full = is_wide and cluster < 4 and not vectors.ragged and _is_full(width, vectors)
-    regions = max(1, walk.sums) if is_wide else int(vectors.ragged)
-    return replace(held, regions=regions, prefetches=not is_full)
+    return replace(
+        held,
+        holds_weight=not (is_wide or vectors.ragged),
+        stashes_weight=is_wide or vectors.ragged,
+        stashes_sum=is_wide and walk.sums > 1,
+        prefetches=not is_full,
+    )
 
 
 def row_config(work: Work | Walk, width: int, vectors: Vectors, chip: Chip) -> RowConfig:

@@ -22,6 +22,7 @@ template <int n> Floats<n> gain(const Floats<n>& weight, float offset) {
 
 // A weight that is wider than the data takes twice the registers that the config counts on.
 constexpr bool kHoldsWeight = HOLDS_WEIGHT && (VEC * sizeof(W) <= 16 || VECS <= 2);
+constexpr bool kHoldsBias = HOLDS_BIAS && kHoldsWeight;
 
 // Squares are taken about each part's own mean, so that a large mean cancels no digits.
 struct Moments {
@@ -56,7 +57,7 @@ ROW_KERNEL norm_forward(Grid grid, Parts parts, Rows<const X> xs, Rows<const R> 
 #if CENTERS
   Merger<Moments> merge(grid, parts);
 #else
-  Merger<Sums<1> > merge(grid, parts);
+  Merger<Sums<1>> merge(grid, parts);
 #endif
   const Row row = grid.row(ys);
   const float share = 1.0f / Wide(grid.width);
@@ -67,25 +68,26 @@ ROW_KERNEL norm_forward(Grid grid, Parts parts, Rows<const X> xs, Rows<const R> 
   Input<X> x(row, xs);
 #endif
   auto weight = for_columns<HAS_WEIGHT, 1, kHoldsWeight>(row, weights);
-  auto bias = for_columns < HAS_BIAS, 0, kHoldsWeight && HOLDS_BIAS > (row, biases);
+  auto bias = for_columns<HAS_BIAS, 0, kHoldsBias>(row, biases);
 
 #if CENTERS
-  const auto [count, mean, squares] = merge(
+  const Moments all = merge(
       row, [&](Moments& own) { over(row, x)([&](auto, auto x) { own = own + Moments::of(x); }); });
+  const float mean = all.mean, squares = all.squares;
 #else
-  const float mean = 0, squares = merge(row, [&](Sums<1>& own) {
-                                    over(row, x)([&](auto, auto x) { own.of[0] += dot(x, x); });
-                                  }).of[0];
+  const Sums<1> all = merge(
+      row, [&](Sums<1>& own) { over(row, x)([&](auto, auto x) { own.of[0] += dot(x, x); }); });
+  const float mean = 0, squares = all.of[0];
 #endif
   if (merge.leaves_parts()) return;
-  const float center = mean, scale = rsqrtf(squares * share + eps);
-  if (SAVES && row.leads()) saved[2 * row.index] = center, saved[2 * row.index + 1] = scale;
+  const float scale = rsqrtf(squares * share + eps);
+  if (SAVES && row.leads()) saved[2 * row.index] = mean, saved[2 * row.index + 1] = scale;
 
   Y* y = row.in(ys);
   R* total = row.in(totals);
   over(row, x, weight, bias)([&](auto at, auto x, auto weight, auto bias) {
     if (ADDS) store(total + at.column, x);
-    const auto scaled = (CENTERS ? x - center : x) * scale * gain(weight, weight_offset);
+    const auto scaled = (CENTERS ? x - mean : x) * scale * gain(weight, weight_offset);
     store(y + at.column, HAS_BIAS ? scaled + bias : scaled);
   });
 }
@@ -102,11 +104,11 @@ using D = X;
 ROW_KERNEL norm_backward(Grid grid, Parts parts, Rows<const Y> dys, Rows<const R> dtotals,
                          Rows<const X> xs, const W* weights, const float* saved, X* dxs, D* copies,
                          float* partials, W* dweights, B* dbiases, float eps, float weight_offset) {
-  Merger<Sums<2> > merge(grid, parts);
+  Merger<Sums<2>> merge(grid, parts);
   const RowWalk walk(grid);
   begin();
-#if !REGIONS || !HAS_WEIGHT
-  auto weight = for_columns<HAS_WEIGHT, 1, true>(walk.columns, weights);
+#if !STASHES_WEIGHT || !HAS_WEIGHT
+  auto weight = for_columns<HAS_WEIGHT, 1, HOLDS_WEIGHT>(walk.columns, weights);
   const auto gain_of = [&](auto weight) { return gain(weight, weight_offset); };
 #else
   Kept<0> weight;
@@ -114,8 +116,9 @@ ROW_KERNEL norm_backward(Grid grid, Parts parts, Rows<const Y> dys, Rows<const R
   over(walk.columns, given)([&](auto at, auto w) { weight.set(at, gain(w, weight_offset)); });
   const auto gain_of = [](auto kept) { return kept; };
 #endif
-  ColumnSum<WEIGHT_GRAD, kInRegisters> dweight;
-  ColumnSum<HAS_BIAS, REGIONS == 2 ? 1 : kInRegisters> dbias;
+  constexpr int kLastSum = STASHES_SUM ? STASHES_WEIGHT : kInRegisters;
+  ColumnSum<WEIGHT_GRAD, HAS_BIAS ? kInRegisters : kLastSum> dweight;
+  ColumnSum<HAS_BIAS, kLastSum> dbias;
   const float share = 1.0f / Wide(grid.width);
 
   walk.each([&](const Row& row, const Row& next) {

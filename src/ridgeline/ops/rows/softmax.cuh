@@ -27,7 +27,7 @@ ROW_KERNEL softmax_forward(Grid grid, Parts parts, Rows<const X> xs, Rows<Y> ys)
 
 ROW_KERNEL softmax_backward(Grid grid, Parts parts, Rows<const Y> dys, Rows<const Y> ys,
                             Rows<X> dxs) {
-  Merger<Sums<1> > merge(grid, parts);
+  Merger<Sums<1>> merge(grid, parts);
   const Row row = grid.row(dxs);
   begin();
   Input<Y> y(row, ys), dy(row, dys);
