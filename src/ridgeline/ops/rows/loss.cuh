@@ -100,7 +100,7 @@ ROW_KERNEL loss_backward(Grid grid, Rows<const float> dlosses, Rows<const X> log
   if (!row.exists) return;
   begin();
   Input<X> x(row, logits);
-  auto weight = for_columns < SMOOTHS && HAS_WEIGHT, 1, false > (row, weights);
+  auto weight = for_columns<(SMOOTHS && HAS_WEIGHT), 1, false>(row, weights);
   const int64_t target = *targets[row];
   const row_saved own = saved[row.index];
   const row_factors factors =
