@@ -1,5 +1,7 @@
 """Every op on every path of the row skeleton."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from helpers import (
@@ -9,13 +11,14 @@ from helpers import (
     check_op,
     operands,
     random_operands,
-    run_python,
     with_leaves,
 )
 
 import ridgeline as rl
 from ridgeline.accuracy import random_rows
+from ridgeline.arrays.routine import BY_TOKEN
 from ridgeline.jit import build
+from ridgeline.kernel.code import Code
 
 # On a GPU: single elements, lanes of a warp, a block, a cluster and streaming; aligned and ragged.
 WIDTHS = [
@@ -64,22 +67,27 @@ def test_r8_operands_at_different_alignments(device, op):
         check_op(op, *moved, dy=lambda y: shifted(torch.randn_like(y), 6))
 
 
+@pytest.fixture
+def portable(monkeypatch):
+    """Plans keep the config of their time, so there are none before the test and none after."""
+
+    def forget_plans():
+        for routine in BY_TOKEN.values():
+            routine.forget()
+
+    monkeypatch.setenv("RIDGELINE_PORTABLE", "1")
+    forget_plans()
+    yield
+    forget_plans()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ONE_OF_EACH_KIND[:4])
-def test_the_paths_of_gpus_without_clusters(op):
-    code = f"""
-        import torch
-        from helpers import check_op, random_operands
-        from ridgeline.kernel.code import Code
-        record = Code.record
-        def refuse_clusters(code, *args):
-            assert code._geometry.cluster == (1, 1, 1)
-            record(code, *args)
-        Code.record = refuse_clusters
+def test_the_paths_of_gpus_without_clusters(portable, op):
+    with patch.object(Code, "record", autospec=True, side_effect=Code.record) as record:
         for shape in ((11, 16384), (11, 32768), (700, 50257), (3, 131072)):
-            check_op("{op}", *random_operands("{op}", shape, torch.bfloat16, "cuda"))
-    """
-    run_python(code, RIDGELINE_PORTABLE=1)
+            check_op(op, *random_operands(op, shape, torch.bfloat16, "cuda"))
+    assert {call.args[0]._geometry.cluster for call in record.call_args_list} == {(1, 1, 1)}
 
 
 @pytest.mark.parametrize("op", ONE_OF_EACH_KIND[:4])
