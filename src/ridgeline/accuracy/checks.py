@@ -69,6 +69,7 @@ def check_close(
     if rounds_between:
         bound += kind.tiny * kind.eps * magnitude.amax().clamp(min=1)  # a subnormal intermediate
         bound += 16 * _FLOAT32_ROUNDING * magnitude.amax(-1, keepdim=True)  # as in GELU's 1 + erf
+        bound += math.sqrt(reference.terms) * _FLOAT32_ROUNDING * size  # a sum taken term by term
     overflowed = got.isinf() & (got.sign() == expected.sign()) & (expected.abs() + bound > kind.max)
     right = ((got - expected).abs() <= bound) | overflowed | (got.isnan() & expected.isnan())
     if not right.all():

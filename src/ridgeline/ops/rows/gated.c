@@ -9,6 +9,34 @@ typedef floats real;
 INLINE floats reciprocal(floats x) { return 1 / x; }
 #include "activations.h"
 
+// A 16-bit gate has so few values that looking them up is quicker than the arithmetic.
+enum { LOOKS_UP = sizeof(G) == 2, GATES = LOOKS_UP ? 1 << 16 : LANES };
+static float openings[GATES], slopes[GATES];
+
+static void fill_tables(void) {
+  for (int first = 0; first < GATES; first += LANES) {
+    union {
+      uint16_t bits[2 * LANES];
+      G gates[LANES];
+    } some = {{0}};
+    for (int i = 0; i < LANES; ++i) some.bits[i] = first + i;
+    const activated found = activate(FOR_TYPE(load, some.gates)(some.gates, LANES));
+    store_float32(openings + first, LANES, found.opening);
+    if (BACKWARD) store_float32(slopes + first, LANES, found.slope);
+  }
+}
+
+INLINE activated activated_at(const G* gate, int64_t column, int lanes) {
+  if (!LOOKS_UP) return activate(LOAD(gate));
+  activated found = {{0}, {0}};
+  for (int i = 0; i < lanes; ++i) {
+    uint16_t bits;
+    __builtin_memcpy(&bits, gate + column + i, sizeof bits);
+    found.opening[i] = openings[bits], found.slope[i] = slopes[bits];
+  }
+  return found;
+}
+
 typedef struct job {
   host host;
   grid grid;
@@ -29,8 +57,7 @@ static void run_tiles(const void* shared, share own) {
 #if !BACKWARD
     EACH_VECTOR(tile.width, {
       PREFETCH(gate), PREFETCH(up), PREFETCH(y);
-      const floats g = LOAD(gate);
-      STORE(y, g * activate(g).opening * LOAD(up));
+      STORE(y, LOAD(gate) * activated_at(gate, column, lanes).opening * LOAD(up));
     });
 #else
     G* dgate = ROW_AT(G, job.dgates, tile.place) + tile.start;
@@ -38,7 +65,7 @@ static void run_tiles(const void* shared, share own) {
     EACH_VECTOR(tile.width, {
       PREFETCH(gate), PREFETCH(up), PREFETCH(y), PREFETCH(dgate), PREFETCH(dup);
       const floats g = LOAD(gate), dy = LOAD(y);
-      const activated at_gate = activate(g);
+      const activated at_gate = activated_at(gate, column, lanes);
       STORE(dgate, dy * LOAD(up) * at_gate.slope);
       STORE(dup, dy * (g * at_gate.opening));
     });
@@ -51,5 +78,7 @@ void gated_backward(job job) {
 #else
 void gated_forward(job job) {
 #endif
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  if (LOOKS_UP) pthread_once(&once, fill_tables);
   share_out(job.host, job.grid, job.grid.count * tiles_in_row(job.grid), 0, run_tiles, &job);
 }
