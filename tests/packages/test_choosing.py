@@ -243,7 +243,7 @@ def test_cuda_is_detected_without_torch(no_torch, monkeypatch, tmp_path):
     assert str(host.detect().backend) == "cuda 12.8"
 
     monkeypatch.setattr(cuda, "current_ordinal", lambda: 0)
-    monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu("B200", 100, 148, 0))
+    monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu("B200", 100, 148, 0, 0))
     assert host.gpu_architecture("cuda") == "10.0"
 
 
