@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from ridgeline.arrays.routine import BY_TOKEN
+from ridgeline.arrays.routine import forget_plans
 from ridgeline.bench.case import Case
 from ridgeline.bench.timing import estimate, event_clock
 from ridgeline.jit import build
@@ -81,11 +81,6 @@ def candidates(kernel: str, today: RowConfig, width: int) -> list[RowConfig]:
         for limit in registers[shape.vecs]
     ]
     return [chosen for chosen in found if chosen.blocks_per_sm and chosen.shared_bytes <= 2**17]
-
-
-def forget_plans() -> None:
-    for routine in BY_TOKEN.values():
-        routine.forget()
 
 
 def kernel_of(case: Case, call: Callable[[], object]) -> tuple[Code, dict[str, str]]:

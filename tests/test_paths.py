@@ -16,7 +16,7 @@ from helpers import (
 
 import ridgeline as rl
 from ridgeline.accuracy import random_rows
-from ridgeline.arrays.routine import BY_TOKEN
+from ridgeline.arrays.routine import forget_plans
 from ridgeline.jit import build
 from ridgeline.kernel.code import Code
 
@@ -69,12 +69,6 @@ def test_r8_operands_at_different_alignments(device, op):
 
 @pytest.fixture
 def portable(monkeypatch):
-    """Plans keep the config of their time, so there are none before the test and none after."""
-
-    def forget_plans():
-        for routine in BY_TOKEN.values():
-            routine.forget()
-
     monkeypatch.setenv("RIDGELINE_PORTABLE", "1")
     forget_plans()
     yield

@@ -153,3 +153,9 @@ def by_token(token: str) -> Routine:
     if token not in BY_TOKEN:
         raise UnsupportedError(f"this graph calls the kernel {token}, which is not defined here")
     return BY_TOKEN[token]
+
+
+def forget_plans() -> None:
+    """A plan keeps the config of its time, so whatever changes how those are chosen calls this."""
+    for routine in BY_TOKEN.values():
+        routine.forget()

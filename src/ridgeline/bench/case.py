@@ -12,11 +12,10 @@ from torch import Tensor
 
 from ..accuracy import Reference, check_close, random_rows
 from ..errors import AccuracyError
-from ..system import cuda
+from .machine import bytes_past_the_cache
 from .suites import OURS, SUITES, Function, Kind, Shape, Suite, shape_of
 from .timing import Sampler, device_clock, estimate, event_clock, host_clock, take_turns
 
-_CPU_CACHE_BYTES = 2**26
 _MOST_INPUT_SETS = 256  # so the smallest shapes do stay in the cache
 _FEWEST_GPU_CALLS = 6
 _LARGE_COPY_BYTES = 2**29
@@ -62,7 +61,7 @@ class Case:
     def input_sets(self) -> list[list[Tensor]]:
         """Enough to outgrow the cache, so that each call reads from memory."""
         on_gpu = self.device.type == "cuda"
-        cache = 2 * cuda.gpu(torch.cuda.current_device()).l2_bytes if on_gpu else _CPU_CACHE_BYTES
+        cache = bytes_past_the_cache(self.device)
         matrices = sum(kind in ("matrix", "heads") for kind in self.suite.inputs)
         size = math.prod(self.shape) * matrices * self.dtype.itemsize
         sets = [self.inputs() for _ in range(min(_MOST_INPUT_SETS, cache // size + 1 + on_gpu))]

@@ -8,13 +8,15 @@ import torch
 
 from .. import __version__
 from ..errors import ArgumentValueError, SetupError
-from ..system import cpu
+from ..system import cpu, cuda
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16"), torch.float16),
     **dict.fromkeys(("float32", "fp32"), torch.float32),
 }
+
+_CPU_CACHE_BYTES = 2**26
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -44,3 +46,10 @@ def describe(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu.name()
     threads = torch.get_num_threads()
     return {"device": device.type, "name": name, "threads": threads, "versions": versions}
+
+
+def bytes_past_the_cache(device: torch.device) -> int:
+    """Inputs that together take more than this are read from memory."""
+    if device.type == "cuda":
+        return 2 * cuda.gpu(torch.cuda.current_device()).l2_bytes
+    return _CPU_CACHE_BYTES

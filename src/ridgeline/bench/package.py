@@ -17,14 +17,12 @@ from ..hub.importer import import_package
 from ..hub.request import Request
 from ..hub.resolve import Options, Package
 from ..hub.sources import Disk, consult
-from ..system import cuda
 from ..system.host import detect
 from . import machine, scripts
 from .timing import Call, Sampler, estimate, event_clock, graph_clock, take_turns, wall_clock
 from .verification import poisoning_empty_tensors, tensors_in, verify
 from .workloads import Benchmark
 
-_CPU_CACHE_BYTES = 2**26
 _MOST_INSTANCES = 64
 
 
@@ -58,8 +56,7 @@ def _instance(
 
 
 def _instances_to_outgrow_the_cache(instance: Benchmark, device: torch.device) -> int:
-    on_gpu = device.type == "cuda"
-    cache = 2 * cuda.gpu(torch.cuda.current_device()).l2_bytes if on_gpu else _CPU_CACHE_BYTES
+    cache = machine.bytes_past_the_cache(device)
     size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(vars(instance)))
     return min(_MOST_INSTANCES, cache // size + 1) if size else 1
 

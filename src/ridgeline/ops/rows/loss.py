@@ -25,7 +25,7 @@ from .operands import (
     check_switch,
     result_layout,
 )
-from .signature import Operand, RowSignature, dense, scalar
+from .signature import Operand, RowSignature, constants_of, dense, scalar
 
 ArrayT = TypeVar("ArrayT")
 
@@ -87,9 +87,6 @@ class Form(NamedTuple):
     mean: bool = False
     saves: bool = False
 
-    def constants(self, backward: bool) -> dict[str, int]:
-        return {"BACKWARD": backward, **{k.upper(): v for k, v in self._asdict().items()}}
-
 
 def _scalars() -> list[Operand]:
     return [scalar("ignore_index", "int64"), *map(scalar, ("label_smoothing", "z_loss", "softcap"))]
@@ -107,7 +104,7 @@ def forward_kernel(config: RowConfig | None, form: Form) -> Kernel:
         dense("saved", [row.count, _ROW_FLOATS], "float32", "write", form.saves),
         *_scalars(),
     ]
-    return row.reducing_kernel("loss_forward", "loss", operands, form.constants(backward=False))
+    return row.reducing_kernel("loss_forward", "loss", operands, constants_of(form, backward=False))
 
 
 @cache
@@ -134,7 +131,7 @@ def backward_kernel(config: RowConfig | None, form: Form) -> Kernel:
         row.rows("dlogits", "X", "write"),
         *_scalars(),
     ]
-    return row.tile_kernel("loss_backward", "loss", operands, form.constants(backward=True))
+    return row.tile_kernel("loss_backward", "loss", operands, constants_of(form, backward=True))
 
 
 def _forward_outputs(

@@ -15,7 +15,7 @@ from .config import RowConfig, Walk, Work
 from .launches import launch_reduction, launch_walk, reducing_config, walk_groups
 from .layouts import Operands, as_rows, rows_to_write
 from .operands import check_array, check_number, check_rows, result_layout
-from .signature import RowSignature, dense, scalar
+from .signature import RowSignature, constants_of, dense, scalar
 
 ArrayT = TypeVar("ArrayT")
 
@@ -96,9 +96,6 @@ class Form(NamedTuple):
     weight_grad: bool = False
     copies: bool = False
 
-    def constants(self, backward: bool) -> dict[str, int]:
-        return {"BACKWARD": backward, **{k.upper(): v for k, v in self._asdict().items()}}
-
 
 @cache
 def forward_kernel(config: RowConfig | None, form: Form) -> Kernel:
@@ -114,7 +111,7 @@ def forward_kernel(config: RowConfig | None, form: Form) -> Kernel:
         scalar("eps"),
         scalar("weight_offset"),
     ]
-    return row.reducing_kernel("norm_forward", "norm", operands, form.constants(backward=False))
+    return row.reducing_kernel("norm_forward", "norm", operands, constants_of(form, backward=False))
 
 
 @cache
@@ -137,7 +134,7 @@ def backward_kernel(config: RowConfig | None, form: Form) -> Kernel:
         scalar("eps"),
         scalar("weight_offset"),
     ]
-    constants = form.constants(backward=True)
+    constants = constants_of(form, backward=True)
     return row.reducing_kernel("norm_backward", "norm", operands, constants, walks=True)
 
 

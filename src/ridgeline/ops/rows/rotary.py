@@ -16,7 +16,7 @@ from .config import RowConfig, rotary_config
 from .launches import launch
 from .layouts import LEADING_AXES, as_rows, full_length, row_strides, rows_to_write
 from .operands import INDICES, check_array, check_rows, check_switch, result_layout
-from .signature import Operand, RowSignature, scalar
+from .signature import Operand, RowSignature, constants_of, scalar
 
 ArraysT = TypeVar("ArraysT")
 
@@ -76,8 +76,8 @@ def rotary_kernel(config: RowConfig | None, form: Form) -> Kernel:
         query.rows("x", "Q"),
         query.rows("out", "P", "write"),
         Operand(None, key.grid(key_width)),
-        (key if form.has_key else query).rows("key", "K", present=form.has_key),
-        (key if form.has_key else query).rows("key_out", "L", "write", form.has_key),
+        key.rows("key", "K", present=form.has_key),
+        key.rows("key_out", "L", "write", form.has_key),
         query.table("cos", "C", half, angles),
         query.table("sin", "S", half, angles),
         query.per_row("positions", "T", present=form.has_positions, broadcasts=True),
@@ -87,7 +87,7 @@ def rotary_kernel(config: RowConfig | None, form: Form) -> Kernel:
     teams = query.teams(query.width - skipped)
     if config:
         operands.append(Operand(None, teams))
-    constants = {name.upper(): value for name, value in form._asdict().items()}
+    constants = constants_of(form)
     return query.kernel(_NAME, _NAME, operands, constants, teams + key.teams(key_width))
 
 

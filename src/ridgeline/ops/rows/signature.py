@@ -53,6 +53,11 @@ def dense(
     return Operand(tensor, tensor) if present else ABSENT
 
 
+def constants_of(form: NamedTuple, **more: int) -> dict[str, int]:
+    """The fields of an op's `Form`, as its source spells them."""
+    return {name.upper(): value for name, value in {**more, **form._asdict()}.items()}
+
+
 def _declared(dtype: str) -> str | DType:
     """A capital letter is a dtype variable: T for indices, and any other for floats."""
     return dtype if dtype in ELEMENTS else DType(dtype, INDICES if dtype == "T" else FLOATS)
@@ -92,7 +97,7 @@ class RowSignature:
         width: IntLike | None = None,
     ) -> Operand:
         last = self.width if width is None else width
-        if not self._is_flat:
+        if not (self._is_flat and present):
             return self._strided(name, dtype, access, present, self.extents, [last], self._multiple)
         tensor = FoldedTensor(
             name, [last], _declared(dtype), access=access, data_alignment=self._alignment
