@@ -6,16 +6,22 @@ from typing import TYPE_CHECKING
 from .errors import CompileError, RidgelineError, RidgelineWarning
 
 if TYPE_CHECKING:
-    from . import nn as nn  # not in __all__, where it would hide torch.nn
+    # These two are not in __all__, where they would hide Python's math and torch.nn.
+    from . import math as math
+    from . import nn as nn
     from . import spec
+    from .fusion.once import epilogue
     from .kernel import Cuda, Kernel, Op
     from .ops import (
+        GemmConfig,
         add_layer_norm,
         add_rms_norm,
         cross_entropy,
         geglu,
         gelu_and_mul,
+        gemm,
         layer_norm,
+        linear,
         log_softmax,
         rms_norm,
         rotary,
@@ -30,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "Cuda",
+    "GemmConfig",
     "Kernel",
     "Mode",
     "Op",
@@ -38,11 +45,14 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "cross_entropy",
+    "epilogue",
     "geglu",
     "gelu_and_mul",
+    "gemm",
     "kernel_report",
     "kernelize",
     "layer_norm",
+    "linear",
     "log_softmax",
     "restore",
     "rms_norm",
@@ -59,6 +69,8 @@ _HOMES = {
     **dict.fromkeys(("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"), ".ops"),
     **dict.fromkeys(("softmax", "log_softmax", "cross_entropy", "rotary"), ".ops"),
     **dict.fromkeys(("swiglu", "geglu", "silu_and_mul", "gelu_and_mul"), ".ops"),
+    **dict.fromkeys(("gemm", "linear", "GemmConfig"), ".ops"),
+    "epilogue": ".fusion.once",
     **dict.fromkeys(("Mode", "kernel_report", "kernelize", "restore"), ".swap"),
 }
 
@@ -178,7 +190,7 @@ _HOMES |= {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("nn", "spec"):
+    if name in ("math", "nn", "spec"):
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -187,4 +199,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "nn", "__version__"]
+    return [*__all__, "math", "nn", "__version__"]

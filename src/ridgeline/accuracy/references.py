@@ -264,3 +264,8 @@ def _on_halves(gated: Callable[..., list[Reference]]) -> Callable[..., list[Refe
 
 
 silu_and_mul, gelu_and_mul = _on_halves(swiglu), _on_halves(geglu)
+
+
+def matmul(a: Tensor, b: Tensor) -> Reference:
+    left, right = a.detach().double(), b.detach().double()
+    return Reference(left @ right, a.shape[-1], left.abs() @ right.abs())

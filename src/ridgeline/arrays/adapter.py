@@ -86,6 +86,12 @@ class EagerAdapter(Adapter):
     @abstractmethod
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None: ...
 
+    def compute(
+        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], targets: Sequence[Any]
+    ) -> None:
+        for target, result in zip(targets, function(*args), strict=True):
+            self.copy(target, result, -1)
+
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
         """A conversion, for an array that TVM-FFI cannot take as it is."""
         return None

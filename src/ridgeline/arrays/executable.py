@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..system import cpu
-from .plan import Allocate, Array, Copy, Host, Inspect, Launch, Number, Plan
+from .plan import Allocate, Array, Compute, Copy, Extents, Host, Inspect, Launch, Number, Plan
 
 if TYPE_CHECKING:
     from .adapter import EagerAdapter
@@ -63,6 +63,10 @@ class Executable:
                 yield self._call(self._adapter.copy, *step)
             elif isinstance(step, Inspect):
                 yield f"{self._name(step.check)}({self._value(step.array)}.tolist())"
+            elif isinstance(step, Compute):
+                yield self._call(
+                    self._adapter.compute, step.function, [*step.args], [*step.targets]
+                )
             elif step is not self._first:
                 yield self._launch(step)
             elif not guard:
@@ -100,6 +104,12 @@ class Executable:
     def _value(self, value: Any) -> str:
         if isinstance(value, Array | Number):
             return f"s{value.slot}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._value, value))}]"
+        if isinstance(value, Extents):
+            import tvm_ffi
+
+            return self._name(tvm_ffi.Shape(value))
         if isinstance(value, Host):
             return self._call(cpu.thread_count if value is Host.THREAD_COUNT else cpu.openmp_pool)
         return self._name(value)

@@ -12,7 +12,7 @@ import numpy
 from ..errors import SetupError, UnsupportedError
 from ..system import CPU, Device, cpu
 from .adapter import Adapter, Context, Differentiable, gradients
-from .plan import Array, Copy, Host, Launch, as_result, dense_strides
+from .plan import Array, Compute, Copy, Host, Launch, as_result, dense_strides
 from .routine import Routine
 
 _serial = itertools.count()
@@ -74,6 +74,10 @@ def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
         elif isinstance(step, Copy):
             source = jax.numpy.swapaxes(values[step.source.slot], step.swapped_axis, -1)
             values[step.target.slot] = jax.numpy.broadcast_to(source, step.target.shape)
+        elif isinstance(step, Compute):
+            given = (values[arg.slot] if isinstance(arg, Array) else arg for arg in step.args)
+            slots = (target.slot for target in step.targets)
+            values.update(zip(slots, step.function(*given), strict=True))
     return as_result([array and values[array.slot] for array in plan.results])
 
 

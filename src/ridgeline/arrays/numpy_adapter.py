@@ -92,6 +92,12 @@ class NumpyAdapter(EagerAdapter):
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
         numpy.copyto(target, source if swapped_axis == -1 else source.swapaxes(swapped_axis, -1))
 
+    def compute(
+        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], targets: Sequence[Any]
+    ) -> None:
+        with numpy.errstate(all="ignore"):  # a kernel is silent too, as in a `where`'s other branch
+            super().compute(function, args, targets)
+
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
         return None if array.writable and _is_builtin(array.dtype) else _export
 

@@ -63,6 +63,10 @@ class Number:
     type: type
 
 
+class Extents(tuple[int, ...]):
+    """The value of a `Shape` parameter that a plan has fixed, so it is converted only once."""
+
+
 class Host(Enum):
     """Launch arguments that the adapter supplies on each call, for threaded CPU kernels."""
 
@@ -90,6 +94,14 @@ class Inspect(NamedTuple):
     check: Callable[[list[Any]], None]
 
 
+class Compute(NamedTuple):
+    """Fills `targets` with what `function` makes of the arguments by the framework's own ops."""
+
+    function: Callable[..., Sequence[Any]]
+    args: tuple[Any, ...]
+    targets: tuple[Array, ...]
+
+
 class Launch(NamedTuple):
     # Takes where each parameter will be among the arguments, or None for "in order".
     load: Callable[[Sequence[int] | None], Callable[..., Any]]
@@ -97,7 +109,7 @@ class Launch(NamedTuple):
     written: tuple[Array, ...]
 
 
-Step: TypeAlias = Allocate | Copy | Inspect | Launch
+Step: TypeAlias = Allocate | Copy | Inspect | Compute | Launch
 
 
 class Plan:

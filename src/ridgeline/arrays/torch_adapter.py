@@ -113,6 +113,12 @@ class TorchAdapter(EagerAdapter):
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
         target.detach().copy_(source.detach().transpose(swapped_axis, -1))
 
+    def compute(
+        self, function: Callable[..., Sequence[Any]], args: Sequence[Any], targets: Sequence[Any]
+    ) -> None:
+        with torch.autocast("cpu", enabled=False):
+            super().compute(function, args, targets)
+
     def reusable(self, array: Any) -> Any:
         """Only if autograd would notice that a tensor which it saved was overwritten.
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from .opaque import BY_NAME
 from .routine import by_token
 
 
@@ -12,6 +13,10 @@ def call_by_token(token: str, *args: Any) -> Any:
     return by_token(token)(*args)
 
 
+def call_by_name(name: str, *args: Any) -> Any:
+    return BY_NAME[name](*args)
+
+
 # A graph would drop a kernel whose only effect is through an address.
 call_outside_graph = torch.compiler.disable(call_by_token, reason="this kernel writes no tensor")
-torch.compiler.allow_in_graph(call_by_token)
+torch.compiler.allow_in_graph([call_by_token, call_by_name])

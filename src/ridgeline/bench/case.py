@@ -120,10 +120,14 @@ class Case:
         CPU it is a clone that moves as much as the op, as page faults are much of the cost there.
         """
         if self.device.type == "cuda":
-            source, target = torch.randn(2, _LARGE_COPY_BYTES // 4, device=self.device)
-            return event_clock(lambda: target.copy_(source), repeats=3), 2 * source.nbytes
+            return large_copy_clock(self.device)
         sources = [torch.randn(-(-self.bytes_moved // 8)) for _ in range(calls)]
         return device_clock([s.clone for s in sources], self.device), 2 * sources[0].nbytes
+
+
+def large_copy_clock(device: torch.device) -> tuple[Sampler, int]:
+    source, target = torch.randn(2, _LARGE_COPY_BYTES // 4, device=device)
+    return event_clock(lambda: target.copy_(source), repeats=3), 2 * source.nbytes
 
 
 def _weighted_sum(parts: Sequence[Reference], weight: float) -> Reference:
@@ -132,8 +136,10 @@ def _weighted_sum(parts: Sequence[Reference], weight: float) -> Reference:
     return Reference(value * weight, parts[0].terms, magnitude * weight)
 
 
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
+def failure(error: Exception) -> dict[str, Any]:
+    """A peer's entry in a report."""
+    first_line = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
+    return {"status": _STATUS.get(type(error), "fails"), "error": first_line}
 
 
 def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -150,8 +156,7 @@ def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, Any
         except Exception as error:
             if name == OURS:
                 raise
-            status = _STATUS.get(type(error), "fails")
-            results[name] = {"status": status, "error": _first_line(error)}
+            results[name] = failure(error)
             continue
         if case.device.type == "cuda" and not case.backward:
             repeats = 200 if case.bytes_moved < 2**24 else 10

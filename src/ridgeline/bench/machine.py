@@ -1,8 +1,11 @@
 """The device and dtype that a command measures on, and the record of what it ran on."""
 
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -46,6 +49,12 @@ def describe(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu.name()
     threads = torch.get_num_threads()
     return {"device": device.type, "name": name, "threads": threads, "versions": versions}
+
+
+@contextmanager
+def with_settings(**variables: str) -> Iterator[None]:
+    with patch.dict(os.environ, variables):
+        yield
 
 
 def bytes_past_the_cache(device: torch.device) -> int:

@@ -10,16 +10,17 @@ from ..errors import ArgumentValueError
 from ..spec.dtypes import dtype_name
 from . import machine
 from .case import Case, measure
-from .suites import CONTENDERS, OURS, SUITES, Shape
+from .suites import CONTENDERS, OURS, SUITES
 
 FORMAT = 1
 
 
-def parse_shape(text: str) -> Shape:
-    found = re.fullmatch(r"\s*([1-9][0-9]{0,11})\s*[x,*]\s*([1-9][0-9]{0,11})\s*", text, re.I)
-    if not found:
-        raise ArgumentValueError(f"--shape: expected ROWSxWIDTH, such as 4096x1024, got {text!r}")
-    return int(found[1]), int(found[2])
+def parse_shape(text: str, form: str = "ROWSxWIDTH", example: str = "4096x1024") -> Any:
+    """As many extents as `example` has."""
+    pattern = "[x,*]".join([r"\s*([1-9][0-9]{0,11})\s*"] * len(example.split("x")))
+    if not (found := re.fullmatch(pattern, text, re.I)):
+        raise ArgumentValueError(f"--shape: expected {form}, such as {example}, got {text!r}")
+    return tuple(map(int, found.groups()))
 
 
 def _known(names: Sequence[str], choices: Sequence[str], role: str) -> list[str]:
@@ -37,7 +38,7 @@ def pick_cases(
     backward: bool,
 ) -> list[Case]:
     cases = []
-    for op in _known(ops, list(SUITES), "op") or SUITES:
+    for op in _known(ops, [*SUITES, "gemm"], "op") or SUITES:
         suite = SUITES[op]
         defaults = suite.gpu_shapes if device.type == "cuda" else suite.cpu_shapes
         chosen = [parse_shape(shape) for shape in shapes] or defaults

@@ -31,13 +31,15 @@ def plot(report: dict[str, Any], path: Path) -> None:
         offset = (index - (len(names) - 1) / 2) * height
         axes.barh([row + offset for row in range(len(cases))], shares, height, label=name)
     labels = [
-        f"{case['op']}{' + backward' * case['backward']}  {case['shape'][0]} x {case['shape'][1]}"
+        f"{case['op']}{' + backward' * case.get('backward', 0)} {case.get('layout', '')} "
+        + " x ".join(map(str, case["shape"]))
         for case in cases
     ]
     axes.set_yticks(range(len(cases)), labels)
     axes.set_ylim(len(cases) - 0.5, -0.5)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("share of the measured copy bandwidth")
+    limit = "limit" if "best_tflops" in report else "copy bandwidth"
+    axes.set_xlabel(f"share of the measured {limit}")
     axes.set_title(f"{report['machine']['name']}, {report['dtype']}")
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.savefig(path)

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ArgumentValueError
-from . import packages
+from . import bench_gemm, packages
 from .bench_package import bench_package
 from .output import DeviceOption, JsonOption, RoundsOption, print_json, print_table, progress
 
-_FOR_OPS = ("shape", "dtype", "backward", "peers", "plot")
+_FOR_OPS = ("shape", "dtype", "backward", "peers", "plot", "sweep")
 _FOR_PACKAGES = ("version", "revision", "repo_type", "trust", "trust_all", "check")
 
 
@@ -28,12 +28,12 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="OP | REPO_OR_PATH",
-            help="Ops such as rms_norm; the default is all. Or one package, as owner/name or a "
-            "folder, whose own benchmark scripts are run.",
+            help="Row ops such as rms_norm; the default is all. Or gemm. Or one package, as "
+            "owner/name or a folder, whose own benchmark scripts are run.",
         ),
     ] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="ROWSxWIDTH of the input; may be repeated.")
+        list[str] | None, typer.Option(help="ROWSxWIDTH, or MxNxK for gemm; may be repeated.")
     ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
     device: DeviceOption = None,
@@ -44,6 +44,7 @@ def bench(
     ] = None,
     rounds: RoundsOption = 9,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart into this file.")] = None,
+    sweep: Annotated[bool, typer.Option(help="For gemm: time every config for a --shape.")] = False,
     version: packages.VersionOption = None,
     revision: packages.RevisionOption = None,
     repo_type: packages.RepoTypeOption = "kernel",
@@ -55,11 +56,12 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Verify and time ops beside a copy and their peers, or a package by its own scripts."""
+    from ..bench import gemm as gemm_bench
     from ..bench import machine, suites
     from ..bench import ops as op_bench
     from ..bench import plot as plotting
 
-    names = [name for name in ops or () if name.lower() not in suites.SUITES]
+    names = [name for name in ops or () if name.lower() not in (*suites.SUITES, "gemm")]
     if package := next((n for n in names if "/" in n or Path(n).is_dir()), None):
         _refuse(context, _FOR_OPS, "ops")
         if ops != [package]:
@@ -70,12 +72,21 @@ def bench(
         return
     _refuse(context, _FOR_PACKAGES, "a package")
     place = machine.pick_dtype(dtype), machine.pick_device(device)
-    cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
-    contenders = op_bench.pick_contenders(peers)
     if plot:
         plotting.check_can_plot(plot)
-    report = op_bench.run(cases, contenders, rounds, progress)
-    (print_json if as_json else print_report)(report)
+    if is_gemm := "gemm" in (name.lower() for name in ops or ()):
+        _refuse(context, ("peers",), "row ops")
+        if len(ops or ()) > 1:
+            raise ArgumentValueError(f"expected gemm or some row ops, got {' '.join(ops or ())}")
+        if sweep and not shape:
+            raise ArgumentValueError("--sweep: expected a --shape, such as 4096x4096x1024")
+        products = gemm_bench.pick_cases(shape or [], *place, backward)
+        report = gemm_bench.run(products, rounds, sweep, progress)
+    else:
+        _refuse(context, ("sweep",), "gemm")
+        cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
+        report = op_bench.run(cases, op_bench.pick_contenders(peers), rounds, progress)
+    (print_json if as_json else bench_gemm.print_report if is_gemm else print_report)(report)
     if plot:
         plotting.plot(report, plot)
 

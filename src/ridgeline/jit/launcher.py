@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
 
 from ..spec.dtypes import ELEMENTS, DType
 from ..spec.expr import Binary, DeviceId, Half, IntLike, Var, bound_by, dtype_of
-from ..spec.interface import Arg, Interface, Struct, concrete
-from ..spec.params import DataPointer, EnvStream, Param, Shape, Stream, Tensor
+from ..spec.interface import Arg, Interface, Struct, TensorMap, concrete
+from ..spec.params import DataPointer, EnvStream, Param, Shape, Stream, Tensor, View
 
 _HELPERS = {
     "+": "rl_add",
@@ -41,11 +41,13 @@ class Launcher:
         self._interface = interface
         self._dtypes = dtypes
         self._values: list[int] = []
+        self._has_maps = False
         body = [*self._read(), *self._check(), *self._pack(), *self._launch(geometry)]
         self.source = "\n".join(
             [
                 f"#define RL_PARAMS {len(interface.params)}",
                 f'#include "ridgeline/backend_{"cuda" if geometry else "cpu"}.h"',
+                *['#include "ridgeline/tensor_map.h"'] * self._has_maps,
                 '#include "ridgeline/launcher.h"',
                 "",
                 "static int rl_run(rl_call* call, rl_code* code, const int64_t* table,",
@@ -95,10 +97,13 @@ class Launcher:
         name = param.name
         if isinstance(param, Tensor):
             dtype, alignment = self._dtype(param.dtype), self._entry(param.data_alignment or 1)
+            reader, form = "tensor", str(int(param.folds))
+            if isinstance(param, View):
+                reader, form = "view", f"p_{param.layout.name}"
             yield f"rl_tensor p_{name};"
             yield (
-                f'RL_TRY(rl_read_tensor(call, {arg}, "{name}", {dtype}, {len(param.shape)}, '
-                f"{int(param.folds)}, {alignment}, &p_{name}));"
+                f'RL_TRY(rl_read_{reader}(call, {arg}, "{name}", {dtype}, {len(param.shape)}, '
+                f"{form}, {alignment}, &p_{name}));"
             )
         elif isinstance(param, Shape):
             yield f"int64_t p_{name}[RL_MAX_RANK];"
@@ -126,9 +131,10 @@ class Launcher:
         folded = [tensor for tensor in self._interface.tensors if tensor.folds]
         for written, read in product(folded, folded):
             if written.access == "write" and read.access == "read":
-                may_replace = int(written.shape[:-1] == read.shape[:-1])
+                kind, axes = ("views", None) if isinstance(written, View) else ("rows", -1)
+                may_replace = int(written.shape[:axes] == read.shape[:axes])
                 pair = f"&p_{written.name}, &p_{read.name}"
-                yield f"RL_TRY(rl_check_overlap(call, {pair}, {may_replace}));"
+                yield f"RL_TRY(rl_check_overlap_of_{kind}(call, {pair}, {may_replace}));"
 
     def _pack(self) -> Iterator[str]:
         """Lays out the C function's arguments, and points to each."""
@@ -137,9 +143,9 @@ class Launcher:
             if isinstance(param, Stream):
                 yield f"stream = p_{param.name}.pointer;"
         for index, arg in enumerate(self._interface.args):
-            fields = arg.fields if isinstance(arg, Struct) else (arg,)
-            yield f"rl_value a{index}[{len(fields)}];"
-            for position, field in enumerate(fields):
+            fields, words = (arg.fields, arg.words) if isinstance(arg, Struct) else ((arg,), [1])
+            yield f"{'_Alignas(64) ' * (max(words) > 1)}rl_value a{index}[{sum(words)}];"
+            for position, field in zip(accumulate(words, initial=0), fields, strict=False):
                 yield from self._value(f"a{index}[{position}]", field)
         names = (f"a{index}, " for index in range(len(self._interface.args)))
         yield f"void* pointers[] = {{{''.join(names)}NULL}};"
@@ -149,6 +155,10 @@ class Launcher:
             yield f"{target}.pointer = NULL;"
         elif isinstance(arg, Tensor):
             yield f"{target}.pointer = p_{arg.name}.data;"
+        elif isinstance(arg, TensorMap):
+            self._has_maps = True
+            form = ", ".join(map(self._entry, (*arg.box, int(arg.transposed))))
+            yield f"RL_TRY(rl_encode_map(call, code, &p_{arg.tensor.name}, {form}, &{target}));"
         elif isinstance(arg, Stream | EnvStream):
             yield f"{target}.pointer = stream;"
         elif isinstance(arg, DataPointer) or (isinstance(arg, Var) and not arg.is_integer):
@@ -189,7 +199,7 @@ def _integer_fields(param: Param) -> Iterator[tuple[str, str, str, IntLike]]:
     if isinstance(param, Shape):
         for axis, dim in enumerate(param.dims):
             yield "", f"{name}[{axis}]", f"p_{name}[{axis}]", dim
-    elif isinstance(param, Tensor):
+    elif isinstance(param, Tensor) and not isinstance(param, View):  # its layout stands for it
         for axis, extent in enumerate(param.shape):
             yield "", f"{name}.shape[{axis}]", f"p_{name}.shape[{axis}]", extent
         for axis, stride in enumerate(param.strides or ()):

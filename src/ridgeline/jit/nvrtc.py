@@ -119,4 +119,8 @@ def _resources(log: str, symbol: str) -> dict[str, int]:
     """The figures that ptxas printed for one kernel. It leaves out those that are zero."""
     report = log.partition(f"entry function '{symbol}'")[2].partition("entry function")[0]
     found = {name: re.search(pattern, report) for name, pattern in _RESOURCES.items()}
-    return {name: int(match[1]) if match else 0 for name, match in found.items()} if report else {}
+    figures = {name: int(match[1]) if match else 0 for name, match in found.items()}
+    # These cost most of a GEMM's speed, and ptxas mentions them only in passing.
+    if setbacks := len(re.findall(r"instructions are serialized|'setmaxnreg' ignored", log)):
+        figures["serialized"] = setbacks
+    return figures if report else {}

@@ -54,7 +54,7 @@ def _label(arg: Arg) -> str:
 def _size_checks(interface: Interface, keyword: str) -> Iterator[str]:
     for arg in interface.args:
         if isinstance(arg, Struct):
-            yield f'{keyword}(sizeof({arg.c_type}) == {8 * len(arg.fields)}, "{arg.name}");'
+            yield f'{keyword}(sizeof({arg.c_type}) == {8 * sum(arg.words)}, "{arg.name}");'
 
 
 def _cuda_check(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The built-in ops. Each is written once, with no framework in it."""
 
+from .matmul.config import GemmConfig
+from .matmul.gemm import gemm, linear
 from .rows.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from .rows.loss import cross_entropy
 from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -7,12 +9,15 @@ from .rows.rotary import rotary
 from .rows.softmax import log_softmax, softmax
 
 __all__ = [
+    "GemmConfig",
     "add_layer_norm",
     "add_rms_norm",
     "cross_entropy",
     "geglu",
     "gelu_and_mul",
+    "gemm",
     "layer_norm",
+    "linear",
     "log_softmax",
     "rms_norm",
     "rotary",

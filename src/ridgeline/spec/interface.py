@@ -13,6 +13,19 @@ from .params import DataPointer, EnvStream, Param, Shape, Stream, Tensor, check_
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """For built-in ops: a TMA descriptor that the launcher encodes, as a field of a `Struct`.
+
+    It copies boxes of the last two axes of `tensor`. `box` has the contiguous axis last, which is
+    the tensor's second last if `transposed`. A box's lines are swizzled over their whole length.
+    """
+
+    tensor: Tensor
+    box: tuple[int, int]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
 class Struct:
     """For built-in ops: several args as one, of a C type whose fields are 8 bytes each."""
 
@@ -20,9 +33,14 @@ class Struct:
     c_type: str
     fields: "tuple[Arg, ...]"
 
+    @property
+    def words(self) -> list[int]:
+        """How many times 8 bytes each field takes."""
+        return [16 if isinstance(field, TensorMap) else 1 for field in self.fields]
+
 
 # What the C function can receive. None is a null pointer.
-Arg: TypeAlias = Tensor | Stream | EnvStream | DataPointer | Expr | Struct | int | None
+Arg: TypeAlias = Tensor | Stream | EnvStream | DataPointer | Expr | Struct | TensorMap | int | None
 
 MAX_PARAMS = 128
 
@@ -128,7 +146,7 @@ class Interface:
                     raise self._invalid(f"{role} is {arg.name}, which is not among the params")
             elif isinstance(arg, Struct):
                 arg = Struct(arg.name, arg.c_type, tuple(self._checked_args(arg.fields)))
-            elif not (arg is None or isinstance(arg, Var | EnvStream)):
+            elif not (arg is None or isinstance(arg, Var | EnvStream | TensorMap)):
                 arg = integer(arg, role)
             self.check_bound([arg], role)
             yield arg

@@ -142,6 +142,18 @@ class FoldedTensor(Tensor):
     folds = True
 
 
+class View(FoldedTensor):
+    """For built-in ops: an array seen through extents and strides of the op's choosing.
+
+    They come in `layout`, which is the parameter before it. The launcher refuses a view that
+    reaches past its array.
+    """
+
+    @property
+    def layout(self) -> "Shape":
+        return Shape(f"{self.name}_layout", self.shape + (self.strides or ()))
+
+
 @dataclass(frozen=True, init=False)
 class Shape:
     """A tuple of integers."""

@@ -7,7 +7,7 @@ typedef G U;
 
 typedef floats real;
 INLINE floats reciprocal(floats x) { return 1 / x; }
-#include "activations.h"
+#include "../../fusion/activations.h"
 
 // A 16-bit gate has so few values that looking them up is quicker than the arithmetic.
 enum { LOOKS_UP = sizeof(G) == 2, GATES = LOOKS_UP ? 1 << 16 : LANES };

@@ -16,7 +16,7 @@ inline float exponential(float x) { return kIsRough ? __expf(x) : expf(x); }
 inline float reciprocal(float x) { return kIsRough ? __fdividef(1, x) : 1 / x; }
 inline float absolute(float x) { return fabsf(x); }
 inline float where(bool condition, float yes, float no) { return condition ? yes : no; }
-#include "activations.h"
+#include "../../fusion/activations.h"
 
 template <int n> Floats<n> activation(const Floats<n>& gate) {
   return map(gate, [](float x) { return x * activate(x).opening; });

@@ -170,26 +170,39 @@ static bool rl_interleave(const rl_tensor* left, const rl_tensor* right, int64_t
   return offset >= a.end - a.first && offset + (b.end - b.first) <= period;
 }
 
-// The last axis may be shorter in one of them, as when a gated result replaces its gate.
-static bool rl_same_places(const rl_tensor* left, const rl_tensor* right) {
+// `layout` holds the view's extents, and then its strides.
+static int rl_read_view(rl_call* call, const TVMFFIAny* any, const char* name, DLDataType dtype,
+                        int rank, const int64_t* layout, int64_t alignment, rl_tensor* view) {
+  const DLTensor* given = rl_array_in(any);
+  int axes = given && given->ndim < RL_MAX_RANK ? given->ndim + 1 : RL_MAX_RANK;
+  RL_TRY(rl_read_tensor(call, any, name, dtype, axes, true, alignment, view));
+  int64_t end = view->count ? rl_reach_of(view, 0).end : 0;
+  view->rank = rank, view->count = 1;
+  for (int axis = 0; axis < rank; ++axis) {
+    view->count *= view->shape[axis] = layout[axis];
+    view->strides[axis] = layout[rank + axis];
+  }
+  if (!view->count || rl_reach_of(view, 0).end <= end) return 0;
+  return rl_refuse(call, RL_VALUE_ERROR, "%s: expected a view within the array, got a longer one",
+                   name);
+}
+
+// Whether they start alike, and step alike along their first `axes` axes.
+static bool rl_same_places(const rl_tensor* left, const rl_tensor* right, int axes) {
   bool same = left->data == right->data && left->element_bytes == right->element_bytes &&
               left->rank == right->rank;
-  for (int axis = 0; same && axis < left->rank - 1; ++axis)
+  for (int axis = 0; same && axis < axes; ++axis)
     same = left->shape[axis] == right->shape[axis] &&
            (left->shape[axis] == 1 || left->strides[axis] == right->strides[axis]);
   return same;
 }
 
-// A row op reads an element before it writes that element, and promises nothing more.
+// An op reads an element before it writes that element, and promises nothing more.
 static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const rl_tensor* read,
-                            bool may_replace) {
+                            bool may_replace, int axes) {
   rl_reach out = rl_reach_of(written, 0), in = rl_reach_of(read, 0);
   if (!written->count || !read->count || out.end <= in.first || in.end <= out.first) return 0;
-  bool are_one_row = written->count == written->shape[written->rank - 1] &&
-                     read->count == read->shape[read->rank - 1];
-  if (are_one_row && out.first == in.first && out.end == in.end && written->count == read->count)
-    return 0;
-  if (rl_same_places(written, read)) {
+  if (rl_same_places(written, read, axes)) {
     if (may_replace) return 0;
     return rl_refuse(call, RL_VALUE_ERROR, "%s: expected none of the elements of %s, got those",
                      written->name, read->name);
@@ -201,6 +214,23 @@ static int rl_check_overlap(const rl_call* call, const rl_tensor* written, const
   return rl_refuse(call, RL_VALUE_ERROR,
                    "%s: expected the very elements of %s or none of them, got a partial overlap",
                    written->name, read->name);
+}
+
+static inline int rl_check_overlap_of_views(const rl_call* call, const rl_tensor* written,
+                                            const rl_tensor* read, bool may_replace) {
+  return rl_check_overlap(call, written, read, may_replace, written->rank);
+}
+
+// The last axis may be shorter in one of them, as when a gated result replaces its gate.
+static inline int rl_check_overlap_of_rows(const rl_call* call, const rl_tensor* written,
+                                           const rl_tensor* read, bool may_replace) {
+  bool are_one_row = written->count == written->shape[written->rank - 1] &&
+                     read->count == read->shape[read->rank - 1] && written->count == read->count;
+  if (are_one_row) {
+    rl_reach out = rl_reach_of(written, 0), in = rl_reach_of(read, 0);
+    if (out.first == in.first && out.end == in.end) return 0;
+  }
+  return rl_check_overlap(call, written, read, may_replace, written->rank - 1);
 }
 
 static int rl_read_integer(const rl_call* call, const TVMFFIAny* any, const char* name,

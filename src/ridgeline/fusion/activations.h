@@ -1,12 +1,8 @@
-// The gates' functions, for CUDA and the CPU alike. Each is x * opening(x).
+// The gated ops' and epilogues' activations, for CUDA and the CPU alike. Each is x * opening(x).
 //
 // The including file defines `real` (a float, or a vector of them), INLINE, `exponential`,
 // `reciprocal`, `absolute`, and `where(condition, yes, no)`.
 #pragma once
-
-#define SILU 0
-#define GELU 1
-#define GELU_TANH 2
 
 typedef struct {
   real opening, slope;  // the slope is that of the whole function
@@ -14,15 +10,22 @@ typedef struct {
 
 INLINE real sigmoid(real x) { return reciprocal(1 + exponential(-x)); }
 
-INLINE activated activate(real x) {
-#if ACTIVATION == SILU
+INLINE activated activate_silu(real x) {
   const real opening = sigmoid(x), slope = opening * (1 + x * (1 - opening));
-#elif ACTIVATION == GELU_TANH
+  const activated result = {opening, slope};
+  return result;
+}
+
+INLINE activated activate_gelu_tanh(real x) {
   // (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits far into the negative tail.
   const float linear = 1.59576912f, cubic = 0.0713548163f;
   const real opening = sigmoid(x * (linear + cubic * x * x)), bell = opening * (1 - opening);
   const real slope = opening + bell * x * linear + bell * x * x * x * (3 * cubic);
-#else
+  const activated result = {opening, slope};
+  return result;
+}
+
+INLINE activated activate_gelu(real x) {
   // The normal distribution's tail is exp(-x^2 / 2) times a smooth function, here a minimax
   // polynomial in t with a relative error of 1.5e-7.
   const real t = reciprocal(1 + 0.3f * absolute(x)), bell = exponential(-0.5f * x * x);
@@ -35,7 +38,14 @@ INLINE activated activate(real x) {
   series = series * t + 0.119629276f;
   const real tail = series * t * bell, opening = where(x < 0, tail, 1 - tail);
   const real slope = opening + x * bell * 0.39894228f;
-#endif
   const activated result = {opening, slope};
   return result;
 }
+
+#ifdef ACTIVATION
+INLINE activated activate(real x) {
+  enum { SILU, GELU, GELU_TANH };
+  if (ACTIVATION == SILU) return activate_silu(x);
+  return ACTIVATION == GELU ? activate_gelu(x) : activate_gelu_tanh(x);
+}
+#endif

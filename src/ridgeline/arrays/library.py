@@ -1,0 +1,163 @@
+"""Each framework's own array functions, under one set of names."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import dynamo_is_tracing
+
+_ROOT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(8 / math.pi), 0.044715
+
+
+class Library:
+    """NumPy's, which JAX shares. Functions that all frameworks spell alike come from `module`."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def apply(self, name: str, *args: Any) -> Any:
+        return (getattr(self, name, None) or getattr(self.module, name))(*args)
+
+    def cast(self, x: Any, dtype: str) -> Any:
+        if dtype == "bfloat16":
+            import ml_dtypes  # noqa: F401 (it registers the name)
+        return self.module.asarray(x, dtype)
+
+    def like(self, value: Any, example: Any, dtype: str) -> Any:
+        """An array of `dtype` on the device of `example`, from an array or a number."""
+        return self.cast(value, dtype)
+
+    def reduce(self, name: str, x: Any, axes: Any, keepdims: bool) -> Any:
+        return getattr(self.module, name)(x, axis=axes, keepdims=keepdims)
+
+    def erfc(self, x: Any) -> Any:
+        dtype = self.module.result_type(x)
+        return self.module.vectorize(math.erfc, otypes="d")(x).astype(dtype)
+
+    def rsqrt(self, x: Any) -> Any:
+        return 1 / self.module.sqrt(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        small = self.module.exp(-abs(x))
+        return self.module.where(x < 0, small, 1) / (1 + small)
+
+    def silu(self, x: Any) -> Any:
+        return x * self.sigmoid(x)
+
+    def gelu(self, x: Any) -> Any:
+        return 0.5 * x * self.erfc(-_ROOT_HALF * x)
+
+    def gelu_tanh(self, x: Any) -> Any:
+        return x * self.sigmoid(_GELU_SCALE * x * (1 + _GELU_CUBIC * x * x))
+
+    def sigmoid_slope(self, x: Any) -> Any:
+        return self.sigmoid(x) * self.sigmoid(-x)
+
+    def silu_slope(self, x: Any) -> Any:
+        return self.sigmoid(x) + x * self.sigmoid_slope(x)
+
+    def gelu_slope(self, x: Any) -> Any:
+        bell = self.module.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+        return 0.5 * self.erfc(-_ROOT_HALF * x) + x * bell
+
+    def gelu_tanh_slope(self, x: Any) -> Any:
+        inner = _GELU_SCALE * x * (1 + _GELU_CUBIC * x * x)
+        growth = _GELU_SCALE * (1 + 3 * _GELU_CUBIC * x * x)
+        return self.sigmoid(inner) + self.sigmoid_slope(inner) * x * growth
+
+
+class JaxLibrary(Library):
+    def erfc(self, x: Any) -> Any:
+        return sys.modules["jax"].lax.erfc(x)
+
+    def sigmoid(self, x: Any) -> Any:
+        return sys.modules["jax"].nn.sigmoid(x)
+
+
+class TorchLibrary(Library):
+    def cast(self, x: Any, dtype: str) -> Any:
+        return x.to(getattr(self.module, dtype))
+
+    def like(self, value: Any, example: Any, dtype: str) -> Any:
+        if isinstance(value, self.module.Tensor):
+            return self.cast(value, dtype)
+        return example.new_full((), value, dtype=getattr(self.module, dtype))
+
+    def reduce(self, name: str, x: Any, axes: Any, keepdims: bool) -> Any:
+        if axes == ():  # which PyTorch takes for all of them
+            return x
+        function = getattr(self.module, {"max": "amax", "min": "amin"}.get(name, name))
+        return function(x, tuple(range(x.ndim)) if axes is None else axes, keepdims)
+
+    def _tensors(self, a: Any, b: Any) -> tuple[Any, Any]:
+        if not isinstance(a, self.module.Tensor):
+            return b.new_full((), a), b
+        return a, b if isinstance(b, self.module.Tensor) else a.new_full((), b)
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        return self.module.maximum(*self._tensors(a, b))
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        return self.module.minimum(*self._tensors(a, b))
+
+    def where(self, condition: Any, yes: Any, no: Any) -> Any:
+        if not isinstance(condition, self.module.Tensor):
+            return yes if condition else no
+        return self.module.where(condition.bool(), yes, no)
+
+    def equal(self, a: Any, b: Any) -> Any:
+        return a == b
+
+    def power(self, base: Any, exponent: Any) -> Any:
+        return base**exponent
+
+    def erfc(self, x: Any) -> Any:
+        return x.erfc()
+
+    def sigmoid(self, x: Any) -> Any:
+        return x.sigmoid()
+
+    def silu(self, x: Any) -> Any:
+        return self.module.nn.functional.silu(x)
+
+
+def library_of(values: Sequence[Any]) -> Library:
+    """That of the first array among `values`. Plain numbers go to NumPy."""
+    torch, jax = sys.modules.get("torch"), None if dynamo_is_tracing() else sys.modules.get("jax")
+    for value in values:
+        if torch is not None and isinstance(value, torch.Tensor):
+            return TorchLibrary(torch)
+        if jax is not None and isinstance(value, jax.Array):
+            return JaxLibrary(jax.numpy)
+    import numpy
+
+    return Library(numpy)
+
+
+def is_array(value: Any) -> bool:
+    """NumPy's scalars count as numbers."""
+    if value is None or isinstance(value, int | float | str):
+        return False
+    return hasattr(value, "shape") and hasattr(value, "__len__")
+
+
+def may_need_gradient(value: Any) -> bool:
+    return is_array(value) and getattr(value, "requires_grad", True)
+
+
+def autocast(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The factors of a product, as PyTorch's autocast would have them."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(arrays[0], torch.Tensor):
+        return arrays
+    device = arrays[0].device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return arrays
+    eligible, dtype = (
+        (torch.float16, torch.bfloat16, torch.float32),
+        torch.get_autocast_dtype(device),
+    )
+    return tuple(
+        [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in eligible else x for x in arrays]
+    )

@@ -1,0 +1,36 @@
+"""Functions that torch.compile runs on fake tensors, without reading their Python."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+BY_NAME: dict[str, Callable[..., Any]] = {}
+
+
+def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What to call in its place while Dynamo traces. It takes tensors, constants and tuples."""
+    name = f"{function.__module__}.{function.__name__}"
+    BY_NAME[name] = function
+
+    def call(*args: Any) -> Any:
+        from .torch_dynamo import call_by_name
+
+        return call_by_name(name, *args)
+
+    return call
+
+
+def specialized(value: Any) -> Any:
+    """With each symbolic int in these nested tuples fixed at its present value."""
+    if isinstance(value, tuple):
+        return tuple(map(specialized, value))
+    return int(value) if isinstance(value, sys.modules["torch"].SymInt) else value
+
+
+def without_symbolic_floats(values: tuple[Any, ...], example: Any) -> tuple[Any, ...]:
+    """torch.compile would compile again for each value of such a float, but not for a tensor."""
+    torch = sys.modules["torch"]
+    return tuple(
+        example.new_ones((), dtype=torch.float32) * x if isinstance(x, torch.SymFloat) else x
+        for x in values
+    )

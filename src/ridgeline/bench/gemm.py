@@ -1,0 +1,152 @@
+"""`ridgeline bench gemm`: picks the products and measures them. The report is plain JSON data."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import math as fused
+from .. import ops, settings
+from ..errors import ArgumentValueError
+from ..ops.matmul import choice
+from ..ops.matmul.estimate import Problem
+from ..ops.matmul.skeleton import Side
+from ..spec.dtypes import dtype_name
+from ..system import cuda
+from . import gemm_cases, machine
+from .case import failure, large_copy_clock
+from .gemm_cases import LAYOUTS, GemmCase, Kind
+from .ops import FORMAT, parse_shape
+from .suites import OURS
+from .timing import device_clock, estimate, host_clock, take_turns
+
+_CPU_SHAPE = (512, 512, 512)
+_QUICK_FLOPS = 2**32  # of a product that takes the host about as long as the GPU
+_REST_SECONDS = 0.5  # a card that has just met its power limit is slower for a while
+
+
+def pick_cases(
+    shapes: Sequence[str], dtype: torch.dtype, device: torch.device, backward: bool
+) -> list[GemmCase]:
+    case, on_gpu = partial(GemmCase, dtype=dtype, device=device), device.type == "cuda"
+    if on_gpu and dtype.itemsize != 2:
+        raise ArgumentValueError("--dtype: gemm expects bfloat16 or float16 on a GPU, got float32")
+    layouts = LAYOUTS if backward else LAYOUTS[:1]
+    given: list[Any] = [parse_shape(text, "MxNxK", "4096x4096x1024") for text in shapes]
+    if given or not on_gpu:
+        return [
+            case("gemm", shape, layout) for shape in given or [_CPU_SHAPE] for layout in layouts
+        ]
+    kinds: tuple[Kind, ...] = ("bias_gelu_tanh", "bias_gelu", "swiglu")
+    return [
+        *(case("gemm", shape, layout) for shape in gemm_cases.LARGE for layout in layouts),
+        *(case("gemm", shape, "nt") for shape in (*gemm_cases.SMALL, gemm_cases.UNALIGNED)),
+        *(case(kind, shape, "nt") for kind in kinds for shape in gemm_cases.FUSED),
+        case("portable", gemm_cases.LARGE[0], "nt"),
+    ]
+
+
+def _measure(case: GemmCase, contenders: dict[str, Any], rounds: int) -> dict[str, Any]:
+    """A peer that fails is recorded. If Ridgeline fails, that is an error."""
+    sets, clocks, host_clocks, results = case.input_sets(), {}, {}, {}
+    for name, function in contenders.items():
+        is_peer = name in case.contenders and name != OURS
+        try:
+            case.verify(function, rounds_between=is_peer)
+            clocks[name] = device_clock([partial(function, *x) for x in sets], case.device)
+        except Exception as error:
+            if not is_peer:
+                raise
+            results[name] = failure(error)
+            continue
+        if case.device.type == "cuda" and case.flops < _QUICK_FLOPS and name in case.contenders:
+            host_clocks[name] = host_clock(partial(function, *sets[0]), case.device, 200)
+    time.sleep(_REST_SECONDS * (case.device.type == "cuda"))
+    take_turns(clocks, 1)
+    for name, samples in take_turns(clocks, rounds).items():
+        found = estimate(samples)
+        rate = case.flops / found.median / 1e12
+        results[name] = {"status": "ok", "us": found.scaled(1e6), "tflops": rate}
+    for name, samples in take_turns(host_clocks, rounds).items():
+        results[name]["host_us"] = estimate(samples).scaled(1e6)
+    return {
+        "op": case.kind,
+        "layout": case.layout,
+        "shape": list(case.shape),
+        "bytes": case.bytes_moved,
+        "contenders": {name: results[name] for name in contenders},
+    }
+
+
+def _configs(case: GemmCase) -> dict[str, Callable[..., Any]]:
+    """Every config that `gemm` would consider, compiled side by side."""
+    if case.device.type != "cuda":
+        raise ArgumentValueError("--sweep: expected a GPU, since a CPU has no configs")
+    sides = Side(1, case.layout == "tn"), Side(1, case.layout != "nt")
+    gpu = cuda.gpu(torch.cuda.current_device())
+    configs = choice.candidates(Problem(1, *case.shape, *sides), gpu, None, settings.portable())
+    functions: dict[str, Any] = {repr(x): partial(ops.gemm, config=x) for x in configs}
+    inputs = case.inputs()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda function: function(*inputs).shape, functions.values()))
+    return functions
+
+
+def _first_call_seconds(case: GemmCase) -> float:
+    """With an epilogue that no other case has, and an empty cache."""
+
+    def head(acc: Any, bias: Any, residual: Any, scale: Any) -> Any:
+        h = fused.gelu(acc + bias) * scale + residual
+        return h, (h * h).sum(axis=-1)
+
+    a, b = case.inputs()
+    args = b[0].clone(), a @ b, 0.5
+    with tempfile.TemporaryDirectory() as empty, machine.with_settings(RIDGELINE_CACHE=empty):
+        started = time.perf_counter()
+        ops.gemm(a, b, epilogue=head, args=args)
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+
+def _add_limits(cases: Sequence[dict[str, Any]], device: torch.device) -> dict[str, float]:
+    """A case's limit is the longer of its arithmetic at the best rate seen, and of a copy."""
+    timed = [x for case in cases for x in case["contenders"].values() if x["status"] == "ok"]
+    rates = {"best_tflops": max(result["tflops"] for result in timed)}
+    if device.type == "cuda":
+        clock, copied = large_copy_clock(device)
+        rates["copy_gb_per_s"] = copied / min(clock() for _ in range(20)) / 1e9
+    for case in cases:
+        case["limit_us"] = max(
+            2 * math.prod(case["shape"]) / rates["best_tflops"] / 1e6,
+            case["bytes"] / rates.get("copy_gb_per_s", math.inf) / 1e3,
+        )
+        for result in case["contenders"].values():
+            if result["status"] == "ok":
+                result["share"] = case["limit_us"] / result["us"]["median"]
+    return rates
+
+
+def run(
+    cases: Sequence[GemmCase], rounds: int, sweeps: bool, progress: Callable[[str], None]
+) -> dict[str, Any]:
+    device, measured = cases[0].device, []
+    for number, case in enumerate(cases, 1):
+        progress(f"[{number}/{len(cases)}] {case}")
+        more = _configs(case) if sweeps and case.kind == "gemm" else {}
+        measured.append(_measure(case, {**case.contenders, **more}, rounds))
+    report = {
+        "format": FORMAT,
+        "kind": "bench gemm",
+        "machine": machine.describe(device),
+        "dtype": dtype_name(cases[0].dtype),
+        **_add_limits(measured, device),
+        "cases": measured,
+    }
+    if device.type == "cuda" and not sweeps:
+        report["first_call_s"] = _first_call_seconds(cases[0])
+    return report

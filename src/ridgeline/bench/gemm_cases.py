@@ -1,0 +1,142 @@
+"""The products that `ridgeline bench gemm` knows: inputs, contenders and references."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import math as fused
+from .. import ops
+from ..accuracy import Reference, check_close, random_rows, references
+from ..fusion.once import epilogue
+from .machine import bytes_past_the_cache, with_settings
+from .suites import OURS
+
+Shape: TypeAlias = tuple[int, int, int]
+# Whether A and B are stored transposed: a Linear's forward, and its two gradients.
+Layout: TypeAlias = Literal["nt", "nn", "tn"]
+Kind: TypeAlias = Literal["gemm", "bias_gelu_tanh", "bias_gelu", "swiglu", "portable"]
+
+LAYOUTS: tuple[Layout, ...] = ("nt", "nn", "tn")
+LARGE = (
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (4096, 14336, 4096),
+    (4096, 4096, 14336),
+    (8192, 4096, 1024),
+    (4096, 28672, 4096),
+)
+SMALL = (*((m, n, 4096) for m in (1, 16, 128) for n in (4096, 14336)), (1024, 1024, 1024))
+UNALIGNED = (4096, 50257, 768)
+FUSED = LARGE[-2:]
+
+_MOST_INPUT_SETS, _FEWEST_GPU_CALLS, _CHECKED_AT_ONCE = 256, 4, 2**24
+
+
+@epilogue
+def _swiglu(gate: Any, up: Any) -> Any:
+    return fused.silu(gate) * up
+
+
+def _eager_swiglu(a: Tensor, b: Tensor) -> Tensor:
+    gate, up = (a @ b).chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def _portable(a: Tensor, b: Tensor) -> Any:
+    with with_settings(RIDGELINE_PORTABLE="1"):
+        return ops.gemm(a, b, split_k=1)  # which also keeps its plan apart from the usual one
+
+
+def _with_gelu(approximate: str) -> dict[str, Callable[..., Any]]:
+    activation = "gelu_tanh" if approximate == "tanh" else "gelu"
+    return {
+        OURS: lambda a, b, bias: ops.gemm(a, b, bias=bias, activation=activation),
+        "eager": lambda a, b, bias: functional.gelu(
+            torch.addmm(bias, a, b), approximate=approximate
+        ),
+    }
+
+
+_CONTENDERS: dict[str, dict[str, Callable[..., Any]]] = {
+    "gemm": {OURS: ops.gemm, "eager": torch.matmul},
+    "portable": {OURS: _portable, "eager": torch.matmul},
+    "bias_gelu": _with_gelu("none"),
+    "bias_gelu_tanh": {
+        **_with_gelu("tanh"),
+        "cublaslt": lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True),
+    },
+    "swiglu": {
+        OURS: lambda a, b: ops.gemm(a, b.chunk(2, -1), epilogue=_swiglu),
+        "eager": _eager_swiglu,
+    },
+}
+
+
+@dataclass(frozen=True)
+class GemmCase:
+    """With "swiglu", N counts both halves."""
+
+    kind: Kind
+    shape: Shape
+    layout: Layout
+    dtype: torch.dtype
+    device: torch.device
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.layout} {' x '.join(map(str, self.shape))}"
+
+    @property
+    def contenders(self) -> dict[str, Callable[..., Any]]:
+        return _CONTENDERS[self.kind]
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    @property
+    def bytes_moved(self) -> int:
+        m, n, k = self.shape
+        return ((m + n) * k + m * n // (1 + (self.kind == "swiglu"))) * self.dtype.itemsize
+
+    def inputs(self, scales: tuple[float, float] = (1, 1)) -> list[Tensor]:
+        """`scales` are those of A's rows. B is scaled as weights are."""
+        (m, n, k), draw = self.shape, partial(random_rows, dtype=self.dtype, device=self.device)
+        a, b = draw((m, k), scales=scales), draw((n, k), scales=(k**-0.5, k**-0.5)).T
+        bias = [draw((n,), scales=(1, 1))] if self.kind.startswith("bias") else []
+        return [
+            a.T.contiguous().T if self.layout == "tn" else a,
+            b if self.layout == "nt" else b.contiguous(),
+            *bias,
+        ]
+
+    def input_sets(self) -> list[list[Tensor]]:
+        """Enough to outgrow the cache, so that each call reads from memory."""
+        (m, n, k), on_gpu = self.shape, self.device.type == "cuda"
+        count = bytes_past_the_cache(self.device) // ((m + n) * k * self.dtype.itemsize) + 2
+        sets = [self.inputs() for _ in range(min(_MOST_INPUT_SETS, count) if on_gpu else 1)]
+        return sets * math.ceil(_FEWEST_GPU_CALLS / len(sets)) if on_gpu else sets
+
+    def _reference(self, a: Tensor, b: Tensor, *bias: Tensor) -> Reference:
+        value, terms, magnitude, _ = references.matmul(a, b)
+        assert magnitude is not None
+        if bias:
+            activation = fused.gelu_tanh if self.kind == "bias_gelu_tanh" else fused.gelu
+            return Reference(activation(value + bias[0]), terms, magnitude + bias[0].abs())
+        if self.kind == "swiglu":
+            (gate, up), (of_gate, of_up) = value.chunk(2, -1), magnitude.chunk(2, -1)
+            return Reference(_swiglu(gate, up), terms, of_gate * up.abs() + gate.abs() * of_up)
+        return Reference(value, terms, magnitude)
+
+    def verify(self, function: Callable[..., Any], rounds_between: bool = False) -> None:
+        a, *others = self.inputs(scales=(1e-3, 1e1 if self.kind == "swiglu" else 1e2))
+        function(a, *others).fill_(math.nan)  # the next call is likely to get this memory
+        result, step = function(a, *others), max(1, _CHECKED_AT_ONCE // self.shape[1])
+        for rows, part in zip(a.split(step), result.split(step), strict=True):
+            reference = self._reference(rows, *others)
+            check_close(part, reference, str(self), rounds_between=rounds_between)

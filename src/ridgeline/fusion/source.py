@@ -1,0 +1,58 @@
+"""Writes a graph as a CUDA function of one element. Nothing of the user's text goes into it."""
+
+from collections.abc import Sequence
+
+from ..spec.dtypes import ELEMENTS
+from .graph import REDUCTIONS, Graph
+
+_FREE = ("accumulator", "input", "constant")
+# Roughly, and more for the slow special-function units. The other operations take one.
+_INSTRUCTIONS = {
+    **dict.fromkeys(("exp", "sqrt", "rsqrt", "divide", "cast", *REDUCTIONS), 4),
+    **dict.fromkeys(("sigmoid", "silu", "gelu_tanh", "gelu", "sigmoid_slope", "silu_slope"), 12),
+    **dict.fromkeys(("tanh", "log", "power", "gelu_slope", "gelu_tanh_slope"), 20),
+}
+
+
+def instructions(graph: Graph) -> int:
+    """What the function costs for each element."""
+    return sum(_INSTRUCTIONS.get(node[0], 1) for node in graph.nodes if node[0] not in _FREE)
+
+
+def function_source(graph: Graph, is_array: Sequence[bool]) -> str:
+    """`is_array` has an item for each input. `array(i)` counts those, and then the results."""
+    inputs = graph.positions("input")
+    arrays = [position for position, flag in zip(inputs, is_array, strict=True) if flag]
+    numbers = [position for position in inputs if position not in arrays]
+    lines = []
+    for position, (operation, operands, detail) in enumerate(graph.nodes):
+        listed = ", ".join(f"v{operand}" for operand in operands)
+        if operation == "accumulator":
+            value = f"accumulators[{detail}]"
+        elif position in arrays:
+            value = f"array({arrays.index(position)})"
+        elif position in numbers:
+            value = f"numbers[{numbers.index(position)}].value"
+        elif operation == "constant":
+            value = f"{detail!r}f"
+        elif operation in REDUCTIONS:
+            value = listed  # its storer does the rest
+        elif operation == "cast":
+            value = f"primitives::cast<{ELEMENTS[detail].c_type}>({listed})"
+        else:
+            value = f"primitives::{operation}({listed})"
+        lines.append(f"const float v{position} = {value};")
+    for index, (position, dtype) in enumerate(graph.results, len(arrays)):
+        operation, operands, detail = graph.nodes[position]
+        is_rounded_anyway = operation == "cast" and detail == dtype
+        lines.append(f"array({index}) = v{operands[0] if is_rounded_anyway else position};")
+    return "\n".join(
+        [
+            "struct Function {",
+            "  template <class Array>",
+            "  static void apply(const float* accumulators, const Number* numbers, Array array) {",
+            *(f"    {line}" for line in lines),
+            "  }",
+            "};",
+        ]
+    )

@@ -1,0 +1,61 @@
+"""Runs a user's function on stand-ins, and says where it did what cannot be fused."""
+
+import linecache
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..arrays import dynamo_is_tracing
+from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineError
+from .graph import Result
+from .values import OUTSIDE, Value
+
+MAX_RESULTS = 8
+
+_LIBRARIES = ("ridgeline", "numpy", "torch", "jax")
+
+
+def _located(op: str, error: Exception) -> Exception:
+    """The error again, under the last line of the user's that it passed through."""
+    reason = str(error)
+    if not isinstance(error, RidgelineError) and "Value" in reason:
+        reason = f"this cannot be fused, as only operators and rl.math can ({reason})"
+    place, quoted = "", ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+            path = frame.f_code.co_filename
+            place, quoted = f"{path}:{line}: ", linecache.getline(path, line).strip()
+    kind = ArgumentValueError if isinstance(error, ValueError) else ArgumentTypeError
+    return kind(f"{op}: epilogue: {place}{reason}" + f"\n    {quoted}" * bool(quoted))
+
+
+def run(op: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    if not callable(function):
+        raise ArgumentTypeError(
+            f"{op}: epilogue: expected a function, got {type(function).__name__}"
+        )
+    if dynamo_is_tracing():
+        return function(*arguments)
+    try:
+        return function(*arguments)
+    except (TypeError, AttributeError, ArgumentValueError) as error:
+        raise _located(op, error) from error
+
+
+def results_of(op: str, returned: Any, accumulator: Value) -> tuple[Result, ...]:
+    values = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if not 1 <= len(values) <= MAX_RESULTS:
+        raise ArgumentValueError(
+            f"{op}: epilogue: expected 1 to {MAX_RESULTS} results, got {len(values)}"
+        )
+    results = []
+    for index, value in enumerate(values):
+        is_value = isinstance(value, Value) and value.tape is accumulator.tape
+        if not is_value or value.stage == OUTSIDE:
+            got = "one that does not" if is_value else type(value).__name__
+            raise ArgumentTypeError(
+                f"{op}: epilogue: result {index}: expected a value that depends on the "
+                f"accumulator, got {got}"
+            )
+        results.append((value.position, value.stored_as))
+    return tuple(results)

@@ -1,0 +1,256 @@
+"""The stand-ins that an epilogue is run on. torch.compile reads this file, so it stays simple."""
+
+import sys
+from numbers import Real
+from typing import Any, NoReturn
+
+from ..arrays.library import is_array
+from ..errors import ArgumentTypeError, ArgumentValueError
+from ..spec.dtypes import dtype_name
+from .graph import COMPARISONS, Node
+
+MAX_NODES = 512
+CASTS = ("float16", "bfloat16", "float32", "bool")
+
+# What a value depends on: the inputs alone, an accumulator, or a finished reduction.
+OUTSIDE, TILE, REDUCED = 0, 1, 2
+
+# What PyTorch calls an operator with a tensor on its left, and the method that answers it.
+_REFLECTED = {
+    **{name: f"__r{name}__" for name in ("add", "sub", "mul", "pow")},
+    **{f"__{name}__": f"__r{name}__" for name in ("pow", "and", "or", "xor")},
+    "div": "__rtruediv__",
+    "lt": "__gt__",
+    "le": "__ge__",
+    "gt": "__lt__",
+    "ge": "__le__",
+    "eq": "__eq__",
+    "__eq__": "__eq__",
+    "ne": "__ne__",
+}
+
+
+class Tape:
+    """The nodes so far, and the numbers and arrays that were met on the way.
+
+    Each of those becomes an input, since a literal looks like a variable of a closure. With
+    `trusts_numbers`, as in a derivative, numbers become constants, and nothing is refused.
+    """
+
+    def __init__(self, trusts_numbers: bool = False) -> None:
+        self.nodes: list[Node] = []
+        self.captured: list[Any] = []
+        self.trusts_numbers = trusts_numbers
+
+    def add(self, node: Node, stage: int = OUTSIDE, dtype: str | None = None) -> "Value":
+        if len(self.nodes) >= MAX_NODES and not self.trusts_numbers:
+            raise ArgumentValueError(f"expected at most {MAX_NODES} operations, got more")
+        self.nodes.append(node)
+        return Value(self, len(self.nodes) - 1, stage, dtype)
+
+    def constant(self, number: float) -> "Value":
+        return self.add(("constant", (), float(number)))
+
+    def input(self, name: str) -> "Value":
+        return self.add(("input", (), name))
+
+    def lift(self, operand: Any) -> "Value":
+        if isinstance(operand, Value):
+            if operand.tape is not self:
+                raise ArgumentTypeError("this value was kept from another call")
+            return operand
+        if self.trusts_numbers or isinstance(operand, bool):
+            return self.constant(operand)
+        if not (isinstance(operand, int | float | Real) or is_array(operand)):
+            raise ArgumentTypeError(f"expected a number or an array, got {type(operand).__name__}")
+        for position, earlier in enumerate(self.captured):
+            if is_array(operand) and earlier is operand:
+                node = "input", (), f"closure[{position}]"
+                return Value(self, self.nodes.index(node), OUTSIDE, None)
+        self.captured.append(operand)
+        return self.input(f"closure[{len(self.captured) - 1}]")
+
+    def apply(self, operation: str, *operands: Any, detail: Any = None) -> "Value":
+        values = [self.lift(operand) for operand in operands]
+        stages = [value.stage for value in values]
+        if TILE in stages and REDUCED in stages:
+            raise ArgumentTypeError(
+                "a reduction is fed back into the tile, but it is finished only after every tile. "
+                "Return both, and combine them afterwards"
+            )
+        node = operation, tuple([value.position for value in values]), detail
+        dtype = "bool" if operation in COMPARISONS else detail
+        return self.add(node, max(stages), dtype)
+
+
+class Value:
+    """An element of the accumulator, of an argument, or of something computed from them.
+
+    It is a float32 whatever it came from. `stored_as` is the dtype that it has as a result.
+    """
+
+    __array_ufunc__ = None  # NumPy's operators then defer to ours
+    __hash__ = object.__hash__
+
+    def __init__(self, tape: Tape, position: int, stage: int, stored_as: str | None) -> None:
+        self.tape = tape
+        self.position = position
+        self.stage = stage
+        self.stored_as = stored_as
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), named: Any = None
+    ) -> Any:
+        """Under torch.compile, a tensor on the left does not defer to us by itself."""
+        if len(args) == 2 and isinstance(args[1], Value) and not named:
+            tensor = sys.modules["torch"].Tensor
+            for name, method in _REFLECTED.items():
+                if function is getattr(tensor, name):
+                    return getattr(args[1], method)(args[0])
+        raise ArgumentTypeError(f"PyTorch's {function.__name__} cannot be fused. Use rl.math")
+
+    def __add__(self, other: Any) -> "Value":
+        return self.tape.apply("add", self, other)
+
+    def __radd__(self, other: Any) -> "Value":
+        return self.tape.apply("add", other, self)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self.tape.apply("subtract", self, other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return self.tape.apply("subtract", other, self)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self.tape.apply("multiply", self, other)
+
+    def __rmul__(self, other: Any) -> "Value":
+        return self.tape.apply("multiply", other, self)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self.tape.apply("divide", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return self.tape.apply("divide", other, self)
+
+    def __pow__(self, other: Any) -> "Value":
+        return self.tape.apply("power", self, other)
+
+    def __rpow__(self, other: Any) -> "Value":
+        return self.tape.apply("power", other, self)
+
+    def __neg__(self) -> "Value":
+        return self.tape.apply("negative", self)
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __abs__(self) -> "Value":
+        return self.tape.apply("absolute", self)
+
+    def __lt__(self, other: Any) -> "Value":
+        return self.tape.apply("less", self, other)
+
+    def __le__(self, other: Any) -> "Value":
+        return self.tape.apply("less_equal", self, other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self.tape.apply("less", other, self)
+
+    def __ge__(self, other: Any) -> "Value":
+        return self.tape.apply("less_equal", other, self)
+
+    def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
+        return self.tape.apply("equal", self, other)
+
+    def __ne__(self, other: Any) -> "Value":  # type: ignore[override]
+        return self.tape.apply("not_equal", self, other)
+
+    def _logical(self, operation: str, other: Any) -> "Value":
+        """Whatever is not zero counts as true."""
+        truths = self.astype("bool"), self.tape.lift(other).astype("bool")
+        return self.tape.apply(operation, *truths).astype("bool")
+
+    def __and__(self, other: Any) -> "Value":
+        return self._logical("multiply", other)
+
+    def __or__(self, other: Any) -> "Value":
+        return self._logical("add", other)
+
+    def __xor__(self, other: Any) -> "Value":
+        return self._logical("not_equal", other)
+
+    def __invert__(self) -> "Value":
+        return self._logical("equal", False)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def astype(self, dtype: Any) -> "Value":
+        name = dtype_name(dtype)
+        if name not in CASTS:
+            raise ArgumentTypeError(f"expected a cast to {', '.join(CASTS)}, got one to {name}")
+        return self.tape.apply("cast", self, detail=name)
+
+    to = astype
+
+    def _reduce(self, operation: str, axis: Any, keepdims: bool, named: dict[str, Any]) -> "Value":
+        """`named` may hold PyTorch's spellings."""
+        axis, keepdims = named.pop("dim", axis), named.pop("keepdim", keepdims)
+        if named:
+            raise ArgumentTypeError(
+                f"{operation} takes axis and keepdims, got {', '.join(named)}. "
+                "NumPy's own functions cannot be fused"
+            )
+        axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+        if axis is not None and not all(type(item) is int for item in axes):
+            raise ArgumentTypeError(f"{operation}: expected an int or a tuple of them as its axis")
+        if self.stage == OUTSIDE:
+            raise ArgumentTypeError(
+                f"this {operation} does not depend on the accumulator: compute it beforehand"
+            )
+        detail = None if axis is None else axes, bool(keepdims)
+        return self.tape.add((operation, (self.position,), detail), REDUCED)
+
+    def sum(self, axis: Any = None, keepdims: bool = False, **named: Any) -> "Value":
+        return self._reduce("sum", axis, keepdims, named)
+
+    def mean(self, axis: Any = None, keepdims: bool = False, **named: Any) -> "Value":
+        return self._reduce("mean", axis, keepdims, named)
+
+    def max(self, axis: Any = None, keepdims: bool = False, **named: Any) -> "Value":
+        return self._reduce("max", axis, keepdims, named)
+
+    def min(self, axis: Any = None, keepdims: bool = False, **named: Any) -> "Value":
+        return self._reduce("min", axis, keepdims, named)
+
+    amax, amin = max, min
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentTypeError(
+            "an `if`, `and`, `or`, `not`, `min` or `max` needs a value that exists only in the "
+            "kernel. Use rl.math.where, rl.math.clamp, & and |"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise ArgumentTypeError("this needs a value that exists only in the kernel. Use rl.math")
+
+    def __array__(self, *args: Any, **named: Any) -> NoReturn:
+        raise ArgumentTypeError("a NumPy call cannot be fused. Use rl.math")
+
+    def float(self) -> "Value":
+        return self.astype("float32")
+
+    def half(self) -> "Value":
+        return self.astype("float16")
+
+    def bfloat16(self) -> "Value":
+        return self.astype("bfloat16")
+
+    def clamp(self, min: Any = None, max: Any = None) -> "Value":
+        from .functions import clamp
+
+        clamped: Value = clamp(self, min, max)
+        return clamped
+
+    clip = clamp

@@ -1,0 +1,49 @@
+// Encodes the TMA descriptor of a tensor.
+#pragma once
+#include "ridgeline/backend_cuda.h"
+
+int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* address,
+                           const uint64_t* extents, const uint64_t* strides, const unsigned* box,
+                           const unsigned* steps, int interleave, int swizzle, int l2_promotion,
+                           int fill);
+
+enum { RL_MAP_RANK = 5, RL_PROMOTE_256_BYTES = 3, RL_LINE_ALIGNMENT = 16 };
+
+// A broadcast axis gets an extent of 1, so the kernel has to pass 0 for it.
+static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, int64_t box_lines,
+                                int64_t box_length, bool transposed, void* map) {
+  uint64_t extents[RL_MAP_RANK], strides[RL_MAP_RANK];
+  unsigned box[RL_MAP_RANK] = {box_length, box_lines, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  for (int axis = 0; axis < tensor->rank; ++axis) {
+    int from = tensor->rank - 1 - (transposed && axis < 2 ? 1 - axis : axis);
+    bool moves = tensor->shape[from] > 1 && tensor->strides[from];
+    extents[axis] = moves ? tensor->shape[from] : 1;
+    strides[axis] = moves ? tensor->strides[from] * tensor->element_bytes : RL_LINE_ALIGNMENT;
+    if (axis == 0 && moves)
+      RL_TRY(rl_expect(call, "the stride along a TMA line", tensor->strides[from], 1, NULL));
+  }
+  // TMA only moves the elements, so unsigned integers of their size will do.
+  int type = __builtin_ctzl(tensor->element_bytes);
+  int swizzle = __builtin_ctzl(box_length * tensor->element_bytes / RL_LINE_ALIGNMENT);
+  return rl_driver(
+      call, "encode a tensor map",
+      cuTensorMapEncodeTiled(map, type, tensor->rank, tensor->data, extents, strides + 1, box,
+                             steps, 0, swizzle, RL_PROMOTE_256_BYTES, 0));
+}
+
+static int rl_encode_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
+                         int64_t box_lines, int64_t box_length, bool transposed, void* map) {
+  rl_on_device* on = &code->on[call->device.device_id];
+  void *context = on->context, *current = NULL;
+  if (!context) {
+    RL_TRY(rl_driver(call, "open the device",
+                     cuDevicePrimaryCtxRetain(&context, call->device.device_id)));
+    on->context = context;
+  }
+  RL_TRY(rl_driver(call, "read the context", cuCtxGetCurrent(&current)));
+  if (current != context)
+    RL_TRY(rl_driver(call, "switch the context", cuCtxPushCurrent_v2(context)));
+  int status = rl_encode_in_context(call, tensor, box_lines, box_length, transposed, map);
+  if (current != context) cuCtxPopCurrent_v2(&context);
+  return status;
+}

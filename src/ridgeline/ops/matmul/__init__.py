@@ -1,0 +1,1 @@
+"""Matrix products: a skeleton of scheduler, loaders, math, epilogue and storers."""

@@ -1,0 +1,222 @@
+"""From the arguments of `gemm` to a traced graph, and from that to something to call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from ...arrays.library import is_array
+from ...arrays.opaque import opaque, specialized, without_symbolic_floats
+from ...errors import ArgumentTypeError, ArgumentValueError
+from ...fusion import functions, tracing
+from ...fusion.evaluation import evaluate
+from ...fusion.graph import REDUCTIONS, Graph, Node, Result, split_at_reductions
+from ...fusion.values import TILE, Tape, Value
+from ...spec.dtypes import dtype_name
+from ..rows.operands import FLOATS, check_choice
+from .config import MAX_SPLITS, GemmConfig
+from .gradients import ProductOp
+from .product import Options, product, wide_dtype
+
+MAX_ARRAYS, MAX_NUMBERS = 12, 48
+
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "relu": functions.relu,
+    "leaky_relu": functions.leaky_relu,
+    "tanh": functions.tanh,
+    "sigmoid": functions.sigmoid,
+    "silu": functions.silu,
+    "hardswish": functions.hardswish,
+    "gelu": functions.gelu,
+    "gelu_tanh": functions.gelu_tanh,
+}
+
+# Takes the factors, (alpha, c, beta, *biases, *args) and `out`.
+Call: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], Any], Any]
+
+
+class Trace(NamedTuple):
+    nodes: tuple[Node, ...]
+    results: tuple[Result, ...]
+    returns_tuple: bool
+    names: tuple[str, ...]  # of what was given, and then of what was captured
+    captured: tuple[Any, ...]
+
+
+def check_options(op: str, activation: Any, out_dtype: Any, split_k: Any, config: Any) -> None:
+    if activation is not None:
+        check_choice(op, "activation", activation, list(ACTIVATIONS))
+    if out_dtype is not None and dtype_name(out_dtype) not in FLOATS:
+        raise ArgumentTypeError(
+            f"{op}: out_dtype: expected float16, bfloat16 or float32, got {dtype_name(out_dtype)}"
+        )
+    if split_k is not None and not (type(split_k) is int and 1 <= split_k <= MAX_SPLITS):
+        raise ArgumentValueError(
+            f"{op}: split_k: expected an int from 1 to {MAX_SPLITS}, got {split_k!r}"
+        )
+    if config is not None and not isinstance(config, GemmConfig):
+        raise ArgumentTypeError(
+            f"{op}: config: expected an rl.GemmConfig, got {type(config).__name__}"
+        )
+    if config is not None and split_k is not None and config.split_k not in (1, split_k):
+        raise ArgumentValueError(
+            f"{op}: split_k: expected {config.split_k}, as in config, got {split_k}"
+        )
+
+
+def _check_gated(op: str, counts: tuple[int, int], absent: dict[str, Any], epilogue: Any) -> None:
+    accumulators, biases = counts
+    name = "weight" if op == "linear" else "b"
+    if accumulators not in (1, 2):
+        raise ArgumentValueError(f"{op}: {name}: expected an array or a pair, got {accumulators}")
+    if biases not in (1, accumulators):
+        raise ArgumentValueError(f"{op}: bias: expected one for each {name}, got {biases}")
+    if accumulators == 2 and epilogue is None:
+        raise ArgumentValueError(
+            f"{op}: epilogue: expected a function of two accumulators, since {name} is a pair, "
+            "got None"
+        )
+    for option, value in absent.items():
+        if accumulators == 2 and value is not None:
+            raise ArgumentValueError(
+                f"{op}: {option}: expected None, since {name} is a pair: put it in the epilogue"
+            )
+
+
+def trace_call(
+    op: str, activation: str | None, counts: tuple[int, int], epilogue: Any, given: Sequence[Any]
+) -> Trace:
+    accumulators, biases = counts
+    _check_gated(op, counts, {"c": given[1], "activation": activation}, epilogue)
+    count = len(given) - 3 - biases
+    if count and epilogue is None:
+        raise ArgumentValueError(f"{op}: args: expected none without an epilogue, got {count}")
+    names = ["alpha", "c", "beta", *(["bias"] if biases == 1 else ["bias[0]", "bias[1]"])]
+    names += [f"args[{index}]" for index in range(count)]
+
+    tape = Tape()
+    sums = [tape.add(("accumulator", (), index), TILE) for index in range(accumulators)]
+    values = []
+    for name, value in zip(names, given, strict=True):
+        is_switch = name.startswith("args") and isinstance(value, bool | str)
+        is_absent = value is None and name not in ("alpha", "beta")
+        values.append(value if is_switch or is_absent else tape.input(name))
+    alpha, c, beta = values[:3]
+    sums = [
+        _ready_made(total, alpha, c, beta, values[3 + index % biases], activation)
+        for index, total in enumerate(sums)
+    ]
+    returned = sums[0]
+    if epilogue is not None:
+        returned = tracing.run(op, epilogue, [*sums, *values[3 + biases :]])
+    results = tracing.results_of(op, returned, sums[0])
+    names += [f"closure[{index}]" for index in range(len(tape.captured))]
+    arrays = sum([is_array(value) for value in (*given, *tape.captured)])
+    if arrays > MAX_ARRAYS or len(names) - arrays > MAX_NUMBERS:
+        raise ArgumentValueError(
+            f"{op}: epilogue: expected at most {MAX_ARRAYS} arrays and {MAX_NUMBERS} numbers, "
+            f"got {arrays} and {len(names) - arrays}"
+        )
+    is_tuple = isinstance(returned, tuple | list)
+    return Trace(tuple(tape.nodes), results, is_tuple, tuple(names), tuple(tape.captured))
+
+
+def _ready_made(
+    acc: Value, alpha: Any, c: Any, beta: Any, bias: Any, activation: str | None
+) -> Any:
+    total = acc * alpha
+    if c is not None:  # as in BLAS, a beta of 0 hides whatever c holds
+        zero = acc.tape.constant(0)
+        total = total + beta * functions.where(beta == zero, zero, c)
+    if bias is not None:
+        total = total + bias
+    return total if activation is None else ACTIVATIONS[activation](total)
+
+
+class _Traced:
+    """A graph, ready to run: the kernel's part of it, and whatever follows its reductions."""
+
+    def __init__(self, graph: Graph, options: Options, names: tuple[str, ...], as_tuple: bool):
+        fused, self._tail = split_at_reductions(graph)
+        self._product = product(fused, options)
+        self._op = ProductOp(self._product)
+        self._names, self._as_tuple = names, as_tuple
+        self._op_name = options.op
+        count = fused.accumulators + 1
+        self._pick = itemgetter(*range(count), *(count + names.index(x) for x in fused.inputs))
+        self._is_plain = not (self._tail or as_tuple)
+        self._takes_out = len(graph.results) == 1 and not (
+            self._tail or fused.positions(*REDUCTIONS)
+        )
+
+    def _with_gradient(self, *args: Any) -> Any:
+        return self._op(*args[: self._product.inputs.stop])
+
+    def __call__(self, factors: tuple[Any, ...], given: tuple[Any, ...], out: Any) -> Any:
+        routine, args = self._product.routine, self._pick(factors + given)
+        if out is None:
+            results = routine.call(args + self._product.no_outputs, self._with_gradient)
+        elif self._takes_out:
+            results = routine(*args, out)
+        else:
+            raise ArgumentValueError(
+                f"{self._op_name}: out: expected None, since the epilogue returns more than one "
+                "array or a reduction"
+            )
+        if self._is_plain:
+            return results
+        results = results if isinstance(results, tuple) else (results,)
+        if self._tail:
+            values = dict(zip(self._names, given, strict=True))
+            values |= {f"result {index}": result for index, result in enumerate(results)}
+            dtype = wide_dtype(dtype_name(factors[0].dtype))
+            results = evaluate(self._tail, [values[name] for name in self._tail.inputs], dtype)
+        return tuple(results) if self._as_tuple else results[0]
+
+
+_traced = cache(_Traced)
+
+
+def _options(op: str, out_dtype: Any, split_k: int | None, config: GemmConfig | None) -> Options:
+    if config and split_k:
+        config = replace(config, split_k=split_k)
+    return Options(op, None if out_dtype is None else dtype_name(out_dtype), split_k, config)
+
+
+def prepare(options: tuple[Any, ...], trace: Trace) -> Call:
+    graph = Graph(trace.nodes, trace.results)
+    traced = _traced(graph, _options(options[0], *options[2:]), trace.names, trace.returns_tuple)
+    if not trace.captured:
+        return traced.__call__
+    return lambda factors, given, out: traced(factors, given + trace.captured, out)
+
+
+@opaque
+def _call_from_graph(
+    options: tuple[Any, ...], fields: Any, trace: Any, factors: Any, given: Any, out: Any
+) -> Any:
+    options, fields, trace = specialized((options, fields, trace))
+    config = GemmConfig(**dict(fields)) if fields else None
+    call = prepare((*options, config), Trace._make((*trace, ())))
+    return call(factors, without_symbolic_floats(given, factors[0]), out)
+
+
+def call_traced(
+    options: tuple[Any, ...],
+    counts: tuple[int, int],
+    epilogue: Any,
+    factors: tuple[Any, ...],
+    given: tuple[Any, ...],
+    out: Any,
+) -> Any:
+    """Under torch.compile, Dynamo reads the epilogue, and so guards all that it depends on."""
+    check_options(*options)
+    # With dynamic=True even a default is symbolic, and would cost a kernel of its own.
+    given = tuple([1.0 if type(x) is float and x == 1 else x for x in given[:3]]) + given[3:]
+    trace, config = trace_call(options[0], options[1], counts, epilogue, given), options[4]
+    fields = tuple([(name, getattr(config, name)) for name in _CONFIG_FIELDS if config])
+    return _call_from_graph(options[:4], fields, trace[:4], factors, given + trace.captured, out)
+
+
+_CONFIG_FIELDS = tuple(GemmConfig.__dataclass_fields__)

@@ -1,0 +1,121 @@
+"""A model of how long a config takes on Hopper. It only has to rank them.
+
+Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
+sweeps of 220 products on an H100, so they are what ranks best rather than the hardware's limits.
+"""
+
+import math
+from typing import NamedTuple
+
+from ...system.cuda import Gpu
+from .config import GemmConfig
+from .skeleton import TILE_K, Side, Skeleton
+
+CLOCK = 1600  # the tensor cores pull it down this far
+MEMORY_RATE = 2.9e6
+OVERLAP = 0.24  # of the shorter of arithmetic and memory traffic, which the longer does not hide
+
+L2_RATE = 1.6e7
+# What a load costs if two blocks share it, if it is transposed, and if it straddles cache lines.
+MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.6, 1.1, 1.7
+STALLS, MOST_STALLS = 0.27, 1.3
+SHORTEST_STEP = 0.051
+SHARPNESS = 4.2  # of the change from one limit to another
+
+TILE_GAP = 0.19
+STORE_WORK, MATRIX_WORK = 6.5, 9.1  # in instructions an element
+HIDDEN_SLOWDOWN = 1.2  # of an epilogue that runs under the other warpgroup's math
+
+CLUSTER_START = 0.59
+CLUSTER_SUM, CLUSTER_SUM_RATE = 1.9, 3.9e4
+SECOND_LAUNCH, PARTIAL_RATE = 0.56, 1.7e6
+
+
+class Problem(NamedTuple):
+    """All that the choice of a config depends on."""
+
+    batches: int
+    m: int
+    n: int
+    k: int
+    a: Side = Side()
+    b: Side = Side()
+    work: int = 1  # the epilogue's instructions for each element
+    matrices: int = 1  # that the epilogue reads or writes
+    has_whole_lines: bool = True  # the factors' lines start where the cache's do
+
+    def swapped(self) -> "Problem":
+        return self._replace(m=self.n, n=self.m, a=self.b, b=self.a)
+
+    def clusters(self, skeleton: Skeleton) -> int:
+        return skeleton.clusters(self.batches, self.m, self.n)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.k // TILE_K)
+
+
+def resident_clusters(gpu: Gpu, size: int) -> int:
+    """A cluster stays within one group of SMs, which leaves some over if it is larger than two."""
+    return max(1, (gpu.multiprocessors if size <= 2 else gpu.multiprocessors * 10 // 11) // size)
+
+
+def _slowest(*limits: float) -> float:
+    return float(sum(limit**SHARPNESS for limit in limits) ** (1 / SHARPNESS))
+
+
+def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
+    """64 of K, with so many blocks running."""
+    # A narrow wgmma waits for its A to come out of shared memory.
+    cycles = skeleton.tile_m / 16 * max(skeleton.tile_n / 2, 16 + skeleton.tile_n / 4)
+    rows = min(skeleton.tile_m, problem.m * problem.a.sources)
+    columns = min(skeleton.stage_rows - skeleton.tile_m, problem.n * problem.b.sources)
+    straddles = problem.b.transposed and skeleton.tile_n % 64
+    costs = [
+        (TRANSPOSED_LOAD if side.transposed else 1)
+        * (UNALIGNED_LOAD if is_unaligned or not problem.has_whole_lines else 1)
+        * (MULTICAST_LOAD if sharers > 1 else 1)
+        for side, is_unaligned, sharers in (
+            (problem.a, False, skeleton.cluster[1]),
+            (problem.b, straddles, skeleton.cluster[0]),
+        )
+    ]
+    from_l2 = 2 * TILE_K * (rows * costs[0] + columns * costs[1]) * blocks / L2_RATE
+    # The more a tile loads for its arithmetic, the more often some stage comes late.
+    stalls = 1 + STALLS * (from_l2 * CLOCK / cycles) ** 2
+    return _slowest(cycles / CLOCK * min(stalls, MOST_STALLS), from_l2, SHORTEST_STEP)
+
+
+def _epilogue(problem: Problem, skeleton: Skeleton) -> float:
+    work = problem.work + STORE_WORK + MATRIX_WORK * (problem.matrices - 1)
+    return math.prod(skeleton.out_tile) * work / (128 * CLOCK)
+
+
+def microseconds(problem: Problem, config: GemmConfig, skeleton: Skeleton, gpu: Gpu) -> float:
+    """Less what all configs have in common. `problem` is after any swap."""
+    splits, in_cluster = config.split_k, config.split_mode == "cluster"
+    size = splits if in_cluster else math.prod(skeleton.cluster)
+    jobs = problem.clusters(skeleton) * (1 if in_cluster else splits)
+    resident = resident_clusters(gpu, size)
+    waves = -(-jobs // resident)
+    main = -(-problem.steps // splits) * _step(problem, skeleton, size * -(-jobs // waves))
+    epilogue = _epilogue(problem, skeleton)
+    if skeleton.pingpong:
+        busy = waves * max(main, (main + HIDDEN_SLOWDOWN * epilogue) / 2)
+    else:
+        busy = waves * (main + TILE_GAP) + (waves - 1) * epilogue
+
+    results = problem.batches * problem.m * problem.n
+    factors = problem.k * (problem.m * problem.a.sources + problem.n * problem.b.sources)
+    moved = 2 * (problem.batches * factors + results * problem.matrices)
+    total = (
+        max(busy, moved / MEMORY_RATE)
+        + OVERLAP * min(busy, moved / MEMORY_RATE)
+        + epilogue
+        + CLUSTER_START * (skeleton.cluster != (1, 1))
+    )
+    if splits > 1 and in_cluster:
+        sums = 4 * skeleton.tile_m * skeleton.tile_n
+        return total + waves * (CLUSTER_SUM + sums / CLUSTER_SUM_RATE)
+    partials = 4 * results * splits * problem.a.sources * problem.b.sources
+    return total + (splits > 1) * (SECOND_LAUNCH + partials / PARTIAL_RATE)

@@ -1,0 +1,168 @@
+"""Folds a product's axes into a job's four, and copies only what cannot be folded."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from ...arrays.plan import Array, Copy, Layout, Plan
+from ...fusion.graph import REDUCTIONS, Graph
+from .job import Job, Matrix, Reduction
+from .shapes import Shape, Shapes, reduced_axes
+
+
+class _Operand(NamedTuple):
+    """`strides` are along the batch axes and M, and then along the operand's own last axes."""
+
+    array: Array
+    strides: tuple[int, ...]
+    own_rank: int  # how many of the array's axes are not batch axes
+
+
+def _strides(array: Array, rank: int) -> tuple[int, ...]:
+    own = (
+        stride * (extent != 1) for extent, stride in zip(array.shape, array.strides, strict=True)
+    )
+    return (0,) * (rank - len(array.shape)) + tuple(own)
+
+
+def _left(array: Array, shapes: Shapes) -> _Operand:
+    return _Operand(array, _strides(array, len(shapes.batch) + 2), 2)
+
+
+def _right(array: Array, shapes: Shapes, linear: bool) -> _Operand:
+    *batch, first, second = _strides(array, len(shapes.batch) + 2)
+    rows_and_k = (first, second) if linear or not shapes.columns else (second, first)
+    return _Operand(array, (*batch, 0, *rows_and_k), 2)
+
+
+def _with_both_axes(shapes: Shapes, values: Sequence[int]) -> tuple[int, ...]:
+    """From one value for each axis of the result; a vector's missing axis gets 0."""
+    rest = iter(values[len(shapes.batch) :])
+    last = (next(rest) if axis else 0 for axis in (shapes.rows, shapes.columns))
+    return (*values[: len(shapes.batch)], *last)
+
+
+def _like_result(array: Array, shapes: Shapes) -> _Operand:
+    strides = _with_both_axes(shapes, _strides(array, len(shapes.result)))
+    return _Operand(array, strides, len(shapes.rows + shapes.columns))
+
+
+def _runs(
+    extents: Shape,
+    operands: Sequence[_Operand],
+    fixed: Sequence[_Operand],
+    reduced: Sequence[Shape],
+) -> tuple[list[list[int]], list[int]]:
+    """The groups of batch axes that step as one, and the group that makes up the rows.
+
+    The operands in `fixed` have to be the same for all rows, and a reduction takes all or none.
+    """
+
+    def joins(outer: int, inner: int) -> bool:
+        return all(x.strides[outer] == x.strides[inner] * extents[inner] for x in operands)
+
+    axes, rows = [axis for axis, extent in enumerate(extents) if extent != 1], list[int]()
+    while axes and not any(x.strides[axes[-1]] for x in fixed):
+        alike = all(flags[axes[-1]] == flags[row] for flags in reduced for row in rows)
+        if rows and not (alike and joins(axes[-1], rows[0])):
+            break
+        rows.insert(0, axes.pop())
+    runs = [axes[:1]] if axes else []
+    for outer, inner in pairwise(axes):
+        if joins(outer, inner):
+            runs[-1].append(inner)
+        else:
+            runs.append([inner])
+    return runs, rows
+
+
+def _is_usable(array: Array) -> bool:
+    return array.addressable and min(array.strides, default=0) >= 0
+
+
+def _dense_over_batch(plan: Plan, operand: _Operand, batch: Shape) -> Array:
+    array = operand.array
+    if not any(operand.strides[: len(batch)]):
+        return array
+    own = array.shape[len(array.shape) - operand.own_rank :]
+    target = plan.allocate(Layout(batch + own, array.dtype))
+    plan.steps.append(Copy(target, array))
+    return target
+
+
+@contextmanager
+def folded(
+    plan: Plan,
+    graph: Graph,
+    shapes: Shapes,
+    linear: bool,
+    factors: Sequence[Array],
+    inputs: Sequence[Any],
+    results: Sequence[Array],
+) -> Iterator[Job]:
+    """The job. When it has been recorded, results that needed a stand-in are copied into place."""
+    nodes = [graph.nodes[position] for position, _ in graph.results]
+    rank, extents = len(shapes.result), (*shapes.batch, math.prod(shapes.rows))
+    axes = {
+        index: reduced_axes("", node[2][0], rank)
+        for index, node in enumerate(nodes)
+        if node[0] in REDUCTIONS
+    }
+    reduced = {
+        index: _with_both_axes(shapes, [axis in chosen for axis in range(rank)])
+        for index, chosen in axes.items()
+    }
+    stored = [result for index, result in enumerate(results) if index not in reduced]
+    read = [*factors, *(x for x in inputs if isinstance(x, Array))]
+
+    def describe(arrays: Sequence[Array]) -> list[_Operand]:
+        return [
+            *(_left(array, shapes) for array in arrays[: len(factors[:1])]),
+            *(_right(array, shapes, linear) for array in arrays[1 : len(factors)]),
+            *(_like_result(array, shapes) for array in arrays[len(factors) :]),
+        ]
+
+    def stand_in(result: Array) -> Array:
+        return plan.allocate(Layout(result.shape, result.dtype))
+
+    operands = describe(
+        [x if _is_usable(x) else plan.dense_copy(x) for x in read]
+        + [x if _is_usable(x) else stand_in(x) for x in stored]
+    )
+    runs, rows = _runs(extents, operands, operands[1 : len(factors)], list(reduced.values()))
+    if len(runs) > 2:
+        dense = [_dense_over_batch(plan, x, shapes.batch) for x in operands[: len(read)]]
+        operands = describe([*dense, *map(stand_in, stored)])
+        runs, rows = _runs(extents, operands, operands[1 : len(factors)], list(reduced.values()))
+
+    groups = [list[int]()] * (2 - len(runs)) + [*runs, rows]
+    outer, inner, m = (math.prod(extents[axis] for axis in group) for group in groups)
+    n = math.prod(shapes.columns)
+
+    def matrix(operand: _Operand, last: tuple[int, int]) -> Matrix:
+        leading = [operand.strides[group[-1]] if group else 0 for group in groups]
+        strides = (*leading, *operand.strides[len(extents) :])
+        return Matrix(operand.array, (outer, inner, *last), strides[:2] + strides[-2:])
+
+    def reduction(index: int) -> Reduction:
+        flags = [bool(flag) for flag in reduced[index]]
+        batch = tuple((extents[axis], flags[axis]) for run in runs for axis in run)
+        over_rows = flags[rows[0] if rows else -2]
+        count = math.prod(shapes.result[axis] for axis in axes[index])
+        return Reduction(nodes[index][0], results[index], batch, over_rows, flags[-1], count)
+
+    others = (matrix(operand, (m, n)) for operand in operands[len(factors) :])
+    yield Job(
+        graph,
+        (outer, inner, m, n),
+        shapes.k,
+        tuple(matrix(operand, (m, shapes.k)) for operand in operands[: len(factors[:1])]),
+        tuple(matrix(operand, (n, shapes.k)) for operand in operands[1 : len(factors)]),
+        tuple(next(others) if isinstance(x, Array) else x for x in inputs),
+        tuple(reduction(i) if i in reduced else next(others) for i in range(len(results))),
+    )
+    for result, operand in zip(stored, operands[len(read) :], strict=True):
+        if operand.array is not result:
+            plan.steps.append(Copy(result, operand.array))

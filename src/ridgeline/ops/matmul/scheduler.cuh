@@ -1,0 +1,52 @@
+// Deals out tiles. A job is one cluster's tiles, over one part of K.
+#pragma once
+#include "tile.cuh"
+
+// Jobs run along a band of rows, and back in the next one, so that the blocks that run together
+// share their factors in L2. They take a band in strips of STRIP columns, row by row: neighbouring
+// blocks run in one group of SMs, which asks L2 only once for what several of them want.
+class Scheduler {
+  unsigned down_, across_, inner_, band_, splits_, steps_, tiles_;
+
+  // The splits of a cluster are neighbours. Otherwise, jobs with the same part of K are.
+  unsigned split(unsigned job) const {
+    return kSplit == Split::kNone ? 0 : kSplit == Split::kCluster ? job % splits_ : job / tiles_;
+  }
+
+  unsigned index(unsigned job) const {
+    return kSplit == Split::kCluster ? job / splits_ : job - split(job) * tiles_;
+  }
+
+ public:
+  explicit Scheduler(const Params& params)
+      : down_((unsigned(params.m) + kOutM * CLUSTER_M - 1) / (kOutM * CLUSTER_M)),
+        across_((unsigned(params.n) + kOutN * CLUSTER_N - 1) / (kOutN * CLUSTER_N)),
+        inner_(params.inner),
+        band_(params.band),
+        splits_(kSplit == Split::kNone ? 1 : params.splits),
+        steps_((unsigned(params.k) + kTileK - 1) / kTileK),
+        tiles_(unsigned(params.outer) * inner_ * down_ * across_) {}
+
+  unsigned jobs() const { return tiles_ * splits_; }
+
+  int steps(unsigned job) const { return steps_ / splits_ + (split(job) < steps_ % splits_); }
+
+  // The tile of the block that has `rank` in its cluster. It may lie outside the matrix.
+  Tile tile(unsigned job, unsigned rank = 0) const {
+    const unsigned matrix = index(job) / (down_ * across_), within = index(job) % (down_ * across_);
+    const unsigned band = within / (band_ * across_), in_band = within % (band_ * across_);
+    const unsigned height = min(band_, down_ - band * band_);
+    const unsigned strip = in_band / (height * STRIP), in_strip = in_band % (height * STRIP);
+    const unsigned width = min(STRIP, across_ - strip * STRIP);
+    const unsigned down = band * band_ + in_strip / width, along = strip * STRIP + in_strip % width;
+    const unsigned across = band % 2 ? across_ - 1 - along : along;
+    return {int(matrix / inner_),
+            int(matrix % inner_),
+            int(down * CLUSTER_M + rank % CLUSTER_M),
+            int(across * CLUSTER_N + rank / CLUSTER_M),
+            index(job),
+            int(split(job)),
+            int(split(job) * (steps_ / splits_) + min(split(job), steps_ % splits_)),
+            steps(job)};
+  }
+};

@@ -1,0 +1,175 @@
+"""The sizes that follow from a config and the factors' layouts, and whether they fit a GPU."""
+
+import math
+from typing import Literal, NamedTuple
+
+from ...errors import ArgumentValueError
+from .config import MOST_ACCUMULATORS, MOST_STAGES, SPLIT_MODES, GemmConfig
+
+TILE_K = 64
+_LINE_BYTES, _BARRIER_BYTES, _MOST_SHARED_BYTES = 128, 16, 227 * 1024
+
+
+class Side(NamedTuple):
+    """A factor as a kernel sees it."""
+
+    sources: int = 1
+    transposed: bool = False  # its rows are contiguous, not its K
+
+
+class Skeleton(NamedTuple):
+    """A kernel's constants, apart from its epilogue. tile.cuh says what they mean."""
+
+    source: Literal["hopper", "portable", "pointwise"]
+    tile_m: int
+    tile_n: int
+    warps_m: int
+    warps_n: int
+    a: Side = Side()
+    b: Side = Side()
+    split: int = 0
+    stages: int = 0
+    buffers: int = 1
+    cluster: tuple[int, int] = (1, 1)
+    pingpong: bool = False
+    strip: int = 1
+
+    @property
+    def out_tile(self) -> tuple[int, int]:
+        return self.tile_m // self.a.sources, self.tile_n // self.b.sources
+
+    @property
+    def math_warps(self) -> int:
+        return self.warps_m * self.warps_n * (1 + self.pingpong)
+
+    @property
+    def accumulators(self) -> int:
+        """Of one thread."""
+        return self.tile_m * self.tile_n // (32 * self.warps_m * self.warps_n)
+
+    @property
+    def threads(self) -> int:
+        if self.source != "hopper":
+            return 32 * self.math_warps
+        needs_registers = self.math_warps == 8 and self.accumulators > 64
+        return 32 * self.math_warps + (128 if needs_registers else 32)
+
+    @property
+    def spare_registers(self) -> int:
+        """What a thread can hold of an epilogue's inputs, beside the accumulators."""
+        if self.source == "pointwise":
+            return 64 - self.accumulators * bool(self.split)
+        return max(0, min(64, 192 - self.accumulators))
+
+    @property
+    def stage_rows(self) -> int:
+        """A transposed factor comes in whole slabs of 64 rows."""
+        return self.tile_m + self.tile_n + -self.tile_n % 64 * self.b.transposed
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.stage_rows * _LINE_BYTES
+
+    @property
+    def buffer_bytes(self) -> int:
+        """16 lines of staged output. They are half as long if whole ones do not divide a patch."""
+        return 16 * (
+            _LINE_BYTES if self.out_tile[1] // self.warps_n % 64 == 0 else _LINE_BYTES // 2
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        if self.source != "hopper":
+            return self.stages * self.stage_bytes
+        buffers = self.math_warps * self.buffers * self.buffer_bytes
+        return self.stages * (self.stage_bytes + _BARRIER_BYTES) + buffers
+
+    def clusters(self, batches: int, m: int, n: int) -> int:
+        """How many it takes to cover a result."""
+        rows, columns = self.out_tile
+        return batches * -(-m // (rows * self.cluster[0])) * -(-n // (columns * self.cluster[1]))
+
+    def chunk(self, widest_bytes: int, matrices: int) -> int:
+        """The columns that an epilogue takes at a time: a line of its widest staged output.
+
+        Half as many where the matrices that it reads and writes would crowd the registers.
+        """
+        is_crowded = matrices > (
+            1 if self.accumulators > 128 else 2 if self.source == "pointwise" else 3
+        )
+        most = min(32 if is_crowded else 64, self.buffer_bytes // (16 * widest_bytes))
+        return math.gcd(self.out_tile[1] // self.warps_n, most)
+
+
+class Misfit(ArgumentValueError):
+    """A config cannot serve this product on this GPU."""
+
+    def __str__(self) -> str:
+        return f"gemm: config: {super().__str__()}"
+
+
+def pointwise_skeleton(accumulators: int, sums_splits: bool) -> Skeleton:
+    """Adding up splits takes small patches, to spread few tiles over many SMs."""
+    rows, columns = (64, 16) if sums_splits else (64, 256)
+    split = 1 + SPLIT_MODES.index("parallel") if sums_splits else 0
+    sources = max(1, accumulators)
+    warps = (4, 1) if sums_splits else (2, 4)
+    return Skeleton("pointwise", rows, columns * sources, *warps, b=Side(sources), split=split)
+
+
+def _portable_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
+    warps = max(2, config.tile_m // 64), max(2, config.tile_n // 64)
+    for name, side, count in (("tile_m", a, warps[0]), ("tile_n", b, warps[1])):
+        least = max(16 * count, 4 * math.prod(warps), 64 * side.transposed) * side.sources
+        if getattr(config, name) < least:
+            raise Misfit(f"{name}: expected at least {least} for these operands")
+    return Skeleton("portable", config.tile_m, config.tile_n, *warps, a, b)
+
+
+def _hopper_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
+    pingpong = config.kind == "pingpong"
+    for name, side, sharers, least in (
+        ("tile_m", a, config.cluster[1], 64),
+        ("tile_n", b, config.cluster[0], 8),
+    ):
+        multiple = max(least, 8 * sharers) * side.sources
+        if side.transposed:
+            multiple = 128 if side.sources > 1 else max(least, 16)
+        if getattr(config, name) % multiple:
+            raise Misfit(f"{name}: expected a multiple of {multiple} for these operands")
+    warps = 4 if pingpong or config.tile_m % (128 * a.sources) else 8
+    shape = config.tile_m, config.tile_n, warps, 1
+    skeleton = Skeleton(
+        "hopper", *shape, a, b, buffers=2, cluster=config.cluster, pingpong=pingpong
+    )
+    if skeleton.accumulators > MOST_ACCUMULATORS:
+        raise Misfit(f"a tile of {config.tile_m} x {config.tile_n} does not fit in the registers")
+    return skeleton
+
+
+def skeleton_of(
+    config: GemmConfig, a: Side, b: Side, shared_bytes: int = _MOST_SHARED_BYTES
+) -> Skeleton:
+    """`a` and `b` are the kernel's factors, after any swap."""
+    is_portable = config.kind == "portable"
+    skeleton = (_portable_skeleton if is_portable else _hopper_skeleton)(config, a, b)
+    fitting = [
+        stages
+        for stages in range(2, MOST_STAGES + 1)
+        if skeleton._replace(stages=stages).shared_bytes <= shared_bytes
+    ]
+    if (config.stages or 2) not in fitting:
+        needed = skeleton._replace(stages=config.stages or 2).shared_bytes
+        raise Misfit(f"it needs {needed} bytes of shared memory, and a block has {shared_bytes}")
+    skeleton = skeleton._replace(
+        strip=config.strip,
+        stages=config.stages or min(fitting[-1], 3 if is_portable else MOST_STAGES),
+        split=1 + SPLIT_MODES.index(config.split_mode) if config.split_k > 1 else 0,
+    )
+    if config.split_mode == "cluster" and config.split_k > 1:
+        if config.tile_m * config.tile_n * 4 > skeleton.stages * skeleton.stage_bytes:
+            raise Misfit("stages: a split over a cluster needs room for a tile's sums in them")
+    elif not (config.stages or is_portable) and skeleton.tile_n > 128:
+        roomier = skeleton._replace(buffers=4)
+        skeleton = roomier if roomier.shared_bytes <= shared_bytes else skeleton
+    return skeleton

@@ -1,0 +1,58 @@
+// Split K: partial sums in global memory, which are always added in the same order.
+// `params.partials` is (split and accumulator, batch, M, N rounded up to even).
+#pragma once
+#include "tile.cuh"
+
+template <class Visit>
+void for_each_partial(const Params& params, const Patch& patch, int split, Accumulators& sums,
+                      Visit visit) {
+  const int matrix = patch.outer * int(params.inner) + patch.inner;
+  UNROLL for (int source = 0; source < kAccumulators; ++source) {
+    UNROLL for (int slab = 0; slab < kOutSlabs; ++slab) {
+      UNROLL for (int half = 0; half < 4; half += 2) {
+        float* line = params.partials.at<float>(split * kAccumulators + source, matrix,
+                                                patch.row(slab, half), 0);
+        float2* pairs = reinterpret_cast<float2*>(line + patch.column(0));
+        UNROLL for (int i = half; i < kOutColumns / 2; i += 4)
+            visit(patch.has(slab, i), pairs + i / 4 * 4, sums.at(source, slab, i),
+                  sums.at(source, slab, i + 1));
+      }
+    }
+  }
+}
+
+inline void store_partials(const Params& params, const Patch& patch, int split,
+                           Accumulators& sums) {
+  for_each_partial(params, patch, split, sums, [](bool inside, float2* pair, float x, float y) {
+    if (inside) __stcg(pair, make_float2(x, y));
+  });
+}
+
+inline void sum_partials(const Params& params, const Patch& patch, Accumulators& sums) {
+  sums = {};
+  constexpr int kAtOnce = sizeof sums <= 64 ? 8 : 1;
+#pragma unroll kAtOnce
+  for (int split = 0; split < params.splits; ++split)
+    for_each_partial(params, patch, split, sums, [](bool inside, float2* pair, float& x, float& y) {
+      const float2 part = inside ? __ldcg(pair) : float2{};
+      x += part.x, y += part.y;
+    });
+}
+
+// Leaves this warp's sums for the other splits. Says whether it now holds their total: with a
+// serial split, the last warp to arrive does. No block waits for another, so none can deadlock.
+inline bool gather_splits(const Params& params, const Patch& patch, const Tile& tile, int warp,
+                          Accumulators& sums) {
+  if constexpr (kSplit == Split::kNone) return true;
+  store_partials(params, patch, tile.split, sums);
+  if constexpr (kSplit == Split::kParallel) return false;
+  __threadfence();
+  __syncwarp();
+  unsigned earlier = 0;
+  if (lane() == 0)
+    earlier = atomicAdd(&params.arrivals[int64_t(tile.index) * kTileWarps + warp], 1);
+  if (__shfl_sync(~0u, earlier, 0) + 1 < params.splits) return false;
+  __threadfence();
+  sum_partials(params, patch, sums);
+  return true;
+}

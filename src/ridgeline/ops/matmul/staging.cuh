@@ -1,0 +1,90 @@
+// Chunks, and the shared memory in which they change between the threads' pairs and whole lines.
+#pragma once
+#include "ptx.cuh"
+
+// An epilogue works on chunks: one slab, CHUNK columns wide.
+constexpr int kChunkValues = CHUNK / 2, kChunks = kOutSlabs * kOutColumns / CHUNK;
+using Values = float[kChunkValues];
+
+struct Chunk {
+  int number, slab;
+  int first;  // of a thread's values in that slab
+
+  Chunk(int number)
+      : number(number), slab(number % kOutSlabs), first(number / kOutSlabs * kChunkValues) {}
+};
+
+// A warp's buffers, which it uses in turn.
+class Staging {
+  char* buffers_;
+  int next_ = 0;
+
+ public:
+  const TensorMap* const maps;  // of the outputs that TMA stores
+
+  Staging(char* buffers, const TensorMap* maps) : buffers_(buffers), maps(maps) {}
+
+  char* acquire() {
+    if constexpr (STORED_BY_TMA > 0) wait_for_stores<BUFFERS - 1>();
+    __syncwarp();
+    char* buffer = buffers_ + next_ * BUFFER_BYTES;
+    next_ = (next_ + 1) % BUFFERS;
+    return buffer;
+  }
+
+  // Every lane counts a group for every buffer, so `acquire` knows which one is free.
+  void release() {
+    if constexpr (STORED_BY_TMA > 0) commit_stores();
+  }
+
+  // Shared memory has to outlive the stores that read it.
+  void drain() {
+    if constexpr (STORED_BY_TMA > 0) wait_for_stores<0>();
+  }
+};
+
+// A chunk in a buffer, swizzled as TMA expects, which also avoids bank conflicts.
+template <class Element> struct Staged {
+  static constexpr int kRowBytes = CHUNK * sizeof(Element);
+  static_assert(16 * kRowBytes <= BUFFER_BYTES);
+  char* buffer;
+
+  char* at(int row, int column) const {
+    const int swizzle = row * kRowBytes / kLineBytes % (kRowBytes / 16) * 16;
+    return buffer + row * kRowBytes + (column * int(sizeof(Element)) ^ swizzle);
+  }
+
+  void write(const Values& values) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(Element) == 2 && CHUNK >= 16) {
+      UNROLL for (int i = 0; i < kChunkValues; i += 8) {
+        auto word = [&](int pair) { return pack<Element>(values[i + pair], values[i + pair + 1]); };
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                         shared_address(at(lane() % 16, 2 * i + lane() / 16 * 8))),
+                     "r"(word(0)), "r"(word(2)), "r"(word(4)), "r"(word(6))
+                     : "memory");
+      }
+      return;
+    }
+#endif
+    UNROLL for (int i = 0; i < kChunkValues; i += 2) {
+      char* pair = at(lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane() % 4 * 2);
+      if constexpr (sizeof(Element) == 2)
+        *reinterpret_cast<uint32_t*>(pair) = pack<Element>(values[i], values[i + 1]);
+      else
+        *reinterpret_cast<float2*>(pair) = {values[i], values[i + 1]};
+    }
+  }
+
+  void read(Values& values) const {
+    static_assert(sizeof(Element) == 2 && CHUNK >= 16);
+    UNROLL for (int i = 0; i < kChunkValues; i += 8) {
+      uint32_t words[4];
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(shared_address(at(lane() % 16, 2 * i + lane() / 16 * 8)))
+                   : "memory");
+      UNROLL for (int j = 0; j < 8; ++j) values[i + j] = unpack<Element>(words[j / 2], j % 2);
+    }
+  }
+};

@@ -1,0 +1,111 @@
+// What a matmul kernel is given, and which warp holds which part of a tile.
+//
+// The kernel computes A times B transposed: both factors are (rows, K). One of them may have two
+// sources, as in a gated product. Those fill half of its tile each, and give two accumulators.
+#pragma once
+#include "words.cuh"
+
+#define UNROLL _Pragma("unroll")
+
+constexpr int kTileK = 64;  // 128 bytes: one line of the swizzle
+constexpr int kLineBytes = 128;
+constexpr int kAccumulators = A_SOURCES * B_SOURCES;
+constexpr int kTileWarps = WARPS_M * WARPS_N;
+
+// A warp holds slabs of 16 rows, which take turns with those of the other warps.
+constexpr int kSlabs = TILE_M / (16 * WARPS_M), kColumns = TILE_N / WARPS_N;
+constexpr int kSlabPitch = 16 * WARPS_M;
+
+// The same, counted in the result.
+constexpr int kOutM = TILE_M / A_SOURCES, kOutN = TILE_N / B_SOURCES;
+constexpr int kOutSlabs = kSlabs / A_SOURCES, kOutColumns = kColumns / B_SOURCES;
+
+enum class Split { kNone, kSerial, kParallel, kCluster };
+constexpr Split kSplit = Split(SPLIT);
+
+// A matrix with two batch axes. A broadcast axis has a stride of 0.
+struct Matrix {
+  void* data;
+  int64_t outer_stride, inner_stride, row_stride, column_stride;
+
+  template <class Element> Element* at(int outer, int inner, int row, int column) const {
+    return static_cast<Element*>(data) + outer * outer_stride + inner * inner_stride +
+           row * row_stride + column * column_stride;
+  }
+};
+
+struct Number {
+  float value, unused;
+};
+
+struct Params {
+  int64_t outer, inner, m, n, k;
+  int64_t splits;  // of K
+  int64_t band;    // rows of clusters that the scheduler finishes together
+  Matrix factors[3];
+  Matrix partials;
+  unsigned* arrivals;
+  Matrix arrays[ARRAYS];  // the epilogue's inputs, then its outputs
+  Number numbers[NUMBERS];
+};
+
+struct alignas(64) TensorMap {
+  uint64_t words[16];
+};
+
+struct Tile {
+  int outer, inner;
+  int down, across;  // its place among the tiles of one matrix
+  unsigned index;    // among all clusters' tiles
+  int split, first_step, steps;
+
+  int row() const { return down * kOutM; }
+  int column() const { return across * kOutN; }
+};
+
+inline int lane() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that a whole warp has the same value.
+inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A warp's part of a tile's result. Both kinds of tensor core give a thread pairs of columns:
+// its value i lies in row(slab, i) and column(i).
+struct Patch {
+  int outer, inner;
+  int first_row, first_column;
+  int down, across;  // its place among all warps' patches
+  int m, n;
+
+  Patch(const Params& params, const Tile& tile, int warp)
+      : outer(tile.outer),
+        inner(tile.inner),
+        first_row(tile.row() + warp % WARPS_M * 16),
+        first_column(tile.column() + warp / WARPS_M * kOutColumns),
+        down(tile.down * WARPS_M + warp % WARPS_M),
+        across(tile.across * WARPS_N + warp / WARPS_M),
+        m(params.m),
+        n(params.n) {}
+
+  int top(int slab) const { return first_row + slab * kSlabPitch; }
+  int row(int slab, int i) const { return top(slab) + lane() / 4 + i / 2 % 2 * 8; }
+  int column(int i) const { return first_column + lane() % 4 * 2 + i / 4 * 8 + i % 2; }
+  bool has_row(int slab, int i) const { return row(slab, i) < m; }
+  bool has_column(int i) const { return i / 4 * 8 + i % 2 < n - column(0); }
+  bool has(int slab, int i) const { return has_row(slab, i) && has_column(i); }
+
+  template <class Element> Element* at(const Matrix& matrix, int row, int column) const {
+    return matrix.at<Element>(outer, inner, row, column);
+  }
+};
+
+struct Accumulators {
+  alignas(16) float values[kSlabs][kColumns / 2];
+
+  // Value i of a slab of the result, for the first or the second source.
+  float& at(int source, int slab, int i) {
+    return A_SOURCES > 1 ? values[source * kOutSlabs + slab][i]
+                         : values[slab][source * kOutColumns / 2 + i];
+  }
+};

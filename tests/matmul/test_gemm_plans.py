@@ -1,0 +1,191 @@
+"""What a GPU would run, with none at hand: the folded views, the configs and the compiled code."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from products import coarse, draw
+
+import ridgeline as rl
+from ridgeline import GemmConfig as Config
+from ridgeline import math as m
+from ridgeline.arrays import routine
+from ridgeline.arrays.plan import Array, Copy, Launch
+from ridgeline.jit import build, cc
+from ridgeline.jit.launcher import Launcher
+from ridgeline.ops.matmul import choice, product
+from ridgeline.ops.matmul.estimate import Problem
+from ridgeline.ops.matmul.skeleton import Side, skeleton_of
+from ridgeline.system import Device, cuda
+
+GPUS = {
+    capability: cuda.Gpu("stand-in", capability, multiprocessors, 2**25, kilobytes * 1024)
+    for capability, multiprocessors, kilobytes in (
+        (80, 108, 163),
+        (86, 84, 99),
+        (89, 128, 99),
+        (90, 132, 227),
+        (100, 148, 227),
+        (120, 170, 99),
+    )
+}
+
+
+def plans_of(call, capability=90):
+    """Runs `call` on the CPU, and plans each of its routines for a GPU as well."""
+    plans, real = [], routine.Routine.plan
+
+    def plan_twice(self, described):
+        moved = [
+            replace(x, device=Device("cuda", 0)) if isinstance(x, Array) else x for x in described
+        ]
+        plans.append(real(self, moved))
+        return real(self, described)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "gpu", lambda ordinal: GPUS[capability])
+        patch.setattr(routine.Routine, "plan", plan_twice)
+        routine.forget_plans()
+        call()
+    return plans
+
+
+def launches(plans):
+    return [step for plan in plans for step in plan.steps if isinstance(step, Launch)]
+
+
+def check_compiles(call, capability=90):
+    steps = launches(plans_of(call, capability))
+    assert steps
+    for step in steps:
+        code, dtypes = step.load.func.__self__, step.load.args[1]
+        found = build.build(code.unit(GPUS[capability].architecture, dtypes)).resources
+        assert found["registers"] > 0
+        assert "serialized" not in found
+        assert max(found["spill_bytes"], found["stack_bytes"]) == 0, code._constants
+    return code, dtypes
+
+
+def swiglu(gate, up):
+    return m.silu(gate) * up
+
+
+@pytest.mark.parametrize(
+    "config", [*choice.MENU, *choice.thin_configs(1, True)], ids=lambda x: str([*vars(x).values()])
+)
+def test_the_menu_neither_spills_nor_serializes(config):
+    a, bias = draw(256, 256), draw(256)
+    check_compiles(lambda: rl.linear(a, a, bias, activation="silu", config=config))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, big: rl.gemm(a.T.half(), a.half(), a, config=big),
+        lambda a, big: rl.linear(a, (a, a), epilogue=swiglu, config=big),
+        lambda a, big: rl.linear(a, a[1:], out_dtype=torch.float32, config=big),
+        lambda a, big: rl.linear(
+            a, a, epilogue=lambda x: (x.max(-1), x.sum(0), x.mean()), config=big
+        ),
+        lambda a, _: rl.linear(a[:4], (a, a), epilogue=swiglu),
+        lambda a, _: rl.gemm(a[:, 1:], a[1:], config=Config(split_k=2)),
+        lambda a, _: rl.gemm(a, a, config=Config(split_k=2, split_mode="parallel")),
+        lambda a, _: rl.gemm(a, a, config=Config(split_k=2, split_mode="cluster", tile_m=64)),
+        lambda a, _: rl.linear(a.requires_grad_(), (a, a), epilogue=swiglu).backward(a.detach()),
+        lambda a, _: rl.linear(a, a, a[0].requires_grad_(), activation="gelu").backward(a),
+    ],
+)
+def test_each_path_on_hopper(call):
+    code, dtypes = check_compiles(lambda: call(draw(256, 256), choice.MENU[0]))
+    assert build.build(cc.launcher_unit(Launcher(code.interface, dtypes, code._geometry).source))
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+def test_the_portable_path_on_each_architecture(capability):
+    a, big = draw(256, 1024), Config(kind="portable")
+    check_compiles(lambda: rl.linear(a, (a, a), epilogue=swiglu, config=big), capability)
+    check_compiles(
+        lambda: rl.gemm(a[:, :256].T, a[:, 1:], activation="relu", split_k=2), capability
+    )
+    with pytest.raises(ValueError, match="needs sm_90"):
+        plans_of(lambda: rl.linear(a, a, config=Config()), capability)
+
+
+def test_serialized_wgmma_is_noticed():
+    source = """__global__ void f(float* y) {
+      float sum[4] = {};
+      uint64_t place = y[1];
+      for (int step = 0; step < y[0]; ++step) {
+        asm volatile("wgmma.fence.sync.aligned;");
+        asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4,"
+                     "1, 1, 1, 0, 0; wgmma.commit_group.sync.aligned;"
+                     : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]) : "l"(place));
+        printf("a call, before the wait");
+        asm volatile("wgmma.wait_group.sync.aligned 0;");
+      }
+      y[0] = sum[0] + sum[1] + sum[2] + sum[3];
+    }"""
+    y = rl.spec.Tensor("y", [8], "float32", access="write")
+    kernel = rl.Kernel("f", [y], cuda=rl.Cuda(source, grid=1, block=128))
+    assert kernel.compile("sm_90a")["serialized"]
+
+
+EXTENTS = st.one_of(st.integers(1, 300), st.integers(1, 2**17))
+SIDES = st.builds(Side, st.just(1), st.booleans())
+
+
+@pytest.mark.parametrize("capability", GPUS)
+@given(
+    problem=st.builds(Problem, st.integers(1, 3), EXTENTS, EXTENTS, EXTENTS, SIDES, SIDES),
+    gated=st.sampled_from([None, "a", "b"]),
+    matrices=st.integers(1, 4),
+    split_k=st.sampled_from([None, None, 1, 3, 40]),
+)
+def test_every_problem_gets_a_config_that_fits(capability, problem, gated, matrices, split_k):
+    sides = {gated: getattr(problem, gated)._replace(sources=2)} if gated else {}
+    problem, gpu = problem._replace(matrices=matrices, **sides), GPUS[capability]
+    config = choice.best(problem, gpu, split_k, False)
+    seen = problem.swapped() if config.swap else problem
+    assert skeleton_of(config, seen.a, seen.b, gpu.block_shared_bytes).stages >= 3
+    assert (config.kind == "portable") == (capability != 90)
+    assert config.split_k == (split_k or config.split_k)
+
+
+@given(data=st.data())
+def test_folded_views_hold_the_same_elements(data):
+    """Multiplies the job's own views, with the strides that a kernel would follow."""
+    batch = data.draw(st.lists(st.integers(1, 3), max_size=3))
+
+    def operand(*last):
+        shape = [data.draw(st.sampled_from([extent, extent, 1])) for extent in batch] + [*last]
+        shape = shape[data.draw(st.integers(0, len(batch))) :]
+        order = data.draw(st.sampled_from([range(len(shape)), [*reversed(range(len(shape)))]]))
+        return coarse(*(shape[axis] for axis in order)).permute(*order)
+
+    rows = data.draw(st.integers(1, 3))
+    a, b, jobs = operand(rows, 4), operand(4, 5), []
+    c = coarse(*(a @ b).shape[-2:])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(product.Product, "_launch", lambda self, plan, job: jobs.append(job))
+        (plan,) = plans_of(lambda: rl.gemm(a, b, c))
+    (job,), arrays = jobs, {0: a, 1: b, 3: c}
+    for step in plan.steps:
+        if isinstance(step, Copy) and step.source.slot in arrays:
+            arrays[step.target.slot] = (
+                arrays[step.source.slot].expand(step.target.shape).contiguous()
+            )
+    left, right, addend = (
+        arrays[x.array.slot].as_strided(x.shape, x.strides)
+        for x in (*job.left, *job.right, job.inputs[1])
+    )
+    assert math.prod(job.shape) == (a @ b).numel()
+    assert torch.equal((left @ right.mT + addend).flatten(), (a @ b + c).flatten())
+
+
+def test_a_linear_over_any_rank_is_one_launch_and_no_copy():
+    for x in (draw(2, 3, 5, 64), draw(7, 1, 64), draw(2, 5, 3, 64).transpose(1, 2)):
+        (plan,) = plans_of(lambda x=x: rl.linear(x, draw(32, 64), draw(32)))
+        assert [type(step).__name__ for step in plan.steps] == ["Allocate", "Launch"]
