@@ -31,7 +31,7 @@ def short(config):
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("out_layout", LAYOUTS[:2] + LAYOUTS[3:5])
+@pytest.mark.parametrize("out_layout", LAYOUTS[:5])
 @settings(max_examples=8)
 @given(data=st.data())
 def test_random_shapes_and_layouts(where, dtype, out_layout, data):

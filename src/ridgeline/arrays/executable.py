@@ -4,6 +4,7 @@ The text holds slot numbers and generated names only; values stay in the functio
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from ..system import cpu
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
     from .adapter import EagerAdapter
 
 MISS: Any = object()
+
+
+def _compile_side_by_side(plan: Plan) -> None:
+    """So that a first call waits for its slowest kernel only."""
+    loads = [step.load for step in plan.steps if isinstance(step, Launch)]
+    if len(distinct := {getattr(load, "func", load): load for load in loads}) > 1:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda load: load(None), distinct.values()))
 
 
 class Executable:
@@ -28,6 +37,7 @@ class Executable:
         self._plan = plan
         self._globals: dict[str, Any] = {"MISS": MISS}
         self._first = next(step for step in plan.steps if not isinstance(step, Allocate))
+        _compile_side_by_side(plan)
         self.run = self._define(self._body(example, guard=None))
         seen = self._first.args if isinstance(self._first, Launch) else ()
         sees_all = all(arg in seen for arg in plan.args if isinstance(arg, Array | Number))

@@ -1,9 +1,9 @@
 """Picks a config. It is a pure function of the problem and the GPU: nothing is timed."""
 
+import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from ... import settings
@@ -13,7 +13,7 @@ from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from .estimate import Problem, microseconds, resident_clusters
 from .job import Job, Matrix
 from .repack import side_of
-from .skeleton import Misfit, Skeleton, skeleton_of
+from .skeleton import Misfit, Side, Skeleton, skeleton_of
 
 _THIN, _FEWEST_STEPS = 32, 4
 
@@ -88,14 +88,23 @@ def problem_of(job: Job) -> Problem:
     )
 
 
+@cache
+def _fitted(config: GemmConfig, a: Side, b: Side, shared_bytes: int) -> Skeleton | None:
+    try:
+        return skeleton_of(config, *((b, a) if config.swap else (a, b)), shared_bytes)
+    except Misfit:
+        return None
+
+
 def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None:
-    seen = problem.swapped() if config.swap else problem
-    with suppress(Misfit):
-        skeleton = skeleton_of(config, seen.a, seen.b, gpu.block_shared_bytes)
-        # Beside more than 128 accumulators, the matrices of such an epilogue would spill.
-        if skeleton.accumulators <= 128 or problem.matrices <= 2:
-            return skeleton
-    return None
+    skeleton = _fitted(config, problem.a, problem.b, gpu.block_shared_bytes)
+    # Beside more than 128 accumulators, the matrices of such an epilogue would spill.
+    return None if skeleton and skeleton.accumulators > 128 and problem.matrices > 2 else skeleton
+
+
+@cache
+def _split(config: GemmConfig, splits: int, mode: Any) -> GemmConfig:
+    return replace(config, split_k=splits, split_mode=mode)
 
 
 def _splits(problem: Problem, config: GemmConfig, gpu: Gpu) -> Iterator[GemmConfig]:
@@ -105,10 +114,10 @@ def _splits(problem: Problem, config: GemmConfig, gpu: Gpu) -> Iterator[GemmConf
     tiles = (problem.swapped() if config.swap else problem).clusters(skeleton)
     most = min(gpu.multiprocessors // tiles, problem.steps // _FEWEST_STEPS, MAX_SPLITS)
     for splits in sorted({most, most // 2} - {0, 1}):
-        yield replace(config, split_k=splits, split_mode="parallel")
+        yield _split(config, splits, "parallel")
     for splits in (2, 3, 4, 6, MAX_CLUSTER_SPLITS):
         if splits <= most and tiles <= resident_clusters(gpu, splits) and skeleton.math_warps == 4:
-            yield replace(config, split_k=splits, split_mode="cluster")
+            yield _split(config, splits, "cluster")
 
 
 def candidates(
@@ -121,12 +130,8 @@ def candidates(
         return [config for config in found if _skeleton(problem, config, gpu)]
     thin = thin_configs(problem.m, True) + thin_configs(problem.n, False)
     if split_k and split_k > 1:
-        modes: Any = ("parallel", "cluster")[: 1 + (split_k <= MAX_CLUSTER_SPLITS)]
-        found = [
-            replace(x, split_k=split_k, split_mode=mode)
-            for x in (*SPLIT_MENU, *thin)
-            for mode in modes
-        ]
+        modes = ("parallel", "cluster")[: 1 + (split_k <= MAX_CLUSTER_SPLITS)]
+        found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
     else:
         found = [*MENU, *thin]
     if split_k is None:
@@ -153,8 +158,8 @@ def best(problem: Problem, gpu: Gpu, split_k: int | None, is_portable: bool) -> 
 
     def estimate(config: GemmConfig) -> float:
         seen = problem.swapped() if config.swap else problem
-        skeleton = skeleton_of(config, seen.a, seen.b, gpu.block_shared_bytes)
-        return microseconds(seen, config, skeleton, gpu)
+        skeleton = _skeleton(problem, config, gpu)
+        return microseconds(seen, config, skeleton, gpu) if skeleton else math.inf
 
     return min(candidates(problem, gpu, split_k), key=estimate)
 

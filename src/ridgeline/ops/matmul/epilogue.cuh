@@ -7,6 +7,17 @@
 #include "inputs.cuh"
 #include "storers.cuh"
 
+// A loop that never repeats, since `extent` is not negative. ptxas schedules within it and the next
+// one; otherwise it works on all chunks at once, runs out of registers and stores nothing until the
+// end.
+inline void end_block(int extent, int number) {
+  asm volatile(
+      "{ .reg .pred p; again: setp.eq.s32 p, %0, %1; @p nanosleep.u32 1; @p bra again; }" ::"r"(
+          extent),
+      "r"(-1 - number)
+      : "memory");
+}
+
 template <class... Parts> struct List {};
 
 template <class Function, class Inputs, class Outputs> class Fused;
@@ -50,6 +61,7 @@ class Fused<Function, List<Inputs...>, List<Outputs...>> : Inputs..., Outputs...
                         [&](int array) -> float& { return values[array][i]; });
       }
       (Outputs::take(params_, patch_, staging, chunk, values[Outputs::kIndex]), ...);
+      if (number + 1 < kChunks) end_block(patch_.m, number);
     }
   }
 };

@@ -39,10 +39,10 @@ def _writer(output: Matrix | Reduction, skeleton: Skeleton) -> Writer:
     dtype, size = output.array.dtype, output.element_bytes
     if size not in (2, 4) or not output.has_lines(size):
         return Writer(dtype, "elements")
-    if skeleton.source == "hopper" and output.suits_tma:
-        return Writer(dtype, "tma")
-    has_vectors = output.has_lines() and output.shape[3] * size % VECTOR_BYTES == 0
-    return Writer(dtype, "vectors" if has_vectors else "lines")
+    # TMA too writes whole vectors, so it would overwrite what follows a row that ends within one.
+    if not output.has_lines() or output.shape[3] * size % VECTOR_BYTES:
+        return Writer(dtype, "lines")
+    return Writer(dtype, "tma" if skeleton.source == "hopper" and output.suits_tma else "vectors")
 
 
 def _clusters(job: Job, skeleton: Skeleton) -> int:
