@@ -21,6 +21,10 @@ class CompileError(RidgelineError, RuntimeError):
     """A compiler refused a kernel; the message holds its output."""
 
 
+class NotBuiltError(CompileError):
+    """A kernel was not compiled ahead of time, and may not be compiled now."""
+
+
 class LaunchError(RidgelineError, RuntimeError):
     """The CUDA driver refused to load or launch a kernel."""
 

@@ -1,10 +1,18 @@
 """The one place that reads the environment. Values are read on use, never at import."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
 from .errors import SetupError
+
+# "ridgeline", or the name of a copy inside a kernel package. Copies share a process, so whatever
+# one registers with another library goes under this name.
+NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
+IS_PACKAGED = __name__.endswith("._ridgeline.settings")
+PACKAGED_KERNELS = Path(__file__).parent / "prebuilt"
+RECORDING = "RIDGELINE_RECORDING"
 
 _SWITCH_VALUES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -36,6 +44,19 @@ def no_compile() -> bool:
     return _switch("RIDGELINE_NO_COMPILE")
 
 
+def packs() -> tuple[Path, ...]:
+    """The folders of kernels that were compiled ahead of time. A package has only its own."""
+    if IS_PACKAGED:
+        return (PACKAGED_KERNELS,)
+    parts = map(str.strip, os.environ.get("RIDGELINE_PACK", "").split(os.pathsep))
+    return tuple(Path(part).expanduser().absolute() for part in parts if part)
+
+
+def recording() -> Path | None:
+    """Where `ridgeline pack` and `ridgeline build` have their child list the kernels it uses."""
+    return None if IS_PACKAGED else _folder(RECORDING)
+
+
 def portable() -> bool:
     """Whether the built-in ops keep to what GPUs before Hopper can do."""
     return _switch("RIDGELINE_PORTABLE")
@@ -44,6 +65,14 @@ def portable() -> bool:
 def c_compiler() -> list[str]:
     """The command in `CC`, or nothing if it is unset."""
     return shlex.split(os.environ.get("CC", ""))
+
+
+def cxx_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", ""))
+
+
+def cutlass_folder() -> Path | None:
+    return _folder("CUTLASS_PATH")
 
 
 def c_include_path() -> tuple[Path, ...]:

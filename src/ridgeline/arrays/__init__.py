@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .adapter import Adapter
 
 # A framework's module, and the name of its array type.
-_FRAMEWORKS = {"torch": "Tensor", "numpy": "ndarray", "jax": "Array"}
+_FRAMEWORKS = {"torch": "Tensor", "numpy": "ndarray", "jax": "Array", "cupy": "ndarray"}
 
 _ADAPTER_BY_TYPE: dict[type, "Adapter"] = {}
 

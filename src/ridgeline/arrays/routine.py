@@ -1,17 +1,26 @@
 """A function of arrays that is planned once for each layout of its arguments."""
 
 import itertools
+import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from sys import modules
 from typing import Any
 
-from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from .. import settings
+from ..errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    NotBuiltError,
+    RidgelineWarning,
+    UnsupportedError,
+)
 from ..system import Device, cuda
 from . import adapter_named, adapter_of, common_adapter, dynamo_is_tracing
 from .executable import MISS, Executable
-from .plan import Array, Layout, Plan
+from .plan import Array, Launch, Layout, Plan
 
 MAX_PLANS = 1024
 
@@ -19,6 +28,12 @@ MAX_PLANS = 1024
 # traced for one kernel would serve its redefinition.
 BY_TOKEN: "weakref.WeakValueDictionary[str, Routine]" = weakref.WeakValueDictionary()
 _serials: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+
+# Each is told of every call that is planned, and of those on arrays that have no data.
+OBSERVERS: "list[Callable[[Routine, Sequence[Any], Device], None]]" = []
+# While it is set, `record` picks a config that serves every shape and layout, if it has one.
+# A package holds those for the calls that its author did not foresee.
+GENERAL = ContextVar("general", default=False)
 
 
 class Routine:
@@ -30,6 +45,10 @@ class Routine:
     - `outputs(*args)` checks the arguments, and returns the outputs' layouts, by
       position. Under torch.compile it sees symbolic extents, so it should not branch on them.
     - `record(plan, *args)` adds the launches. It sees real layouts, with the outputs filled in.
+
+    If its choice of kernels depends on a size that follows the batch or the prompt, a third lets
+    packs hold them all: `resized(*args)` yields the arguments of other calls, enough to reach
+    every choice. Those that `outputs` refuses are passed over.
     """
 
     def __init__(
@@ -45,11 +64,13 @@ class Routine:
         backends: tuple[str, ...] = ("cpu", "cuda"),
         title: str | None = None,
         lead: int = 0,
+        resized: Callable[..., Iterable[Sequence[Any]]] | None = None,
     ) -> None:
         self.title = title or name
         self.names = tuple(names)
         self.outputs = outputs
         self.record = record
+        self.resized = resized
         self.results = tuple(results)
         self.written = (*results, *also_written)
         self.unkeyed = frozenset(unkeyed)
@@ -117,7 +138,13 @@ class Routine:
             raise ArgumentValueError(
                 f"{self.title}: {first}.device: expected {' or '.join(self.backends)}, got {device}"
             )
+        if device.type == "meta":  # such a call is never planned
+            self._announce(described, device)
         return device
+
+    def _announce(self, described: Sequence[Any], device: Device) -> None:
+        for observer in OBSERVERS:
+            observer(self, described, device)
 
     def missing_outputs(self, described: Sequence[Any]) -> Mapping[int, Layout]:
         layouts = {i: out for i, out in self.outputs(*described).items() if described[i] is None}
@@ -136,8 +163,41 @@ class Routine:
         return layouts
 
     def plan(self, described: Sequence[Any]) -> Plan:
+        if settings.IS_PACKAGED:
+            return self._prebuilt_plan(described)
+        plan = self.plan_on(None, described)
+        self._announce(described, plan.device)
+        return plan
+
+    def _prebuilt_plan(self, described: Sequence[Any]) -> Plan:
+        try:
+            return self.loaded_plan(None, described)
+        except NotBuiltError:
+            plan = self.loaded_plan(None, described, general=True)
+        warnings.warn(
+            f"{self.title}: this package has no kernel that is tuned for these shapes and "
+            "strides, so a general one runs, which may be several times slower",
+            RidgelineWarning,
+            stacklevel=1,
+        )
+        return plan
+
+    def loaded_plan(
+        self, device: Device | None, described: Sequence[Any], general: bool = False
+    ) -> Plan:
+        token = GENERAL.set(general)
+        try:
+            plan = self.plan_on(device, described)
+        finally:
+            GENERAL.reset(token)
+        for step in plan.steps:
+            if isinstance(step, Launch):
+                step.load(None)
+        return plan
+
+    def plan_on(self, device: Device | None, described: Sequence[Any]) -> Plan:
         layouts = self.missing_outputs(described)
-        plan = Plan(described, self.device_of(described))
+        plan = Plan(described, device or self.device_of(described))
         args = [
             plan.allocate(layouts[position]) if position in layouts else arg
             for position, arg in enumerate(described)

@@ -23,12 +23,36 @@ _COMPUTED_INCLUDE = re.compile(rb"^[ \t]*#[ \t]*include[ \t]+(\w+)", re.M)
 _LINE_SPLICE = re.compile(rb"\\\r?\n")
 
 
+Kind = Literal["cuda", "cpu", "launcher"]
+
+
+def _digest(parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A unit before a compiler is chosen. `folders` hold the kernel's own headers."""
+
+    name: str
+    kind: Kind
+    target: str
+    files: Mapping[str, str]
+    folders: tuple[Path, ...] = ()
+
+    @cached_property
+    def key(self) -> str:
+        """What packs go by. It is the same for every target, and needs no compiler."""
+        headers = _header_digests(self.files, (INCLUDE_FOLDER, *self.folders))
+        return _digest([self.kind, [*self.files.items()], headers])
+
+
 @dataclass(frozen=True)
 class Unit:
     """`files` maps names to text; the first is compiled, and includes the others."""
 
     name: str
-    kind: Literal["cuda", "cpu", "launcher"]
+    kind: Kind
     target: str
     compiler: str
     flags: tuple[str, ...]
@@ -39,8 +63,8 @@ class Unit:
     def key(self) -> str:
         """No path goes in, so that installs in different places share entries."""
         headers = _header_digests(self.files, self.include_folders)
-        parts = [self.kind, self.target, self.compiler, self.flags, [*self.files.items()], headers]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+        files = [*self.files.items()]
+        return _digest([self.kind, self.target, self.compiler, self.flags, files, headers])
 
     @contextmanager
     def written(self) -> Iterator[Path]:
@@ -97,7 +121,11 @@ def _header_digests(files: Mapping[str, str], folders: Sequence[Path]) -> list[t
     digests: dict[Path, tuple[str, str]] = {}
     for header, searched in pending:  # grows as headers are found
         for candidate in (folder / header for folder in searched):
-            if candidate.is_file() and (path := candidate.resolve()) not in digests:
+            # The file's own link is not followed: in the Hub's cache, equal files share a blob.
+            if (
+                candidate.is_file()
+                and (path := candidate.parent.resolve() / candidate.name) not in digests
+            ):
                 digest, nested = _scan(header, path.read_bytes())
                 digests[path] = header, digest
                 pending += [(name, (candidate.parent, *folders)) for name in nested]

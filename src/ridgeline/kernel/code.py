@@ -9,14 +9,15 @@ from typing import Any
 
 from ..arrays.plan import Array, Copy, Launch, Plan
 from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
-from ..jit import build, cc, nvrtc, sources
+from ..jit import build, loading, sources
 from ..jit.launcher import Geometry, Launcher
 from ..jit.sources import Constant
-from ..jit.unit import Unit
+from ..jit.unit import Kind, Source, Unit
 from ..spec.interface import Interface
 from ..spec.names import check_name
 from ..spec.params import Stream, Tensor
 from ..system import Device, cpu, cuda
+from . import recording
 from .binding import bind_dtypes
 from .cuda import Cuda, geometry_of
 
@@ -97,17 +98,20 @@ class Code:
             )
         return backends
 
-    def unit(self, target: str, dtypes: Mapping[str, str]) -> Unit:
+    def source(self, target: str, dtypes: Mapping[str, str]) -> Source:
         """What to compile for a GPU architecture (sm_...) or an instruction set."""
         is_cuda = target.startswith("sm_")
-        text, folders = self._sources["cuda" if is_cuda else "cpu"]
+        kind: Kind = "cuda" if is_cuda else "cpu"
+        text, folders = self._sources[kind]
         pdl = bool(is_cuda and self._geometry and self._geometry.pdl)
         files = sources.wrap(self.interface, dtypes, self._constants, text, cuda=is_cuda, pdl=pdl)
-        compiler = nvrtc if is_cuda else cc
-        unit: Unit = compiler.kernel_unit(
-            self.interface.name, target, files, (*folders, *self._include_dirs)
-        )
-        return unit
+        return Source(self.interface.name, kind, target, files, (*folders, *self._include_dirs))
+
+    def unit(self, target: str, dtypes: Mapping[str, str]) -> Unit:
+        return build.unit_of(self.source(target, dtypes))
+
+    def launcher(self, gpu: cuda.Gpu | None, dtypes: Mapping[str, str]) -> Launcher:
+        return Launcher(self.interface, dtypes, self._geometry_on(gpu) if gpu else None)
 
     def _geometry_on(self, gpu: cuda.Gpu) -> Geometry | None:
         if gpu.has_clusters or not self._geometry:
@@ -123,14 +127,15 @@ class Code:
     def _load(
         self, device: Device, dtypes: Mapping[str, str], positions: Sequence[int] | None
     ) -> Callable[..., Any]:
+        if collector := recording.COLLECTOR.get():
+            return collector.collect(self, device, dtypes)
         key = (device, *dtypes.items(), positions and tuple(positions))
         if key not in self._functions:
             gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
-            launcher = Launcher(self.interface, dtypes, self._geometry_on(gpu) if gpu else None)
-            kernel = self.unit(gpu.architecture if gpu else cpu.instruction_set(), dtypes)
-            self._functions[key] = build.load(
-                cc.launcher_unit(launcher.source),
-                kernel,
+            launcher = self.launcher(gpu, dtypes)
+            self._functions[key] = loading.load(
+                loading.launcher_source(launcher.source),
+                self.source(gpu.architecture if gpu else cpu.instruction_set(), dtypes),
                 self.interface.text,
                 launcher.table(positions),
             )

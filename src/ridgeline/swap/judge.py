@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .. import settings
-from ..errors import AccuracyError, NoBuildError, UnsupportedError
+from ..errors import AccuracyError, NoBuildError, NotBuiltError, UnsupportedError
 from . import devices, patch, purity
 from .functions import modules_and_functions
 from .layers import KERNEL_DTYPES, activation_obstacle
@@ -19,7 +19,7 @@ from .mapping import Miss, current_registry
 from .marks import Mark, mark_of
 from .mode import KernelizeFallback, Mode, spelled
 from .package_probe import kind_of_tree
-from .probe import kind_of
+from .probe import kind_of, run_forward
 from .recipes import RMS_NORM, SWIGLU_MLP, Recipe, recipe_for, recipe_for_mark
 from .report import OUTCOME
 from .repositories import Repository
@@ -183,6 +183,8 @@ class Judge:
                 self._failures[kind] = None
             except AccuracyError as error:
                 self._failures[kind] = f"it failed the check: {error}"
+            except NotBuiltError as error:
+                self._failures[kind] = f"a kernel is missing: {error}"
             except Exception as error:  # the code under test is not ours, and may raise anything
                 name = "" if isinstance(error, UnsupportedError) else f"{type(error).__name__}: "
                 self._failures[kind] = f"{_UNCHECKABLE}: {name}{error}"
@@ -205,9 +207,13 @@ class Judge:
         dtype, device, device_type = self._place_of(module)
         if not obstacle and (dtype not in KERNEL_DTYPES or device_type not in ("cpu", "cuda")):
             obstacle = f"no kernel for {dtype} on {device_type}"
-        if not obstacle and (probes := self._wishes.probes):
-            kind = (kind_of(module), dtype, device)
-            obstacle = self._failure(kind, probes.built_in, module, recipe, base, dtype, device)
+        probes = self._wishes.probes
+        if not obstacle and (probes or settings.no_compile()):
+            kind, probe = (
+                (kind_of(module), dtype, device),
+                probes.built_in if probes else run_forward,
+            )
+            obstacle = self._failure(kind, probe, module, recipe, base, dtype, device)
         if obstacle:
             return _declined(obstacle)
         return Verdict(f"{recipe.layer_name}, {self._evidence(True)}", recipe.forward)

@@ -91,6 +91,20 @@ def plain_autograd(device: torch.device) -> Iterator[None]:
         yield
 
 
+def run_forward(
+    module: nn.Module,
+    recipe: Recipe,
+    base: type[nn.Module],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """Checks only that the recipe's kernels are there."""
+    with plain_autograd(device), torch.no_grad():
+        recipe.forward(
+            *prepared(module, recipe, base, lambda shape, _: torch.ones(shape, dtype=dtype))
+        )
+
+
 def probe(
     module: nn.Module,
     recipe: Recipe,

@@ -31,6 +31,35 @@ class Gpu:
         return self.capability >= 90
 
 
+def _model(name: str, capability: int, multiprocessors: int, l2_mib: int, shared_kib: int) -> Gpu:
+    return Gpu(name, capability, multiprocessors, l2_mib << 20, shared_kib << 10)
+
+
+# What a pack is planned for. Their ordinals are negative, so that no real GPU has one.
+MODELS = {
+    -1 - index: model
+    for index, model in enumerate(
+        [
+            _model("A100", 80, 108, 40, 163),
+            _model("A30", 80, 56, 24, 163),
+            _model("A10", 86, 72, 6, 99),
+            _model("A40", 86, 84, 6, 99),
+            _model("Jetson AGX Orin", 87, 16, 4, 163),
+            _model("L4", 89, 58, 48, 99),
+            _model("L40S", 89, 142, 96, 99),
+            _model("H100 SXM", 90, 132, 50, 227),
+            _model("H100 PCIe", 90, 114, 50, 227),
+            _model("H20", 90, 78, 60, 227),
+            _model("B200", 100, 148, 126, 227),
+            _model("B300", 103, 148, 126, 227),
+            _model("Jetson Thor", 110, 20, 32, 227),
+            _model("RTX 5090", 120, 170, 96, 99),
+            _model("GB10", 121, 48, 24, 99),
+        ]
+    )
+}
+
+
 @cache
 def _library() -> ctypes.CDLL:
     try:
@@ -89,6 +118,8 @@ def current_ordinal() -> int:
 
 @cache
 def gpu(ordinal: int) -> Gpu:
+    if ordinal in MODELS:
+        return MODELS[ordinal]
     initialize()
     device = _query("cuDeviceGet", ordinal)
     name = ctypes.create_string_buffer(256)

@@ -20,6 +20,7 @@ class Chip(NamedTuple):
 
 
 OLDER_CHIP = Chip(False, 99 * 1024)
+ANY_WIDTH = 2**40  # its config streams, which serves narrower rows too
 
 
 class Vectors(NamedTuple):
@@ -196,6 +197,11 @@ def tile_config(width: int | None, vectors: Vectors, inputs: int = 2) -> RowConf
         vecs, block = 1 if width is None and not vectors.ragged else 2, 128
     count = vecs * block if width is None else min(vecs * block, _vector_count(width, vectors))
     return replace(_spread(vectors, count, vecs, 64, block), tiles=True)
+
+
+def general_vectors(length: int, is_flat: bool = False) -> Vectors:
+    """What every layout allows."""
+    return Vectors(length, ragged=True, shifts=True, folds=is_flat)
 
 
 def rotary_config(width: int, vec: int) -> RowConfig:

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
+from ...arrays.resizing import other_row_counts
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError
 from ...kernel import Kernel, Op
@@ -107,6 +108,7 @@ _backward = Routine(
         plan, kind, gate, up, as_rows(plan, dy), *grads
     ),
     results=[4, 5],
+    resized=other_row_counts(0, 1, 2, 4, 5),
 )
 
 
@@ -132,7 +134,9 @@ def _define(name: str, is_gelu: bool, has_halves: bool) -> tuple[Routine, Op]:
         return {4: result_layout(name, shape, gate.dtype, out_dtype, out)}
 
     names = ["x" if has_halves else "gate", "up", "approximate", "out_dtype", "out"]
-    routine = Routine(name, names, outputs, _record_forward, results=[4])
+    routine = Routine(
+        name, names, outputs, _record_forward, results=[4], resized=other_row_counts(0, 1, 4)
+    )
     return routine, Op(name, routine, _gradients)
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from ... import settings
 from ...arrays.plan import Allocate, Array, Host, Layout, Plan
+from ...arrays.routine import GENERAL
 from ...kernel import Kernel
 from ...system import cuda
 from . import config as configs
-from .config import OLDER_CHIP, Chip, RowConfig, Walk, Work
+from .config import ANY_WIDTH, OLDER_CHIP, Chip, RowConfig, Walk, Work
 from .layouts import Operands
 
 _NOTHING = Layout((0, 0), "float32")
@@ -28,6 +29,9 @@ def reducing_config(
     if plan.device.type != "cuda":
         return None
     width = math.prod(shape[-1:])
+    if GENERAL.get():
+        general = configs.general_vectors(operands.full_length)
+        return configs.row_config(work, ANY_WIDTH, general, OLDER_CHIP)
     gpu = cuda.gpu(plan.device.ordinal)
     chip = OLDER_CHIP if settings.portable() else Chip(gpu.has_clusters, gpu.block_shared_bytes)
     return configs.row_config(work, width, operands.vectors(width), chip)
@@ -38,6 +42,9 @@ def tile_config(
 ) -> RowConfig | None:
     if plan.device.type != "cuda":
         return None
+    if GENERAL.get():
+        general = configs.general_vectors(operands.full_length, is_flat)
+        return configs.tile_config(None, general, inputs)
     width = math.prod(shape[-1:])
     return configs.tile_config(None if is_flat else width, operands.vectors(width, is_flat), inputs)
 
@@ -107,7 +114,8 @@ def walk_groups(plan: Plan, config: RowConfig | None, shape: Sequence[int]) -> i
         return max(1, min(_CPU_GROUPS, rows, rows * width // _CPU_GROUP_ELEMENTS, most))
     resident = _resident_teams(plan, config)
     if config.streams:
-        return _whole_phases(config, rows, min(most, 4 * resident * config.span // width))
+        spans = 4 * resident * config.span // max(config.span, width)
+        return _whole_phases(config, rows, min(most, spans))
     # If rounding to whole phases would leave much of the GPU idle, the teams come in waves.
     for waves in range(1, 5):
         wanted = min(most, waves * resident)

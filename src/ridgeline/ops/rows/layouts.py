@@ -109,9 +109,12 @@ class Operands(NamedTuple):
     per_column: Sequence[Array | None] = ()
     per_row: Sequence[Array | None] = ()
 
+    @property
+    def full_length(self) -> int:
+        return full_length(*(array for array in self.rows if array))
+
     def vectors(self, width: int, is_flat: bool = False) -> Vectors:
-        arrays = [array for array in self.rows if array]
-        length = full_length(*arrays)
+        arrays, length = [array for array in self.rows if array], self.full_length
         folds = all(_folds(array, 1) for array in arrays)
         folds &= all(_folds(array, 0) for array in self.per_row if array)
         phases = [

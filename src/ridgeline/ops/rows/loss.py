@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...arrays import reusable
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
+from ...arrays.resizing import other_row_counts
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
@@ -207,8 +208,11 @@ _NAMES = (
     *("logits", "target", "weight", "ignore_index", "reduction", *_FLOAT_OPTIONS),
     *("overwrite_logits", "out", "saved", "divisors"),
 )
-_forward = Routine(_NAME, _NAMES, _forward_outputs, _record_forward, results=[9])
-_saving = Routine(_NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11])
+_resized = other_row_counts(0, 1, 9, 10)
+_forward = Routine(_NAME, _NAMES, _forward_outputs, _record_forward, results=[9], resized=_resized)
+_saving = Routine(
+    _NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11], resized=_resized
+)
 _backward = Routine(
     f"{_NAME}_backward",
     [
@@ -218,6 +222,7 @@ _backward = Routine(
     lambda logits, *_: {10: Layout(logits.shape, logits.dtype)},
     _record_backward,
     results=[10],
+    resized=other_row_counts(0, 1, 2, 4, 10),
 )
 
 

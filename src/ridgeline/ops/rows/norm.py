@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
+from ...arrays.resizing import other_row_counts
 from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
 from ...spec import Var
@@ -183,7 +184,8 @@ def _forward_routine(name: str, centers: bool, adds: bool, saves: bool) -> Routi
             passed = (x, residual, weight, bias, y, total, saved, eps, offset)
             launch_reduction(plan, kernel, config, x.shape, 3 if centers else 1, *passed)
 
-    return Routine(name, _FORWARD_NAMES, outputs, record, results=[7, *[8] * adds, *[9] * saves])
+    results, resized = [7, *[8] * adds, *[9] * saves], other_row_counts(0, 1, 7, 8, 9)
+    return Routine(name, _FORWARD_NAMES, outputs, record, results=results, resized=resized)
 
 
 def _backward_outputs(dy: Any, dtotal: Any, x: Array, *rest: Any) -> dict[int, Layout]:
@@ -226,6 +228,7 @@ _backward = Routine(
     _backward_outputs,
     _record_backward,
     results=[10, 11, 12, 13],
+    resized=other_row_counts(2, 0, 1, 4, 10, 11),
 )
 
 

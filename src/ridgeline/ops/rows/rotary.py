@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Copy, Layout, Plan
-from ...arrays.routine import Routine
+from ...arrays.routine import GENERAL, Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
 from ...spec import Var
 from .bounds import within_bounds
-from .config import RowConfig, rotary_config
+from .config import ANY_WIDTH, RowConfig, rotary_config
 from .launches import launch
 from .layouts import LEADING_AXES, as_rows, full_length, row_strides, rows_to_write
 from .operands import INDICES, check_array, check_rows, check_switch, result_layout
@@ -142,6 +142,8 @@ def _broadcastable(plan: Plan, array: Array, x: Array, row_axes: int) -> Array:
 
 def _config(arrays: Sequence[Array], tables: Sequence[Array], interleaved: bool) -> RowConfig:
     """Heads are narrow, so where they are not aligned, shorter vectors beat ragged ones."""
+    if GENERAL.get():
+        return rotary_config(ANY_WIDTH, 1)
     half, columns = tables[0].shape[-1], 1 + interleaved
     sizes = [
         *(size for x in arrays for size in (x.shape[-1], *row_strides(x))),

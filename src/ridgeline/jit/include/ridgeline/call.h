@@ -6,15 +6,16 @@
 
 #include "ridgeline/types.h"
 
-#define RL_TYPE_ERROR "ridgeline.ArgumentTypeError"
-#define RL_VALUE_ERROR "ridgeline.ArgumentValueError"
-#define RL_LAUNCH_ERROR "ridgeline.LaunchError"
+#define RL_TYPE_ERROR "ArgumentTypeError"
+#define RL_VALUE_ERROR "ArgumentValueError"
+#define RL_LAUNCH_ERROR "LaunchError"
 
 // Functions here return 0, or -1 with an error raised.
 #define RL_TRY(call) \
   if (call) return -1
 
 typedef struct {
+  const char* owner;  // the copy of Ridgeline whose error types are raised
   const char* signature;
   DLDevice device;
   const char* first_tensor;  // the argument that settled the device
@@ -41,13 +42,14 @@ __attribute__((cold, noinline, format(printf, 3, 4))) static int rl_refuse(const
                                                                            const char* kind,
                                                                            const char* format,
                                                                            ...) {
-  char problem[1024];
+  char problem[1024], type[320];
   va_list values;
   va_start(values, format);
   vsnprintf(problem, sizeof problem, format, values);
   va_end(values);
   const char* parts[] = {call->signature, ": ", problem};
-  TVMFFIErrorSetRaisedFromCStrParts(kind, parts, 3);
+  snprintf(type, sizeof type, "%s.%s", call->owner, kind);
+  TVMFFIErrorSetRaisedFromCStrParts(type, parts, 3);
   return -1;
 }
 

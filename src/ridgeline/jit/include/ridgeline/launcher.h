@@ -1,15 +1,16 @@
 // The frame of a generated launcher; RL_PARAMS and a back end's header come before it.
 //
 // One compiled launcher serves every kernel with a signature of the same form. Its export,
-// `bind(signature, image, symbol, *table)`, returns the TVM-FFI function for one of them.
+// `bind(owner, signature, image, symbol, *table)`, returns the TVM-FFI function for one of them.
 // The table holds what may differ: where each parameter is among the arguments, the dtypes,
 // and the numbers in the launch geometry.
 #pragma once
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
   rl_code code;
-  char* signature;
+  char *owner, *signature;
   int64_t table[];
 } rl_bound;
 
@@ -42,7 +43,7 @@ static int64_t rl_fingerprint(const TVMFFIAny* args, int count) {
 // otherwise returns None.
 static int rl_invoke(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   rl_bound* bound = handle;
-  rl_call call = {bound->signature, {RL_DEVICE_TYPE, 0}};
+  rl_call call = {bound->owner, bound->signature, {RL_DEVICE_TYPE, 0}};
   if (count != RL_PARAMS && count != RL_PARAMS + 1)
     return rl_refuse(&call, RL_TYPE_ERROR, "expected %d arguments, got %d", RL_PARAMS, count);
   int64_t fingerprint = rl_fingerprint(args, RL_PARAMS);
@@ -54,21 +55,22 @@ static int rl_invoke(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIA
 }
 
 static void rl_release(void* handle) {
+  free(((rl_bound*)handle)->owner);
   free(((rl_bound*)handle)->signature);
   free(handle);
 }
 
 TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void* handle, const TVMFFIAny* args, int32_t count,
                                       TVMFFIAny* result) {
-  enum { SIGNATURE, IMAGE, SYMBOL, TABLE };
-  TVMFFIByteArray signature = rl_bytes(&args[SIGNATURE]);
-  rl_call call = {signature.data};
+  enum { OWNER, SIGNATURE, IMAGE, SYMBOL, TABLE };
   rl_bound* bound = calloc(1, sizeof(rl_bound) + (count - TABLE) * sizeof(int64_t));
-  if (!bound || !(bound->signature = calloc(1, signature.size + 1))) {
-    free(bound);
-    return rl_refuse(&call, "MemoryError", "no memory for the launcher");
+  if (!bound || !(bound->owner = strdup(rl_bytes(&args[OWNER]).data)) ||
+      !(bound->signature = strdup(rl_bytes(&args[SIGNATURE]).data))) {
+    if (bound) rl_release(bound);
+    TVMFFIErrorSetRaisedFromCStr("MemoryError", "no memory for the launcher");
+    return -1;
   }
-  __builtin_memcpy(bound->signature, signature.data, signature.size);
+  rl_call call = {bound->owner, bound->signature};
   for (int index = TABLE; index < count; ++index) bound->table[index - TABLE] = args[index].v_int64;
   if (rl_load(&call, &args[IMAGE], rl_bytes(&args[SYMBOL]).data, &bound->code) ||
       TVMFFIFunctionCreate(bound, rl_invoke, rl_release, (TVMFFIObjectHandle*)&result->v_obj)) {

@@ -1,0 +1,117 @@
+"""Lists the kernels that this process uses, and those that it would on other devices and sizes.
+
+`ridgeline pack` and `ridgeline build` leave a request in a folder, and name that in the environment
+of a child. Each call that the child plans is planned again for every target, and nothing is loaded.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import settings
+from ..arrays.plan import Array
+from ..arrays.routine import OBSERVERS, Routine
+from ..errors import ArgumentValueError, UnsupportedError
+from ..jit.loading import launcher_source
+from ..jit.unit import Source
+from ..system import CPU, Device, cuda, targets
+
+if TYPE_CHECKING:
+    from .code import Code
+
+REQUEST = "request.json"
+COLLECTOR: "ContextVar[Recorder | None]" = ContextVar("collector", default=None)
+
+
+def _unloaded(*_: Any) -> None:
+    raise UnsupportedError("this kernel was only listed, and cannot run")
+
+
+def _moved(args: Sequence[Any], **changes: Any) -> list[Any]:
+    return [replace(arg, **changes) if isinstance(arg, Array) else arg for arg in args]
+
+
+def _calls(routine: Routine, args: Sequence[Any], device: Device) -> Iterator[Sequence[Any]]:
+    # NumPy's arrays, and those with no data, all claim to be unaligned.
+    claims = [arg.aligned for arg in args if isinstance(arg, Array)]
+    originals = [] if device.type == "meta" else [args]
+    for call in originals if any(claims) else [*originals, _moved(args, aligned=True)]:
+        yield call
+        yield from routine.resized(*call) if routine.resized else ()
+
+
+class Recorder:
+    def __init__(self, folder: Path) -> None:
+        request = json.loads((folder / REQUEST).read_bytes())
+        self._folder = folder
+        self._targets: list[str] = request["targets"]
+        self._modes = (False, True) if request["general"] else (False,)
+        self._lock = threading.Lock()
+        self._seen: set[object] = set()
+
+    def _is_new(self, *what: object) -> bool:
+        with self._lock:
+            is_new = what not in self._seen
+            self._seen.add(what)
+        return is_new
+
+    def _targets_of(self, device: Device) -> list[str]:
+        if device.type == "cpu":
+            return [target for target in self._targets if not targets.is_cuda(target)]
+        return targets.usable(self._targets, cuda.gpu(device.ordinal).architecture)[:1]
+
+    def devices(self, backends: Sequence[str], used: Device = CPU) -> list[Device]:
+        known = [CPU, used, *(Device("cuda", ordinal) for ordinal in cuda.MODELS)]
+        return [d for d in dict.fromkeys(known) if d.type in backends and self._targets_of(d)]
+
+    def _note(self, source: Source) -> None:
+        if self._is_new(source.key, source.target):
+            line = json.dumps({**asdict(source), "key": source.key}, default=str)
+            # At once, since the process may end in any way.
+            with self._lock, (self._folder / f"{os.getpid()}.jsonl").open("a") as file:
+                file.write(line + "\n")
+
+    def collect(
+        self, code: "Code", device: Device, dtypes: Mapping[str, str]
+    ) -> Callable[..., None]:
+        for target in self._targets_of(device):
+            if self._is_new(code, target, *dtypes.items()):
+                gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
+                self._note(launcher_source(code.launcher(gpu, dtypes).source))
+                self._note(code.source(target, dtypes))
+        return _unloaded
+
+    def observe(self, routine: Routine, described: Sequence[Any], used: Device) -> None:
+        devices = self.devices(routine.backends, used)
+        token = COLLECTOR.set(self)
+        try:
+            for call in _calls(routine, described, used):
+                if self._is_new(routine.token, repr(call)):
+                    for device in devices:
+                        self._plan(routine, _moved(call, device=device), device)
+        finally:
+            COLLECTOR.reset(token)
+
+    def _plan(self, routine: Routine, args: Sequence[Any], device: Device) -> None:
+        for general in self._modes:
+            # What such a device or size refuses, it will refuse with the pack too.
+            with suppress(ArgumentValueError, UnsupportedError):
+                routine.loaded_plan(device, args, general)
+
+
+recorder_in = cache(Recorder)
+
+
+def _observe(routine: Routine, described: Sequence[Any], device: Device) -> None:
+    if folder := settings.recording():
+        recorder_in(folder).observe(routine, described, device)
+
+
+OBSERVERS.append(_observe)
