@@ -8,8 +8,24 @@ import typer
 
 from .. import __version__
 from ..errors import RidgelineError
-from . import bench, cache, doctor, download, info, lock, speedup, variants
+from . import (
+    bench,
+    build,
+    cache,
+    check,
+    doctor,
+    download,
+    info,
+    init,
+    lock,
+    pack,
+    publish,
+    speedup,
+    variants,
+)
 from .output import printable
+
+_BUILDER_EXTRA = {"elftools": "pyelftools", **{n: n for n in ("abi3info", "jinja2", "tomlkit")}}
 
 app = typer.Typer(
     help="GPU kernels at the hardware's limit, from Python.",
@@ -26,6 +42,11 @@ app.command()(info.info)
 app.command()(variants.variants)
 app.command()(lock.lock)
 app.command()(download.download)
+app.command()(init.init)
+app.command()(build.build)
+app.command()(check.check)
+app.command()(publish.publish)
+app.command(context_settings={"allow_interspersed_args": False})(pack.pack)
 app.add_typer(cache.app, name="cache")
 
 
@@ -44,6 +65,8 @@ def _explanation(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":
         return "this command needs PyTorch: pip install torch"
+    if isinstance(error, ModuleNotFoundError) and (name := _BUILDER_EXTRA.get(error.name or "")):
+        return f"this command needs {name}: install Ridgeline with the extra [builder]"
     if any(words in str(error) for words in ("out of memory", "can't allocate memory")):
         return "out of memory: try a smaller --shape, --batch or --tokens"
     return None

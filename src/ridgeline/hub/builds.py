@@ -50,6 +50,10 @@ class LocalBuilds:
     def __str__(self) -> str:
         return str(self.path)
 
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._folders)
+
     def judge(self, host: Host) -> list[Verdict]:
         if self._is_one_variant:  # the caller chose it, and its folder may have any name
             return [VariantAccepted(variants.parse(self.path.name))]

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _LONGEST_WAIT_SECONDS = 600
 _IMPATIENT_SECONDS = 5
+_CHANGE_SECONDS = 300
 _PAUSES_AFTER_FAILURE = (0.25, 1.0)
 _SAYS_NO = (
     errors.RepositoryNotFoundError,
@@ -41,6 +42,14 @@ class Absent(HubError):
         super().__init__(message)
         self.is_definite = what in _SAYS_NO  # if not, a broken proxy may have said it
         self.is_the_repository = what is errors.RepositoryNotFoundError
+
+
+class Refused(HubError):
+    """The Hub's answer to a change."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class _BarForLargeFiles(tqdm):
@@ -84,7 +93,7 @@ class Client:
             "library_version": __version__,
             "user_agent": None if constants.HF_HUB_DISABLE_TELEMETRY else user_agent,
         }
-        self._headers = build_hf_headers(**self._identity)
+        self.headers = build_hf_headers(**self._identity)
         self.publishers: dict[str, bool] = {}
 
     def _pause(self, error: Exception, attempt: int, deadline: float) -> float | None:
@@ -104,7 +113,7 @@ class Client:
             return next(iter(_PAUSES_AFTER_FAILURE[attempt:]), None)
         return None
 
-    def _persist(self, send: Callable[[], T]) -> T:
+    def persist(self, send: Callable[[], T]) -> T:
         deadline, attempts = time.monotonic() + _LONGEST_WAIT_SECONDS, count()
         while True:
             try:
@@ -124,15 +133,36 @@ class Client:
             timeout = constants.HF_HUB_ETAG_TIMEOUT
             if not self._is_patient:
                 timeout = min(timeout, _IMPATIENT_SECONDS)
-            response = get_session().get(url, headers=self._headers, timeout=timeout)
+            response = get_session().get(url, headers=self.headers, timeout=timeout)
             hf_raise_for_status(response)
             return response
 
-        return self._persist(send)
+        return self.persist(send)
 
     def ask(self, route: str, read: Callable[[Any], T]) -> T:
         """`read` takes the JSON reply. The pages of a list are joined."""
-        response = self._get(f"{constants.ENDPOINT}/api/{route}")
+        return self._read(self._get(f"{constants.ENDPOINT}/api/{route}"), route, read)
+
+    def send(
+        self, method: str, route: str, read: Callable[[Any], Any] | None = None, **body: Any
+    ) -> Any:
+        """A change. It is sent only once, since one whose answer is lost may have been made."""
+        headers = {**self.headers, **body.pop("headers", {})}
+        url = f"{constants.ENDPOINT}/api/{route}"
+        try:
+            response = get_session().request(
+                method, url, headers=headers, timeout=_CHANGE_SECONDS, **body
+            )
+            hf_raise_for_status(response)
+        except (httpx.HTTPError, ValueError) as error:
+            if (answer := _response_of(error)) is None:
+                raise _failure(error) from error
+            said = getattr(error, "server_message", None)
+            message = str(_failure(error)) + f" ({said})" * bool(said)
+            raise Refused(message, answer.status_code) from error
+        return read and self._read(response, route, read)
+
+    def _read(self, response: httpx.Response, route: str, read: Callable[[Any], T]) -> T:
         try:
             reply = response.json()
             while url := response.links.get("next", {}).get("url"):
@@ -145,7 +175,7 @@ class Client:
             ) from error
 
     def download(self, root: Path, repo_id: str, repo_type: str, commit: str, path: str) -> None:
-        self._persist(
+        self.persist(
             lambda: hf_hub_download(
                 repo_id,
                 path,

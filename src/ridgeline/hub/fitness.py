@@ -34,6 +34,12 @@ _PYTHON_PACKAGES = {
 }
 
 
+def python_packages_for(backend: str) -> dict[str, str | None]:
+    """What `python-depends` may name, and the module of each."""
+    allowed = _PYTHON_PACKAGES.items()
+    return {name: package.module for name, package in allowed if package.backend in (None, backend)}
+
+
 def _cuda_code_runs(entry: re.Match[str], gpu: Release) -> bool:
     built, suffix, has_ptx = Release(int(entry[1]), int(entry[2])), entry[3], entry[4]
     if suffix == "a":

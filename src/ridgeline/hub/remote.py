@@ -83,14 +83,14 @@ class HubRepo(StoredRepo):
             raise
 
     @cached_property
-    def _branches(self) -> dict[str, str]:
+    def branches(self) -> dict[str, str]:
         def read(reply: Any) -> dict[str, str]:
             return {str(b["name"]): _as_hash(b["targetCommit"]) for b in reply["branches"]}
 
         return self._ask("refs", read, "branches")
 
     def versions(self) -> dict[int, str]:
-        found = {version_of(name): commit for name, commit in self._branches.items()}
+        found = {version_of(name): commit for name, commit in self.branches.items()}
         return {version: commit for version, commit in found.items() if version is not None}
 
     def newer_version(self, version: int) -> int | None:
@@ -125,12 +125,16 @@ class HubRepo(StoredRepo):
 
     def _tree(self, commit: str, folder: str, recursive: bool) -> dict[str, Blob | None]:
         query = f"recursive={str(recursive).lower()}&expand=false"
-        route = f"tree/{commit}/{quote(folder, safe='')}?{query}"
+        route = f"tree/{commit}/{quote(folder, safe='')}".rstrip("/") + f"?{query}"
         entries = self._ask(route, _entries, f"folder {folder} at commit {commit}")
         for path in entries:
             if not stays_inside(path):
                 raise PackageError(f"{self.repo_id} lists {path!r}, which leads outside it")
         return entries
+
+    def hashes(self, commit: str) -> dict[str, str]:
+        """Of every file, by its path."""
+        return {path: blob.oid for path, blob in self._tree(commit, "", True).items() if blob}
 
     def _once(self, shape: TypeAdapter[T], record: Path, find: Callable[[], T]) -> T:
         if (known := files.read_record(shape, record)) is not None:

@@ -40,7 +40,7 @@ class Request:
         if self.revision is None:
             _check_version(self.version)
         else:
-            _check_revision(self.revision)
+            check_revision(self.revision)
         if self.repo_type not in ("kernel", "model"):
             raise ArgumentValueError(
                 f'repo_type: expected "kernel" or "model", got {self.repo_type!r}'
@@ -70,7 +70,7 @@ def _check_version(version: object) -> None:
         raise kind(f"version: expected a major version as an integer, such as 1, got {version!r}")
 
 
-def _check_revision(revision: object) -> None:
+def check_revision(revision: object) -> None:
     if not (isinstance(revision, str) and stays_inside(revision) and len(revision) <= 200):
         kind = ArgumentValueError if isinstance(revision, str) else ArgumentTypeError
         raise kind(f"revision: expected a branch, a tag or a commit, got {revision!r}")

@@ -71,9 +71,11 @@ class Recorder:
         known = [CPU, used, *(Device("cuda", ordinal) for ordinal in cuda.MODELS)]
         return [d for d in dict.fromkeys(known) if d.type in backends and self._targets_of(d)]
 
-    def _note(self, source: Source) -> None:
+    def _note(self, backend: str, source: Source) -> None:
         if self._is_new(source.key, source.target):
-            line = json.dumps({**asdict(source), "key": source.key}, default=str)
+            line = json.dumps(
+                {**asdict(source), "backend": backend, "key": source.key}, default=str
+            )
             # At once, since the process may end in any way.
             with self._lock, (self._folder / f"{os.getpid()}.jsonl").open("a") as file:
                 file.write(line + "\n")
@@ -84,8 +86,8 @@ class Recorder:
         for target in self._targets_of(device):
             if self._is_new(code, target, *dtypes.items()):
                 gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
-                self._note(launcher_source(code.launcher(gpu, dtypes).source))
-                self._note(code.source(target, dtypes))
+                self._note(device.type, launcher_source(code.launcher(gpu, dtypes).source))
+                self._note(device.type, code.source(target, dtypes))
         return _unloaded
 
     def observe(self, routine: Routine, described: Sequence[Any], used: Device) -> None:

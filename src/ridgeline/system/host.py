@@ -106,7 +106,7 @@ def _backend_without_torch() -> Backend:
 
 
 @cache
-def _installed_tvm_ffi() -> Release | None:
+def installed_tvm_ffi() -> Release | None:
     """Importing it would take far longer than loading a package."""
     from importlib import metadata
 
@@ -116,7 +116,7 @@ def _installed_tvm_ffi() -> Release | None:
 def _tvm_ffi() -> Release | None:
     if "tvm_ffi" in sys.modules:
         return release(getattr(sys.modules["tvm_ffi"], "__version__", ""))
-    return _installed_tvm_ffi()
+    return installed_tvm_ffi()
 
 
 def detect(backend: str | None = None) -> Host:

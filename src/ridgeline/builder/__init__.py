@@ -1,0 +1,1 @@
+"""For authors: build, check, publish and pack kernels."""

@@ -1,0 +1,54 @@
+"""Reads the names that people give to GPU architectures and instruction sets."""
+
+import re
+from collections.abc import Iterable
+
+from ..errors import ArgumentValueError
+from ..system import cpu, cuda, targets
+from .schema import CAPABILITY, as_capability
+
+
+def _instruction_sets() -> list[str]:
+    return targets.usable(cpu.INSTRUCTION_SETS, f"{cpu.baseline()}-v9") or [cpu.baseline()]
+
+
+def cpu_targets() -> list[str]:
+    """One that every processor of this kind runs, and the best one."""
+    return sorted({cpu.baseline(), _instruction_sets()[0]})
+
+
+def split(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The values of --arch, as CUDA capabilities such as "9.0a" and as instruction sets."""
+    capabilities, sets = list[str](), list[str]()
+    for name in (part for text in names for part in re.split(r"[,;\s]+", text.lower()) if part):
+        if name == "cpu" or name in _instruction_sets():
+            sets += cpu_targets() if name == "cpu" else [name]
+        elif re.fullmatch(CAPABILITY, capability := as_capability(name), re.ASCII):
+            capabilities.append(capability)
+        else:
+            raise ArgumentValueError(
+                f"--arch: expected a GPU architecture such as sm_90a or 8.0, cpu, or one of "
+                f"{', '.join(_instruction_sets())}, got {name!r}"
+            )
+    return in_order(capabilities), sorted(set(sets))
+
+
+def number_of(capability: str) -> int:
+    return int(re.sub(r"\D", "", capability))
+
+
+def in_order(capabilities: Iterable[str]) -> list[str]:
+    return sorted(set(capabilities), key=lambda name: (number_of(name), name))
+
+
+def cubin_target(capability: str) -> str:
+    """The architecture that Ridgeline's own kernels are compiled for."""
+    if capability.endswith("+PTX"):
+        plain = capability.removesuffix("+PTX")
+        raise ArgumentValueError(f'Ridgeline ships no PTX: write "{plain}", not "{capability}"')
+    known = {gpu.capability: gpu for gpu in cuda.MODELS.values()}
+    if not (gpu := known.get(number_of(capability))):
+        choices = ", ".join(f"{number // 10}.{number % 10}" for number in known)
+        raise ArgumentValueError(f"expected a capability among {choices}, got {capability}")
+    target = f"sm_{capability.replace('.', '')}"
+    return gpu.architecture if capability[-1].isdigit() else target

@@ -1,0 +1,108 @@
+"""`ridgeline build`: makes every variant aside, and only then puts them in place."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..errors import ArgumentValueError, SetupError
+from ..hub.metadata import FILE_NAME
+from . import noarch
+from .project import Project
+from .provenance import provenance
+from .tables import guess
+from .variant import Job, Progress, Skipped, digest_of, facts_of, intact_digest, put_in_place
+
+
+def _planner(
+    project: Project, architectures: Sequence[str], progress: Progress
+) -> Callable[[str], Job]:
+    if project.config.torch_noarch:
+        return partial(noarch.job, project)
+    if project.config.ridgeline:
+        from .prebuilt import Planner
+
+        return Planner(project, architectures, progress).job
+    from .native.planning import job
+
+    return partial(job, project, architectures, progress)
+
+
+def _mend(drafts: Path) -> None:
+    """Clears up after a build, even one that was killed."""
+    for last in drafts.glob("*.last"):
+        if not (target := drafts.parent / last.stem).exists():
+            last.rename(target)
+    shutil.rmtree(drafts, ignore_errors=True)
+
+
+def _run(project: Project, jobs: Sequence[Job], progress: Progress) -> list[dict[str, Any]]:
+    origin, drafts = provenance(project.folder), project.folder / "build" / ".drafts"
+    report, moves = [], list[Callable[[], object]]()
+    for job in jobs:
+        facts, target, draft = facts_of(project, job), drafts.parent / job.name, drafts / job.name
+        draft.mkdir(parents=True)
+        digest, compiled = intact_digest(target, facts["id"]), 0
+        if not (is_unchanged := digest is not None):
+            progress(f"building {job.name}")
+            compiled = job.fill(draft, facts["id"])
+            digest = digest_of(draft)
+        metadata = json.dumps({**facts, "provenance": origin, "digest": digest}, indent=2) + "\n"
+        (draft / FILE_NAME).write_text(metadata)
+        if not is_unchanged:
+            moves.append(partial(put_in_place, draft, target))
+        elif (target / FILE_NAME).read_text() != metadata:
+            moves.append(partial(shutil.move, draft / FILE_NAME, target / FILE_NAME))
+        report.append(
+            {
+                "variant": job.name,
+                "backend": job.backend,
+                "archs": list(job.archs),
+                "id": facts["id"],
+                "path": str(target),
+                "status": "unchanged" if is_unchanged else "built",
+                "compiled": compiled,
+            }
+        )
+    for move in moves:
+        move()
+    return report
+
+
+def build(
+    project: Project, backends: Sequence[str], architectures: Sequence[str], progress: Progress
+) -> dict[str, Any]:
+    """A back end that cannot be built is skipped, unless it is among `backends`."""
+    listed = project.config.general.backends
+    for backend in backends:
+        if backend not in listed:
+            problem = f"general.backends has no {backend!r}"
+            raise ArgumentValueError(f"--backend: {problem}. {guess(backend, listed)}")
+    project.check_python_folder()
+    plan, jobs, skipped = _planner(project, architectures, progress), [], {}
+    for backend in dict.fromkeys(backends or listed):
+        try:
+            jobs.append(plan(backend))
+        except Skipped as reason:
+            skipped[backend] = str(reason)
+    if skipped and (backends or not jobs):
+        raise SetupError("\n".join(f"{b} cannot be built: {why}" for b, why in skipped.items()))
+
+    project.work_folder.mkdir(exist_ok=True)
+    (project.work_folder / ".gitignore").write_text("*\n")
+    with FileLock(project.work_folder / "lock"):
+        drafts = project.folder / "build" / ".drafts"
+        _mend(drafts)
+        try:
+            variants = _run(project, jobs, progress)
+        finally:
+            _mend(drafts)
+    return {
+        "format": 1,
+        "variants": variants,
+        "skipped": [{"backend": backend, "reason": why} for backend, why in skipped.items()],
+    }

@@ -1,0 +1,126 @@
+"""A [ridgeline] project: its `rl.Kernel`s, compiled ahead of time for every architecture."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from .. import settings
+from ..errors import ArgumentValueError, PackageError, SetupError
+from ..jit import cc, nvrtc
+from ..jit.unit import Source
+from ..system.host import installed_tvm_ffi
+from . import architectures
+from .packing import compile_all, write_pack
+from .project import Project
+from .provenance import RIDGELINE_FOLDER
+from .runtime import COPY, Standalone
+from .schema import as_capability
+from .survey import Use, own_script, survey
+from .variant import (
+    Job,
+    Progress,
+    Skipped,
+    check_bounds,
+    compact,
+    compiled_name,
+    hashes_of,
+    write_files,
+)
+
+
+class Planner:
+    """The project is imported once for all its variants, and only if one has to be built."""
+
+    def __init__(self, project: Project, names: Sequence[str], progress: Progress) -> None:
+        table = project.config.ridgeline
+        assert table
+        self._project, self._progress, self._examples = project, progress, table.examples
+        capabilities, sets = architectures.split(names)
+        try:
+            chosen = capabilities or architectures.in_order(table.cuda_capabilities)
+            self._gpus = list(dict.fromkeys(map(architectures.cubin_target, chosen)))
+        except ArgumentValueError as error:
+            if capabilities:
+                raise ArgumentValueError(f"--arch: {error}") from None
+            raise project.mistake("ridgeline.cuda-capabilities", str(error)) from None
+        has_cpu = "cpu" in project.config.general.backends
+        self._cpus = (sets or architectures.cpu_targets()) if has_cpu else []
+        self._python = Standalone(project.python_files(), project.python_folder)
+        self._targets: set[str] = set()
+        if self._examples:
+            project.require("ridgeline.examples", self._examples)
+        elif self._python.op:
+            problem = f"the package uses ridgeline.{self._python.op}, whose kernels depend on"
+            advice = 'Add examples = "examples.py", a script that makes the calls to build for'
+            raise project.mistake("ridgeline.examples", f"{problem} its arguments. {advice}")
+
+    @cached_property
+    def _uses(self) -> list[Use]:
+        project, general = self._project, self._project.config.general
+        needs = (needs for backend in general.backends for needs in general.needs(backend))
+        dependencies = [kernel.repo_id for each in needs for kernel in each.kernel_depends]
+        examples = self._examples and str(project.folder / self._examples)
+        details = json.dumps([self._python.users, dependencies, examples])
+        command = own_script("list_project", project.python_folder, details)
+        return survey(command, sorted(self._targets), general=True)
+
+    def _check_travels(self, source: Source, variant: Path) -> None:
+        """The package finds a binary by hashing its sources, so it needs them all."""
+        inside, folders = self._project.python_folder, []
+        for folder in source.folders:
+            if folder.is_relative_to(inside):
+                folders.append(variant / folder.relative_to(inside))
+            elif folder.is_relative_to(RIDGELINE_FOLDER):
+                return
+        moved = replace(source, folders=tuple(folders))
+        has_left = any(not folder.resolve().is_relative_to(variant.resolve()) for folder in folders)
+        if has_left or len(folders) < len(source.folders) or moved.key != source.key:
+            raise PackageError(
+                f"Kernel {source.name}: expected its sources and headers inside {inside}, and "
+                "found through Path(__file__).parent, since only that folder is shipped"
+            )
+
+    def _fill(self, backend: str, folder: Path, _: str) -> int:
+        # A machine with a GPU gets the CUDA variant, and has arrays on its CPU too.
+        uses = [use for use in self._uses if use.backend in (backend, "cpu")]
+        if not any(use.backend == backend for use in uses):
+            problem = f"no rl.Kernel of the package has a source for {backend}"
+            raise self._project.mistake("general.backends", f'{problem}. Remove "{backend}"')
+        write_files(folder, self._python.files)
+        for use in uses:
+            self._check_travels(use.source, folder)
+        binaries, compiled = compile_all((use.source for use in uses), self._progress)
+        write_pack(folder / COPY / settings.PACKAGED_KERNELS.name, binaries)
+        return compiled
+
+    def _nvrtc(self) -> tuple[str, str]:
+        """The back end's part of the name, and the compiler's version."""
+        try:
+            for target in self._gpus:
+                nvrtc.check_supports(target)
+        except SetupError as error:
+            raise Skipped(str(error)) from None
+        version, bounds = nvrtc.library().version, self._project.config.general.cuda
+        check_bounds("NVRTC", version, "general.cuda", bounds.minver, bounds.maxver)
+        # A cubin runs on every driver of its major version.
+        return f"cu{version[0]}0", nvrtc.version()
+
+    def job(self, backend: str) -> Job:
+        if backend not in ("cpu", "cuda"):
+            raise Skipped("an rl.Kernel has sources for cpu and cuda only")
+        if not (tvm_ffi := installed_tvm_ffi()):
+            raise SetupError("apache-tvm-ffi is missing: pip install apache-tvm-ffi")
+        gpus = self._gpus if backend == "cuda" else []
+        name, compiler = self._nvrtc() if gpus else ("cpu", "")
+        self._targets |= {*gpus, *self._cpus}
+        script = (self._project.folder / self._examples).read_bytes() if self._examples else b""
+        own = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))}
+        inputs = [
+            *(hashes_of(self._python.files), hashes_of({**own, "examples": script})),
+            *(cc.version(), compiler, gpus, self._cpus, settings.debug(), settings.portable()),
+        ]
+        archs = [as_capability(target) for target in gpus]
+        variant = compiled_name(f"tvm-ffi{compact(tvm_ffi)}", name)
+        return Job(variant, backend, inputs, partial(self._fill, backend), archs)

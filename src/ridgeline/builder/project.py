@@ -1,0 +1,136 @@
+"""A project's folder: its `build.toml`, read and checked, and its files."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..errors import PackageError, PackageNotFoundError
+from ..hub import files
+from ..hub.hashing import is_bytecode
+from . import migration
+from .schema import EDITION, EXAMPLES, Config
+from .tables import KeyMistake, explain, spelled
+
+FILE_NAME = "build.toml"
+SIZE_LIMIT = 2**20
+_DEPTH_LIMIT = 32
+
+
+def files_in(folder: Path, skipped: tuple[str, ...] = (), depth: int = 0) -> Iterator[Path]:
+    """In order, through links, and without hidden files or bytecode."""
+    if depth > _DEPTH_LIMIT:
+        raise PackageError(f"{folder} is over {_DEPTH_LIMIT} folders deep: is a link in a loop?")
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or is_bytecode(path.name) or path.name in skipped:
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not (path / "pyvenv.cfg").exists():
+            yield from files_in(path, (), depth + 1)
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    config: Config
+
+    @property
+    def module(self) -> str:
+        return self.config.general.name.replace("-", "_")
+
+    @property
+    def python_folder(self) -> Path:
+        return self.folder / f"{self.config.framework.removesuffix('-noarch')}-ext" / self.module
+
+    @property
+    def work_folder(self) -> Path:
+        return self.folder / ".ridgeline"
+
+    def mistake(self, key: str, problem: str) -> PackageError:
+        return PackageError(f"{self.folder / FILE_NAME}: {key}: {problem}")
+
+    def python_files(self, endings: list[str] | None = None) -> dict[str, bytes]:
+        """By their path in a variant. With no `endings`, every file."""
+        suffixes = (
+            tuple(f".{ending}" for ending in (*endings, "py", "pyi")) if endings is not None else ""
+        )
+        return {
+            path.relative_to(self.python_folder).as_posix(): path.read_bytes()
+            for path in files_in(self.python_folder)
+            if path.name.endswith(suffixes)
+        }
+
+    def require(self, key: str, path: str) -> None:
+        if not (self.folder / path).is_file():
+            known = {
+                name.lower(): name
+                for found in files_in(self.folder, ("build",))
+                if (name := found.relative_to(self.folder).as_posix())
+            }
+            close = get_close_matches(path.lower(), known, 1, 0.6)
+            advice = "".join(f". Did you mean {spelled(known[name])}?" for name in close)
+            raise self.mistake(key, f"there is no file {spelled(path)}{advice}")
+
+    def check_python_folder(self) -> None:
+        if not (self.python_folder / "__init__.py").is_file():
+            wanted = self.python_folder.relative_to(self.folder)
+            found = [
+                p.parent.relative_to(self.folder) for p in self.folder.glob("*-ext/*/__init__.py")
+            ]
+            advice = f"Rename {found[0]}, or change the name" if found else "Create it"
+            raise self.mistake("general.name", f"expected {wanted}/__init__.py to exist. {advice}")
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise PackageError(f"{path} is nested too deeply") from None
+    except ValueError as error:
+        raise PackageError(f"{path} is not valid TOML: {error}") from None
+
+
+def _edition(document: dict[str, Any], update: bool) -> int:
+    """0 for a file from before there were editions."""
+    if not isinstance(general := document.get("general"), dict):
+        return EDITION  # the schema says what is wrong
+    edition = general.get("edition", 0)
+    if edition == 0 and not update and not any(key.lower() == "edition" for key in general):
+        problem = f"this key is required. Add edition = {EDITION}, or migrate an older file"
+        raise KeyMistake("general.edition", f"{problem} with `ridgeline build --update`")
+    if type(edition) is not int or (edition == 0 and not update):
+        return EDITION
+    if edition not in (0, 5, EDITION):
+        advice = "Upgrade Ridgeline" if edition > EDITION else "Remove the key, and use --update"
+        raise KeyMistake("general.edition", f"expected 5 or {EDITION}, got {edition}. {advice}")
+    return edition
+
+
+def open_project(path: Path, update: bool = False) -> Project:
+    """With `update`, an older file is rewritten, once the result is known to be valid."""
+    folder = path.parent if path.name.lower() == FILE_NAME and path.is_file() else path
+    if not (file := folder / FILE_NAME).is_file():
+        raise PackageNotFoundError(
+            f"there is no file {file}. `ridgeline init DIR` starts a project"
+        )
+    text = files.decode(files.read(file, SIZE_LIMIT), file)
+    document = _parse(text, file)
+    try:
+        if is_old := _edition(document, update) < EDITION:
+            migration.upgrade(document)
+        config = Config.model_validate(document)
+    except KeyMistake as error:
+        raise PackageError(f"{file}: {error.key}: {error}") from None
+    except ValidationError as errors:
+        raise PackageError(f"{file}: {explain(errors, EXAMPLES)}") from None
+    if update and is_old:
+        text = migration.upgraded_text(text)
+        if _parse(text, file) != document:
+            raise PackageError(f"{file} has a form that --update cannot rewrite; it is unchanged")
+        files.write(file.resolve(), text.encode())
+    return Project(folder, config)

@@ -1,0 +1,39 @@
+"""What is to be published, and how that differs from what is there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ...hub.hashing import algorithm_of, hash_file
+from ...hub.request import Request
+
+
+class Changes(NamedTuple):
+    written: list[str]
+    deleted: list[str]
+    kept: list[str]  # the other variants
+
+
+@dataclass(frozen=True)
+class Release:
+    request: Request
+    version: int
+    variants: list[str]
+    files: Mapping[str, Path]  # by their path in the repository
+    card: bytes
+
+    def changes(self, published: Mapping[str, str]) -> Changes:
+        """`published` has the hash of each file. Only the variants being replaced lose any."""
+        written = [
+            path
+            for path, file in self.files.items()
+            if not (oid := published.get(path)) or hash_file(file, algorithm_of(oid)) != oid
+        ]
+        owners = {
+            p: p.split("/")[1] for p in published if p.startswith("build/") and p.count("/") > 1
+        }
+        deleted = [
+            p for p, owner in owners.items() if owner in self.variants and p not in self.files
+        ]
+        return Changes(written, deleted, sorted(set(owners.values()).difference(self.variants)))
