@@ -46,7 +46,6 @@ def norms(dtype: torch.dtype) -> None:
 def gated(dtype: torch.dtype) -> None:
     for function in (kernels.swiglu, kernels.geglu, partial(kernels.geglu, approximate="tanh")):
         call(function, dtype, (2, USUAL_WIDTH), (2, USUAL_WIDTH))
-        call(lambda x, function=function: function(*x.chunk(2, -1)), dtype, (2, 2 * USUAL_WIDTH))
     for function in (kernels.silu_and_mul, kernels.gelu_and_mul, kernels.gelu_tanh_and_mul):
         for width in GATED_WIDTHS:
             call(function, dtype, (2, 2 * width))

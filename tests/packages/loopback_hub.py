@@ -65,10 +65,14 @@ def write(folder, files):
     return folder
 
 
+def _is_large(path):
+    return path.endswith((".so", ".zip", ".bin"))
+
+
 def _entry(path, content):
     oid = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
     entry = {"type": "file", "path": path, "size": len(content), "oid": oid}
-    if path.endswith((".so", ".zip", ".bin")):
+    if _is_large(path):
         lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
         entry |= {"oid": "f" * 40, "lfs": lfs}
     return entry
@@ -83,16 +87,17 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        status, headers, body = self.server.answer(self.command, self.path, self.headers)
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, headers, body = self.server.answer(self.command, self.path, self.headers, sent)
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         with suppress(OSError):  # the client has given up
             self.send_response(status)
             for name, value in {**headers, "Content-Length": len(body)}.items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_DELETE = do_GET
 
     def log_message(self, *_):
         pass
@@ -106,6 +111,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.organisations = {"acme": True, "upstart": False}  # whether each is trusted
         self.branches, self.commits = {}, {}
+        self.large_files, self.pull_requests, self.private = {}, [], set()
         self.requests, self.user_agents = [], set()
         self.interference = lambda method, path: None  # may return a reply of its own
         self.page_size = 1000
@@ -149,14 +155,69 @@ class LoopbackHub(ThreadingHTTPServer):
 
         self.interference = interference
 
-    def answer(self, method, target, headers):
+    def answer(self, method, target, headers, sent):
         url = urlsplit(target)
         path, query = unquote(url.path), {k: v[0] for k, v in parse_qs(url.query).items()}
         if path == "/api/agent-harnesses":  # huggingface_hub's own, at most once a process
             return 200, {}, {}
         self.requests.append(f"{method} {path}")
         self.user_agents.add(headers["User-Agent"])
-        return self.interference(method, path) or self._route(url, path.split("/")[1:], query)
+        if reply := self.interference(method, path):
+            return reply
+        if method in ("GET", "HEAD"):
+            return self._route(url, path.split("/")[1:], query)
+        return self._change(method, path.split("/")[1:], query, sent)
+
+    def _change(self, method, parts, query, sent):
+        if parts[0] == "large":
+            self.large_files[hashlib.sha256(sent).hexdigest()] = sent
+            return 200, {}, b""
+        if parts[0] == "kernels" and parts[-2:] == ["objects", "batch"]:
+            objects = json.loads(sent)["objects"]
+            for each in (each for each in objects if each["oid"] not in self.large_files):
+                each["actions"] = {"upload": {"href": f"{self.url}/large/{each['oid']}"}}
+            return 200, {}, {"transfer": "basic", "objects": objects}
+        if parts == ["api", "repos", "create"]:
+            asked = json.loads(sent)
+            repo_id = f"{asked['organization']}/{asked['name']}"
+            self.publish(repo_id, {".gitattributes": ""}, "main", asked["type"])
+            self.private.update([repo_id] * asked["private"])
+            return 200, {}, {"url": f"{self.url}/kernels/{repo_id}"}
+        _, kind, owner, name, verb, *rest = parts
+        branches, branch = self.branches[kind, f"{owner}/{name}"], "/".join(rest)
+        if verb == "branch" and method == "DELETE":
+            del branches[branch]
+            return 200, {}, b""
+        if verb == "branch":
+            status = 409 if branch in branches else 200
+            branches.setdefault(branch, branches["main"])
+            return status, {}, b""
+        if verb == "preupload":
+            paths = [file["path"] for file in json.loads(sent)["files"]]
+            modes = [{"path": p, "uploadMode": "lfs" if _is_large(p) else "regular"} for p in paths]
+            return 200, {}, {"files": modes}
+        return self._commit(f"{owner}/{name}", branch, "create_pr" in query, sent)
+
+    def _commit(self, repo_id, branch, as_pull_request, sent):
+        header, *lines = map(json.loads, sent.splitlines())
+        parent = self.branches["kernels", repo_id][branch]
+        if header["value"]["parentCommit"] != parent:
+            return 412, {"X-Error-Message": "A commit has happened since"}, b""
+        files = dict(self.commits[parent])
+        for kind, value in ((line["key"], line["value"]) for line in lines):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            elif kind == "lfsFile":
+                files[value["path"]] = self.large_files[value["oid"]]
+            else:
+                assert not _is_large(value["path"])
+                files[value["path"]] = base64.b64decode(value["content"])
+        commit, reply = self.publish(repo_id, files, branch), {}
+        if as_pull_request:
+            self.branches["kernels", repo_id][branch] = parent
+            self.pull_requests.append((branch, commit))
+            reply["pullRequestUrl"] = f"{self.url}/kernels/{repo_id}/discussions/1"
+        return 200, {}, {**reply, "commitOid": commit, "commitUrl": f"{self.url}/commit/{commit}"}
 
     def _route(self, url, parts, query):
         if parts[:2] == ["api", "organizations"]:

@@ -101,8 +101,10 @@ def build(
             variants = _run(project, jobs, progress)
         finally:
             _mend(drafts)
+    others = set(drafts.parent.glob("[!.]*/")) - {Path(each["path"]) for each in variants}
     return {
         "format": 1,
         "variants": variants,
+        "kept": sorted(map(str, others)),
         "skipped": [{"backend": backend, "reason": why} for backend, why in skipped.items()],
     }

@@ -24,6 +24,9 @@ def _steps(model: Any) -> None:
 
 
 def main(source: str, dtypes: list[str]) -> None:
+    is_path = source.startswith((".", "/")) or source.count("/") > 1 or Path(source).exists()
+    if is_path and not Path(source, "config.json").is_file():
+        raise ArgumentValueError("expected a Hub id, or a folder that holds config.json")
     try:
         import torch
         from transformers import AutoConfig, AutoModelForCausalLM, logging
@@ -31,9 +34,6 @@ def main(source: str, dtypes: list[str]) -> None:
         raise SetupError("--model needs transformers: pip install torch transformers") from None
     from ..swap import kernelize
 
-    is_path = source.startswith((".", "/")) or source.count("/") > 1 or Path(source).exists()
-    if is_path and not Path(source, "config.json").is_file():
-        raise ArgumentValueError("expected a Hub id, or a folder that holds config.json")
     logging.set_verbosity_error()
     warnings.filterwarnings("error", "kernelize swapped nothing", RidgelineWarning)
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)

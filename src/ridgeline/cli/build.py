@@ -33,5 +33,7 @@ def build(
     for variant in report["variants"]:
         archs = f" ({', '.join(variant['archs'])})" * bool(variant["archs"])
         print(printable(f"{variant['status']:10}{variant['path']}{archs}"))
+    for path in report["kept"]:
+        print(printable(f"{'kept':10}{path} (from an earlier build; delete it if it is stale)"))
     for skipped in report["skipped"]:
         print(printable(f"{'skipped':10}{skipped['backend']}: {skipped['reason']}"))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import typer
 
+from .. import settings
 from ..errors import RidgelineError, SetupError
 from .output import JsonOption, print_json
 
@@ -40,6 +41,16 @@ def _cache() -> str:
             "or every process compiles again"
         ) from None
     return f"{folder}, {len(cache.files())} entries"
+
+
+def _packs() -> str:
+    from ..jit import packs
+
+    for pack in packs.in_use():
+        for target, entries in pack.entries.items():
+            for entry in entries:
+                pack.read(entry, target)
+    return ", ".join(map(str, packs.in_use()))
 
 
 def _nvrtc() -> str:
@@ -92,7 +103,8 @@ def doctor(as_json: JsonOption = False) -> None:
         _package("transformers", "for speedup"),
         _package("jax-tvm-ffi", "for JAX arrays"),
     ]
-    findings = [*needed, *for_cuda, *optional]
+    packed = [_examine("pack", _packs)] if settings.packs() else []
+    findings = [*needed, *for_cuda, *packed, *optional]
     ready = {"cpu": all(f.ok for f in needed), "cuda": all(f.ok for f in (*needed, *for_cuda))}
     if as_json:
         print_json({"format": 1, "ready": ready, "findings": [f._asdict() for f in findings]})
@@ -101,6 +113,7 @@ def doctor(as_json: JsonOption = False) -> None:
             print(f"{'ok' if finding.ok else 'missing':9}{finding.name:16}{finding.detail}")
         print()
         for backend, works in ready.items():
-            print(f"{backend.upper()} kernels {'can' if works else 'cannot'} run here.")
-    if not ready["cpu"]:
+            verb = "be compiled" if packed and not works else "run"
+            print(f"{backend.upper()} kernels {'can' if works else 'cannot'} {verb} here.")
+    if not (packed[0].ok if packed else ready["cpu"]):
         raise typer.Exit(1)

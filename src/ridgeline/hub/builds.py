@@ -39,7 +39,8 @@ class LocalBuilds:
         self._folders = {path.name: path}
         if not self._is_one_variant:
             beside = [folder for folder in path.iterdir() if variants.parse(folder.name).framework]
-            found = [*path.glob("build/[!.]*"), *beside]
+            sources = path / "torch-ext"  # its name parses as a variant's
+            found = [*path.glob("build/[!.]*"), *(f for f in beside if f != sources)]
             self._folders = {folder.name: folder for folder in found if folder.is_dir()}
         if not self._folders:
             raise PackageNotFoundError(

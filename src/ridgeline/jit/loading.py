@@ -20,6 +20,7 @@ from ..errors import (
     RidgelineWarning,
     SetupError,
 )
+from ..spec.dtypes import ELEMENTS
 from ..system import cpu
 from . import build, packs
 from .sources import CPU_ENTRY
@@ -45,8 +46,9 @@ def launcher_source(text: str) -> Source:
 
 def _absence(source: Source, signature: str) -> str:
     main = next(iter(source.files.values()))
-    types = re.findall(r"^typedef (?:rl_)?(\w+) (\w+);", main, re.M)
-    dtypes = "".join(f", {name}={dtype}" for dtype, name in types)
+    spellings = {element.c_type: name for name, element in reversed(ELEMENTS.items())}
+    types = re.findall(r"^typedef (\w+) (\w+);", main, re.M)
+    dtypes = "".join(f", {name}={spellings[c_type]}" for c_type, name in types)
     what = f"{signature.partition('(')[0]} for {source.target}{dtypes}"
     return f"{what} is not in {' or '.join(map(str, packs.in_use())) or 'a pack'}"
 

@@ -127,7 +127,7 @@ class Code:
     def _load(
         self, device: Device, dtypes: Mapping[str, str], positions: Sequence[int] | None
     ) -> Callable[..., Any]:
-        if collector := recording.COLLECTOR.get():
+        if (collector := recording.COLLECTOR.get()) is not None:
             return collector.collect(self, device, dtypes)
         key = (device, *dtypes.items(), positions and tuple(positions))
         if key not in self._functions:

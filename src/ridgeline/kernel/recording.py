@@ -10,13 +10,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import settings
 from ..arrays.plan import Array
+from ..arrays.resizing import with_arrays
 from ..arrays.routine import OBSERVERS, Routine
 from ..errors import ArgumentValueError, UnsupportedError
 from ..jit.loading import launcher_source
@@ -34,15 +35,11 @@ def _unloaded(*_: Any) -> None:
     raise UnsupportedError("this kernel was only listed, and cannot run")
 
 
-def _moved(args: Sequence[Any], **changes: Any) -> list[Any]:
-    return [replace(arg, **changes) if isinstance(arg, Array) else arg for arg in args]
-
-
 def _calls(routine: Routine, args: Sequence[Any], device: Device) -> Iterator[Sequence[Any]]:
     # NumPy's arrays, and those with no data, all claim to be unaligned.
     claims = [arg.aligned for arg in args if isinstance(arg, Array)]
     originals = [] if device.type == "meta" else [args]
-    for call in originals if any(claims) else [*originals, _moved(args, aligned=True)]:
+    for call in originals if any(claims) else [*originals, with_arrays(args, aligned=True)]:
         yield call
         yield from routine.resized(*call) if routine.resized else ()
 
@@ -97,7 +94,7 @@ class Recorder:
             for call in _calls(routine, described, used):
                 if self._is_new(routine.token, repr(call)):
                     for device in devices:
-                        self._plan(routine, _moved(call, device=device), device)
+                        self._plan(routine, with_arrays(call, device=device), device)
         finally:
             COLLECTOR.reset(token)
 

@@ -4,13 +4,14 @@ An import inside a function counts too: it fails later, such as when torch.compi
 """
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 
 from ...hub.fitness import python_packages_for
 from ...hub.metadata import Metadata
 from ..runtime import COPY
-from .modules import Finding, Module, Modules, Name
+from .modules import Finding, Module, Modules, Name, Severity
 
 # What a package may count on its caller to have, besides what it declares.
 _FRAMEWORKS = {
@@ -25,6 +26,9 @@ _FRAMEWORKS = {
     "kernels",
 }
 _CATCHES = ("ImportError", "ModuleNotFoundError", "Exception")
+
+
+_FOLLOWS_LINKS = re.compile(r"[\w.]+\(__file__\)(\.resolve\(\))?")
 
 
 def _unguarded(tree: ast.AST) -> Iterator[ast.AST]:
@@ -82,6 +86,10 @@ def _absolute(node: ast.AST) -> list[str]:
     return []
 
 
+def _spelled(call: ast.Call) -> str:
+    return ast.unparse(call) if getattr(call.func, "attr", "") in ("resolve", "realpath") else ""
+
+
 def check(modules: Modules, facts: Metadata) -> Iterator[Finding]:
     declarable = python_packages_for(facts.backend.backend_type)
     expected = {*sys.stdlib_module_names, *_FRAMEWORKS, *map(declarable.get, facts.python_depends)}
@@ -91,6 +99,12 @@ def check(modules: Modules, facts: Metadata) -> Iterator[Finding]:
             if isinstance(node, ast.ImportFrom) and node.level:
                 for problem in _relative(modules, module, node):
                     yield Finding("imports", f"{place}: {problem}")
+            if isinstance(node, ast.Call) and _FOLLOWS_LINKS.fullmatch(_spelled(node)):
+                advice = (
+                    "in the Hub's cache that leads out of the package: use Path(__file__).parent"
+                )
+                severity: Severity = "error" if (COPY,) in modules else "warning"
+                yield Finding("imports", f"{place}: {ast.unparse(node)}: {advice}", severity)
             for name in _absolute(node) if key[:1] != (COPY,) else ():
                 top = name.partition(".")[0]
                 is_own = top == facts.name.replace("-", "_")

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from .modules import Finding, Module, Modules
 
-_ALLOWED = ("forward", "has_backward", "can_torch_compile")
-_MOST_HOPS = 16
+_OF_EVERY_MODULE = ("forward", "extra_repr", "training", "train", "eval", "to", "state_dict")
+_ALLOWED = (*_OF_EVERY_MODULE, "has_backward", "can_torch_compile")
+_MOST_HOPS, _MOST_BASES = 3, 16
 
 
 class _Class(NamedTuple):
@@ -24,7 +25,7 @@ def _classes(modules: Modules, module: Module, hops: int = 0) -> dict[str, _Clas
     for node in module.top_level():
         if isinstance(node, ast.ClassDef):
             found[node.name] = _Class(module, node)
-        elif isinstance(node, ast.ImportFrom) and node.level and hops < 3:
+        elif isinstance(node, ast.ImportFrom) and node.level and hops < _MOST_HOPS:
             target = module.resolve(node)
             source = None if target is None else modules.parsed.get(target)
             theirs = _classes(modules, source, hops + 1) if source else {}
@@ -42,7 +43,7 @@ def _lineage(modules: Modules, layer: _Class) -> tuple[list[_Class], list[str]]:
     for member in own:
         known = _classes(modules, member.module)
         for base in map(ast.unparse, member.node.bases):
-            if base in known and known[base] not in own and len(own) < _MOST_HOPS:
+            if base in known and known[base] not in own and len(own) < _MOST_BASES:
                 own.append(known[base])
             else:
                 foreign.append(base)

@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple
 
 from ..runtime import parse
 
+Severity = Literal["error", "warning"]
 Name = tuple[str, ...]  # of a module, from the variant's root
 
 
 class Finding(NamedTuple):
     check: Literal["metadata", "imports", "layers", "abi"]
     message: str
-    severity: Literal["error", "warning"] = "error"
+    severity: Severity = "error"
 
 
 class Module(NamedTuple):

@@ -30,6 +30,7 @@ from .ninja import Step
 _INCLUDE = Path(__file__).parent / "include"
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu")
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".def")
+_CUDA_LIBRARIES = ("cuda", "cublas", "cublasLt")
 _USUAL_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
 # The uses of the build's name that registration.h serves without the macro's being defined.
 _LINKED_NAME = re.compile(rb"(?:TORCH_LIBRARY(?:_IMPL)?_EXPAND|REGISTER_EXTENSION)\s*\(\s*\w+")
@@ -164,16 +165,22 @@ class _Build:
                 files = ["-MD", "-MF", f"{output}.d", "-c", f"./{path}", "-o", output]
                 command = [*self._compiler(key, path), *naming, *files]
                 steps.setdefault(path, Step(output, [path], command, is_the_authors=True))
-        inputs = [*(step.output for step in steps.values()), f"{self.work}/namespace.cpp"]
+        inputs = [*(step.output for step in steps.values()), f"{self.work}/linked.cpp"]
         flags = [flag for table in self.tables.values() for flag in table.cxx_flags]
+        toolkit = self.nvcc.libraries if self.nvcc else []
         link = [
             *(*self.cxx.command, "-shared", "-fPIC", "-s", "-pthread", "-Wl,-Bsymbolic", *inputs),
             *["-fopenmp"] * ("-fopenmp" in flags),
             # A source that is not listed is then an error here, and not where the package loads.
             *["-Wl,-z,defs"] * (not self.nvcc and not self._mentions("Python.h")),
-            *(f"-L{folder}" for folder in (self.nvcc.libraries if self.nvcc else ())),
+            *(f"-L{folder}" for folder in toolkit),
             *self.framework.link,
-            *["-lcuda"] * bool(self.nvcc),
+            # These come last, where --as-needed drops the ones that nothing calls.
+            *(
+                f"-l{n}"
+                for n in _CUDA_LIBRARIES
+                if any((f / f"lib{n}.so").exists() for f in toolkit)
+            ),
         ]
         library = f"{self.work}/library.so"
         return [*steps.values(), Step(library, inputs, [*link, "-o", library])]
@@ -197,7 +204,7 @@ def job(project: Project, names: Sequence[str], progress: Progress, backend: str
     def fill(folder: Path, name: str) -> int:
         work = project.folder / build.work
         _write_if_changed(work / "include/registration.h", registration)
-        _write_if_changed(work / "namespace.cpp", template("namespace.cpp", id=name))
+        _write_if_changed(work / "linked.cpp", template("linked.cpp", id=name))
         compiled = ninja.run(project.folder, build.work, build.steps(name), progress)
         shutil.copyfile(work / "library.so", folder / f"{name}.so")
         write_python(project, folder, name, python(name))

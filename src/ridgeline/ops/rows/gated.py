@@ -5,7 +5,6 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
-from ...arrays.resizing import other_row_counts
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError
 from ...kernel import Kernel, Op
@@ -13,6 +12,7 @@ from .config import RowConfig
 from .launches import launch, tile_config
 from .layouts import Operands, as_rows, is_dense, rows_to_write
 from .operands import check_array, check_choice, check_rows, result_layout
+from .resizing import other_layouts
 from .signature import Operand, RowSignature
 
 ArrayT = TypeVar("ArrayT")
@@ -108,7 +108,7 @@ _backward = Routine(
         plan, kind, gate, up, as_rows(plan, dy), *grads
     ),
     results=[4, 5],
-    resized=other_row_counts(0, 1, 2, 4, 5),
+    resized=other_layouts,
 )
 
 
@@ -134,9 +134,7 @@ def _define(name: str, is_gelu: bool, has_halves: bool) -> tuple[Routine, Op]:
         return {4: result_layout(name, shape, gate.dtype, out_dtype, out)}
 
     names = ["x" if has_halves else "gate", "up", "approximate", "out_dtype", "out"]
-    routine = Routine(
-        name, names, outputs, _record_forward, results=[4], resized=other_row_counts(0, 1, 4)
-    )
+    routine = Routine(name, names, outputs, _record_forward, results=[4], resized=other_layouts)
     return routine, Op(name, routine, _gradients)
 
 

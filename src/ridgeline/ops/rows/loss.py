@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 from ...arrays import reusable
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
-from ...arrays.resizing import other_row_counts
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
@@ -26,6 +25,7 @@ from .operands import (
     check_switch,
     result_layout,
 )
+from .resizing import other_layouts
 from .signature import Operand, RowSignature, constants_of, dense, scalar
 
 ArrayT = TypeVar("ArrayT")
@@ -208,10 +208,11 @@ _NAMES = (
     *("logits", "target", "weight", "ignore_index", "reduction", *_FLOAT_OPTIONS),
     *("overwrite_logits", "out", "saved", "divisors"),
 )
-_resized = other_row_counts(0, 1, 9, 10)
-_forward = Routine(_NAME, _NAMES, _forward_outputs, _record_forward, results=[9], resized=_resized)
+_forward = Routine(
+    _NAME, _NAMES, _forward_outputs, _record_forward, results=[9], resized=other_layouts
+)
 _saving = Routine(
-    _NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11], resized=_resized
+    _NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11], resized=other_layouts
 )
 _backward = Routine(
     f"{_NAME}_backward",
@@ -222,7 +223,7 @@ _backward = Routine(
     lambda logits, *_: {10: Layout(logits.shape, logits.dtype)},
     _record_backward,
     results=[10],
-    resized=other_row_counts(0, 1, 2, 4, 10),
+    resized=other_layouts,
 )
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
-from ...arrays.resizing import other_row_counts
 from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
 from ...spec import Var
@@ -16,6 +15,7 @@ from .config import RowConfig, Walk, Work
 from .launches import launch_reduction, launch_walk, reducing_config, walk_groups
 from .layouts import Operands, as_rows, rows_to_write
 from .operands import check_array, check_number, check_rows, result_layout
+from .resizing import other_layouts
 from .signature import RowSignature, constants_of, dense, scalar
 
 ArrayT = TypeVar("ArrayT")
@@ -184,8 +184,8 @@ def _forward_routine(name: str, centers: bool, adds: bool, saves: bool) -> Routi
             passed = (x, residual, weight, bias, y, total, saved, eps, offset)
             launch_reduction(plan, kernel, config, x.shape, 3 if centers else 1, *passed)
 
-    results, resized = [7, *[8] * adds, *[9] * saves], other_row_counts(0, 1, 7, 8, 9)
-    return Routine(name, _FORWARD_NAMES, outputs, record, results=results, resized=resized)
+    results = [7, *[8] * adds, *[9] * saves]
+    return Routine(name, _FORWARD_NAMES, outputs, record, results=results, resized=other_layouts)
 
 
 def _backward_outputs(dy: Any, dtotal: Any, x: Array, *rest: Any) -> dict[int, Layout]:
@@ -228,7 +228,7 @@ _backward = Routine(
     _backward_outputs,
     _record_backward,
     results=[10, 11, 12, 13],
-    resized=other_row_counts(2, 0, 1, 4, 10, 11),
+    resized=other_layouts,
 )
 
 

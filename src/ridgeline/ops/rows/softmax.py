@@ -1,12 +1,10 @@
 """Softmax and log-softmax."""
 
-from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
-from ...arrays.resizing import other_row_counts, resized
 from ...arrays.routine import Routine
 from ...errors import ArgumentIndexError
 from ...kernel import Kernel, Op
@@ -15,14 +13,10 @@ from .config import RowConfig, Work
 from .launches import launch_reduction, reducing_config
 from .layouts import Operands, rows_along, rows_to_write
 from .operands import check_array, check_integer, result_layout
+from .resizing import other_widths
 from .signature import RowSignature
 
 ArrayT = TypeVar("ArrayT")
-
-# A config changes only at a power of two, at seven eighths of one, and with the alignment.
-_WIDTHS = sorted(
-    {(base << shift) + odd for base in (2, 3) for shift in range(21) for odd in (0, -1)}
-)
 
 
 def softmax(x: ArrayT, dim: int = -1, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
@@ -61,13 +55,6 @@ def _record(plan: Plan, log: bool, dim: int, inputs: list[Array], out: Array) ->
         launch_reduction(plan, kernel, config, y.shape or (1,), 1 if backward else 2, *inputs, y)
 
 
-def _resized(dim: int, positions: Sequence[int], args: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """Over attention scores, the width too follows the prompt."""
-    rank = len(args[0].shape)
-    for width in _WIDTHS if rank else ():
-        yield from other_row_counts(*positions)(*resized(args, positions, {dim % rank: width}))
-
-
 def _define(name: str, log: bool) -> tuple[Routine, Op]:
     def outputs(x: Any, dim: Any, out_dtype: Any, out: Any) -> dict[int, Layout]:
         check_array(name, "x", x)
@@ -83,7 +70,7 @@ def _define(name: str, log: bool) -> tuple[Routine, Op]:
         outputs,
         lambda plan, x, dim, _, out: _record(plan, log, dim, [x], out),
         results=[3],
-        resized=lambda *args: _resized(args[1], (0, 3), args),
+        resized=lambda *args: other_widths(args[1], args),
         unkeyed=(),
     )
     backward = Routine(
@@ -92,7 +79,7 @@ def _define(name: str, log: bool) -> tuple[Routine, Op]:
         lambda dy, y, dim, dtype, _: {4: Layout(y.shape, dtype_name(dtype))},
         lambda plan, dy, y, dim, _, dx: _record(plan, log, dim, [dy, y], dx),
         results=[4],
-        resized=lambda *args: _resized(args[2], (0, 1, 4), args),
+        resized=lambda *args: other_widths(args[2], args),
         unkeyed=(),
     )
 

@@ -1,0 +1,3 @@
+#include "terms.h"
+
+float scale(float x) { return FACTOR * x; }

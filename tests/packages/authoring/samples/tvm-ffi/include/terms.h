@@ -1,0 +1,3 @@
+#pragma once
+float scale(float x);
+extern "C" float offset(float x);
