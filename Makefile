@@ -5,7 +5,7 @@ PINS := torch==2.13.0 'transformers==5.17.*'
 # The only series that transformers 5.17 accepts. Tests put it on the path of a process.
 OLD_KERNELS := kernels==0.16.1 kernels-data==0.16.1
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format package
 
 demo: .venv/.demo
 	$(BIN)/python -m ridgeline speedup $(MODEL)
@@ -23,6 +23,10 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+package: .venv/.dev
+	$(BIN)/ridgeline build kernel-package $(ARGS)
+	$(BIN)/ridgeline check kernel-package
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv

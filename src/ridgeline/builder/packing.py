@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,21 @@ def write_pack(folder: Path, binaries: Mapping[str, Mapping[str, Binary]]) -> No
     _write_manifest(folder, merged, max(old.nvrtc, compiler))
 
 
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """The lock is on the folder itself, so that the pack holds no file for it."""
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _targets(names: Sequence[str]) -> list[str]:
     capabilities, sets = architectures.split(names)
     if capabilities or sets:
@@ -120,7 +136,8 @@ def pack(
     if not sources:
         raise PackageError(f"it called no Ridgeline kernel that runs on {' or '.join(wanted)}")
     binaries, compiled = compile_all(sources, progress)
-    write_pack(folder, binaries)
+    with _alone_in(folder):
+        write_pack(folder, binaries)
     kernels = {(source.target, source.key) for source in sources if source.kind != "launcher"}
     return {
         "format": 1,

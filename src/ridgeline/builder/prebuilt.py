@@ -85,7 +85,7 @@ class Planner:
     def _fill(self, backend: str, folder: Path, _: str) -> int:
         # A machine with a GPU gets the CUDA variant, and has arrays on its CPU too.
         uses = [use for use in self._uses if use.backend in (backend, "cpu")]
-        if not any(use.backend == backend for use in uses):
+        if not (self._python.op or any(use.backend == backend for use in uses)):
             problem = f"no rl.Kernel of the package has a source for {backend}"
             raise self._project.mistake("general.backends", f'{problem}. Remove "{backend}"')
         write_files(folder, self._python.files)

@@ -38,6 +38,7 @@ def files_in(folder: Path, skipped: tuple[str, ...] = (), depth: int = 0) -> Ite
 class Project:
     folder: Path
     config: Config
+    was_migrated: bool = False
 
     @property
     def module(self) -> str:
@@ -133,4 +134,4 @@ def open_project(path: Path, update: bool = False) -> Project:
         if _parse(text, file) != document:
             raise PackageError(f"{file} has a form that --update cannot rewrite; it is unchanged")
         files.write(file.resolve(), text.encode())
-    return Project(folder, config)
+    return Project(folder, config, update and is_old)

@@ -5,9 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-FolderArgument = Annotated[
-    Path, typer.Argument(metavar="[DIR]", help="The project. The default is this folder.")
-]
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The project's folder.")]
 ArchOption = Annotated[
     list[str] | None,
     typer.Option("--arch", metavar="ARCH", help="Such as sm_90a, 8.0 or cpu; may be repeated."),

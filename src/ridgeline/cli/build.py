@@ -26,6 +26,8 @@ def build(
     from ..builder.project import open_project
 
     project = open_project(absolute(folder), update)
+    if project.was_migrated:
+        progress(f"migrated build.toml to edition {project.config.general.edition}")
     report = building.build(project, backend or [], arch or [], progress)
     if as_json:
         print_json(report)

@@ -16,9 +16,7 @@ _DTYPES = ("bfloat16", "float16", "float32")
 def pack(
     command: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[-- COMMAND...]", help="It runs once, here, with or without a GPU."
-        ),
+        typer.Argument(metavar="COMMAND", help="After --. It runs once, with or without a GPU."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(help="A language model's Hub id or folder, in place of a command.")

@@ -193,6 +193,7 @@ def test_another_folder_and_an_empty_cache_give_the_same_bytes(copy, tmp_path):
         ("squared_relu.cu", "x < 0", "x <", "squared_relu.cu(1): error"),
         ("functions.py", "HERE = ", "HERE = 1 / 0 + ", "functions.py, line 6: ZeroDivisionError"),
         ("functions.py", "HERE = ", "HERE = = ", "functions.py, line 6: invalid syntax"),
+        ("functions.py", "n = ", '(HERE / "../../CARD.md").read_text(); n = ', "line 8: it reads"),
         ("functions.py", "rl.Op(", "rl.kernelize(", "ridgeline.kernelize is not in the part"),
         ("functions.py", "rl.Op(", "rl.rms_norm(", "ridgeline.examples: the package uses"),
         ("functions.py", '.c")', '.c", include_dirs=[HERE.parent])', "only that folder is shipped"),

@@ -15,15 +15,8 @@ from .modules import Finding, Module, Modules, Name, Severity
 
 # What a package may count on its caller to have, besides what it declares.
 _FRAMEWORKS = {
-    "torch",
-    "triton",
-    "numpy",
-    "jax",
-    "cupy",
-    "mlx",
-    "torch_tpu",
-    "torch_npu",
-    "kernels",
+    *("torch", "torch_npu", "torch_tpu", "triton", "numpy", "cupy", "mlx"),
+    *("jax", "jax_tvm_ffi", "kernels"),
 }
 _CATCHES = ("ImportError", "ModuleNotFoundError", "Exception")
 

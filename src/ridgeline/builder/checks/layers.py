@@ -101,6 +101,7 @@ def check(modules: Modules) -> Iterator[Finding]:
         for problem in _problems(own, foreign):
             place = f"{own[0].module.path}, line {own[0].node.lineno}"
             yield Finding("layers", f"{place}: {name}: {problem}")
-    if layers and "layers" not in ast.unparse(modules.parsed[()].tree):
+    fields = (value for node in ast.walk(modules.parsed[()].tree) for value in vars(node).values())
+    if layers and not any(isinstance(value, str) and "layers" in value for value in fields):
         advice = "add `from . import layers`"
         yield Finding("layers", f"__init__.py does not import the layers: {advice}", "warning")
