@@ -16,7 +16,9 @@ def reporting(subject: object, sources: Path | None = None) -> Iterator[None]:
     """Leaves the parent one message, with the last line that ran under `sources`."""
     try:
         yield
-    except Exception as error:  # the code is not ours, and may raise anything
+    except (Exception, SystemExit) as error:  # the code is not ours, and may raise anything
+        if isinstance(error, SystemExit) and not error.code:
+            return
         frames = traceback.extract_tb(error.__traceback__)
         places = [
             f"{frame.filename}, line {frame.lineno}"

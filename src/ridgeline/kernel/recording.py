@@ -19,7 +19,7 @@ from .. import settings
 from ..arrays.plan import Array
 from ..arrays.resizing import with_arrays
 from ..arrays.routine import OBSERVERS, Routine
-from ..errors import ArgumentValueError, UnsupportedError
+from ..errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ..jit.loading import launcher_source
 from ..jit.unit import Source
 from ..system import CPU, Device, cuda, targets
@@ -101,7 +101,7 @@ class Recorder:
     def _plan(self, routine: Routine, args: Sequence[Any], device: Device) -> None:
         for general in self._modes:
             # What such a device or size refuses, it will refuse with the pack too.
-            with suppress(ArgumentValueError, UnsupportedError):
+            with suppress(ArgumentTypeError, ArgumentValueError, UnsupportedError):
                 routine.loaded_plan(device, args, general)
 
 

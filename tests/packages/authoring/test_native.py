@@ -39,6 +39,12 @@ def test_h12_one_edit_recompiles_one_source(sample, report, tmp_path, ridgeline)
     assert (built(report, folder)["compiled"], snapshot(folder / "build")) == (0, files)
     assert rl.get_local_kernel(folder, backend="cpu").affine(numpy.ones(1, "float32")) == [2 + 6]
     assert report("check", folder)["passed"]
+    code = f"""
+        import kernels, numpy, pathlib
+        kernel = kernels.get_local_kernel(pathlib.Path({str(folder)!r}), backend="cpu")
+        print(kernel.affine(numpy.ones(1, "float32")))
+    """
+    assert run_bare(code, ("ridgeline", "torch")) == ["[8.]"]
 
     twin = shutil.copytree(folder, tmp_path / "twin", ignore=shutil.ignore_patterns("build", ".*"))
     assert (built(report, twin)["compiled"], snapshot(twin / "build")) == (3, files)

@@ -132,6 +132,12 @@ def test_nothing_is_sent_unless_all_is_well(folder, hub, ridgeline, path, text, 
     assert not hub.requests
 
 
+def test_offline_sends_nothing(folder, hub, ridgeline, go_offline):
+    go_offline()
+    assert "pass --to" in ridgeline("publish", folder, fails=True)
+    assert not hub.requests
+
+
 def test_a_mirror(folder, hub, report, next_release, tmp_path, monkeypatch):
     monkeypatch.setenv("RIDGELINE_MIRROR", str(mirror := tmp_path / "the mirror"))
     first = report("publish", folder, "--to", mirror)
