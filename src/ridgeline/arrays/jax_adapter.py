@@ -10,6 +10,7 @@ import jax
 import numpy
 
 from ..errors import SetupError, UnsupportedError
+from ..settings import NAMESPACE
 from ..system import CPU, Device, cpu
 from .adapter import Adapter, Context, Differentiable, gradients
 from .plan import Array, Copy, Host, Launch, as_result, dense_strides
@@ -24,7 +25,7 @@ def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str
         import jax_tvm_ffi
     except ImportError:
         raise SetupError("JAX arrays need jax-tvm-ffi: pip install jax-tvm-ffi") from None
-    name = f"ridgeline.{next(_serial)}"
+    name = f"{NAMESPACE}.{next(_serial)}"
     order = ["args", "rets", *(f"attrs.s{index}" for index in range(scalars))]
     platform = "gpu" if device_type == "cuda" else "cpu"
     jax_tvm_ffi.register_ffi_target(name, function, order, platform, allow_cuda_graph=True)

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from ..errors import UnsupportedError
+from ..settings import NAMESPACE
 from ..spec.dtypes import dtype_name
 from .plan import as_result
 from .routine import Routine, by_token
 from .torch_adapter import ADAPTER, allocate
 
-_library = torch.library.Library("ridgeline", "DEF")
+_library = torch.library.Library(NAMESPACE, "DEF")
 _library.define(
     "run(str routine, str form, Tensor[] read, Tensor(a!)[] written, SymInt[] ints, "
     "float[] floats) -> ()"
@@ -74,7 +75,7 @@ def _run(token: str, form: str, *lists: Any) -> None:
 
 
 _library.impl("run", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("ridgeline::run", lambda *args: None, lib=_library)
+torch.library.register_fake(f"{NAMESPACE}::run", lambda *args: None, lib=_library)
 
 
 def call_through_dispatcher(routine: Routine, args: Sequence[Any]) -> Any:
@@ -89,5 +90,5 @@ def call_through_dispatcher(routine: Routine, args: Sequence[Any]) -> Any:
     routine.device_of(described)
     device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
     filled = [allocate(layouts[i], device) if i in layouts else arg for i, arg in enumerate(args)]
-    torch.ops.ridgeline.run(*_take_apart(routine, filled))
+    getattr(torch.ops, NAMESPACE).run(*_take_apart(routine, filled))
     return as_result([filled[position] for position in routine.results])
