@@ -25,6 +25,7 @@ from .operands import (
     check_switch,
     result_layout,
 )
+from .resizing import other_layouts
 from .signature import Operand, RowSignature, constants_of, dense, scalar
 
 ArrayT = TypeVar("ArrayT")
@@ -207,8 +208,12 @@ _NAMES = (
     *("logits", "target", "weight", "ignore_index", "reduction", *_FLOAT_OPTIONS),
     *("overwrite_logits", "out", "saved", "divisors"),
 )
-_forward = Routine(_NAME, _NAMES, _forward_outputs, _record_forward, results=[9])
-_saving = Routine(_NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11])
+_forward = Routine(
+    _NAME, _NAMES, _forward_outputs, _record_forward, results=[9], resized=other_layouts
+)
+_saving = Routine(
+    _NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11], resized=other_layouts
+)
 _backward = Routine(
     f"{_NAME}_backward",
     [
@@ -218,6 +223,7 @@ _backward = Routine(
     lambda logits, *_: {10: Layout(logits.shape, logits.dtype)},
     _record_backward,
     results=[10],
+    resized=other_layouts,
 )
 
 

@@ -13,6 +13,7 @@ from .config import RowConfig, Work
 from .launches import launch_reduction, reducing_config
 from .layouts import Operands, rows_along, rows_to_write
 from .operands import check_array, check_integer, result_layout
+from .resizing import other_widths
 from .signature import RowSignature
 
 ArrayT = TypeVar("ArrayT")
@@ -69,6 +70,7 @@ def _define(name: str, log: bool) -> tuple[Routine, Op]:
         outputs,
         lambda plan, x, dim, _, out: _record(plan, log, dim, [x], out),
         results=[3],
+        resized=lambda *args: other_widths(args[1], args),
         unkeyed=(),
     )
     backward = Routine(
@@ -77,6 +79,7 @@ def _define(name: str, log: bool) -> tuple[Routine, Op]:
         lambda dy, y, dim, dtype, _: {4: Layout(y.shape, dtype_name(dtype))},
         lambda plan, dy, y, dim, _, dx: _record(plan, log, dim, [dy, y], dx),
         results=[4],
+        resized=lambda *args: other_widths(args[2], args),
         unkeyed=(),
     )
 

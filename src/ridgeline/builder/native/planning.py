@@ -1,0 +1,49 @@
+"""One variant of a [torch] or [tvm-ffi] project."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from .. import architectures
+from ..project import Project
+from ..variant import Job, Progress, hashes_of, template, write_python
+from . import ninja
+from .commands import Build
+
+_INCLUDE = Path(__file__).parent / "include"
+
+
+def _write_if_changed(path: Path, data: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != data:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+
+
+def job(project: Project, names: Sequence[str], progress: Progress, backend: str) -> Job:
+    build = Build(project, names, backend)
+    contents = project.python_files(build.bindings.pyext)
+    depth = str(int(project.config.general.build_layout == "zip"))
+    registration = (_INCLUDE / "registration.h").read_bytes()
+
+    def python(name: str) -> dict[str, bytes]:
+        return {**contents, "_ops.py": template(build.framework.ops_template, id=name, depth=depth)}
+
+    def fill(folder: Path, name: str) -> int:
+        work = project.folder / build.work
+        _write_if_changed(work / "include/registration.h", registration)
+        _write_if_changed(work / "linked.cpp", template("linked.cpp", id=name))
+        compiled = ninja.run(project.folder, build.work, build.steps(name), progress)
+        shutil.copyfile(work / "library.so", folder / f"{name}.so")
+        write_python(project, folder, name, python(name))
+        return compiled
+
+    # Where the tools are installed does not count; their versions do.
+    flags = [
+        w for step in build.steps("") for w in step.command if not re.match(r"(-[\w=-]*)?/", w)
+    ]
+    tables = [table.model_dump() for table in build.tables.values()]
+    versions = [build.cxx.version, build.nvcc and build.nvcc.version, build.framework.version]
+    texts = [python(""), build.sources, {"registration.h": registration}]
+    archs = architectures.in_order(c for key in build.tables for c in build.capabilities(key))
+    return Job(build.name, backend, [flags, tables, versions, *map(hashes_of, texts)], fill, archs)
