@@ -1,6 +1,7 @@
 """What a GPU would run, with none at hand: the folded views, the configs and the compiled code."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -14,8 +15,8 @@ from ridgeline import GemmConfig as Config
 from ridgeline import math as m
 from ridgeline.arrays import routine
 from ridgeline.arrays.plan import Array, Copy, Launch
-from ridgeline.jit import build, cc
-from ridgeline.jit.launcher import Launcher
+from ridgeline.arrays.resizing import with_arrays
+from ridgeline.jit import build, loading
 from ridgeline.ops.matmul import choice, product
 from ridgeline.ops.matmul.estimate import Problem
 from ridgeline.ops.matmul.skeleton import Side, skeleton_of
@@ -100,7 +101,9 @@ def test_the_menu_neither_spills_nor_serializes(config):
 )
 def test_each_path_on_hopper(call):
     code, dtypes = check_compiles(lambda: call(draw(256, 256), choice.MENU[0]))
-    assert build.build(cc.launcher_unit(Launcher(code.interface, dtypes, code._geometry).source))
+    assert build.build(
+        build.unit_of(loading.launcher_source(code.launcher(GPUS[90], dtypes).source))
+    )
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
@@ -189,3 +192,41 @@ def test_a_linear_over_any_rank_is_one_launch_and_no_copy():
     for x in (draw(2, 3, 5, 64), draw(7, 1, 64), draw(2, 5, 3, 64).transpose(1, 2)):
         (plan,) = plans_of(lambda x=x: rl.linear(x, draw(32, 64), draw(32)))
         assert [type(step).__name__ for step in plan.steps] == ["Allocate", "Launch"]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("width", [1000, 4096])
+def test_a_pack_would_hold_the_kernels_of_every_batch_size(capability, width, monkeypatch):
+    calls, on = [], Device("cuda", 0)
+    monkeypatch.setattr(cuda, "gpu", lambda ordinal: GPUS[capability])
+    monkeypatch.setattr(routine, "OBSERVERS", [lambda *call: calls.append(call[:2])])
+
+    def step(rows):
+        calls.clear()
+        shapes = (rows, 2048), (width, 2048), (width,), (rows, width)
+        x, weight, bias, c = (torch.empty(s, device="meta").half().requires_grad_() for s in shapes)
+        rl.linear(x, weight, bias, c=c, activation="relu").backward(c.detach())
+        return [(owner, with_arrays(args, device=on, aligned=True)) for owner, args in calls]
+
+    def kernels(owner, args, device):
+        with suppress(ValueError):
+            return {step.load.func for step in launches([owner.plan_on(device, args)])}
+        return set()
+
+    listed = [(owner, call) for owner, args in step(5) for call in (args, *owner.resized(*args))]
+    packed = set().union(*(kernels(owner, call, on) for owner, call in listed))
+    for rows in (*range(1, 70), *range(70, 20000, 331)):
+        for owner, args in step(rows):
+            assert set() < kernels(owner, args, None) <= packed, (rows, args)
+
+
+@pytest.mark.gpu
+def test_cupy_on_its_current_stream():
+    cupy = pytest.importorskip("cupy")
+    a, b, bias = (coarse(*shape).half() for shape in ((70, 33), (33, 40), (40,)))
+    with cupy.cuda.Stream(non_blocking=True):
+        x, y, z = (cupy.asarray(tensor.numpy()) for tensor in (a, b, bias))
+        result = rl.gemm(x, y, bias=z, epilogue=lambda acc: m.gelu(acc.max(-1))).get()
+    torch.testing.assert_close(
+        torch.tensor(result), m.gelu((a.float() @ b.float() + bias).amax(-1))
+    )

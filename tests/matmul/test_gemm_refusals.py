@@ -9,7 +9,7 @@ import ridgeline as rl
 from ridgeline import GemmConfig as Config
 
 CALLS = {
-    "b: expected a torch, NumPy or JAX array, got float": {"b": 1.0},
+    "b: expected a torch, .* array, got float": {"b": 1.0},
     "b: expected a PyTorch array": {"b": numpy.ones((8, 6), "float16")},
     "b: expected an array or a pair, got 3": lambda x: {"b": [x(8, 6)] * 3},
     "b: expected at least one axis": lambda x: {"b": x()},

@@ -3,9 +3,8 @@
 import math
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
-
-from . import dynamo_is_tracing
 
 _ROOT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(8 / math.pi), 0.044715
 
@@ -75,6 +74,11 @@ class JaxLibrary(Library):
         return sys.modules["jax"].nn.sigmoid(x)
 
 
+class CupyLibrary(Library):
+    def erfc(self, x: Any) -> Any:
+        return import_module("cupyx.scipy.special").erfc(x).astype(x.dtype)
+
+
 class TorchLibrary(Library):
     def cast(self, x: Any, dtype: str) -> Any:
         return x.to(getattr(self.module, dtype))
@@ -122,14 +126,19 @@ class TorchLibrary(Library):
         return self.module.nn.functional.silu(x)
 
 
+_LIBRARIES = (
+    ("torch", "Tensor", TorchLibrary, "torch"),
+    ("jax", "Array", JaxLibrary, "jax.numpy"),
+    ("cupy", "ndarray", CupyLibrary, "cupy"),
+)
+
+
 def library_of(values: Sequence[Any]) -> Library:
     """That of the first array among `values`. Plain numbers go to NumPy."""
-    torch, jax = sys.modules.get("torch"), None if dynamo_is_tracing() else sys.modules.get("jax")
     for value in values:
-        if torch is not None and isinstance(value, torch.Tensor):
-            return TorchLibrary(torch)
-        if jax is not None and isinstance(value, jax.Array):
-            return JaxLibrary(jax.numpy)
+        for framework, array_type, library, module in _LIBRARIES:
+            if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
+                return library(sys.modules[module])
     import numpy
 
     return Library(numpy)

@@ -113,8 +113,9 @@ Step: TypeAlias = Allocate | Copy | Inspect | Compute | Launch
 
 
 class Plan:
-    def __init__(self, args: Sequence[Any], device: Device) -> None:
+    def __init__(self, args: Sequence[Any], device: Device, is_listing: bool = False) -> None:
         self.args = tuple(args)
+        self.is_listing = is_listing  # for a pack: it will not run, so it may hold alternatives
         self.device = device
         self.slot_count = len(args)
         self.steps: list[Step] = []

@@ -64,6 +64,7 @@ class Routine:
         backends: tuple[str, ...] = ("cpu", "cuda"),
         title: str | None = None,
         lead: int = 0,
+        second: int | None = None,
         resized: Callable[..., Iterable[Sequence[Any]]] | None = None,
     ) -> None:
         self.title = title or name
@@ -75,7 +76,8 @@ class Routine:
         self.written = (*results, *also_written)
         self.unkeyed = frozenset(unkeyed)
         self.backends = backends
-        self._lead = lead  # an argument that is usually an array
+        # An argument that is usually an array, and another whose shape also tells plans apart.
+        self._lead, self._second = lead, second
         self.executables: dict[Hashable, Executable] = {}
         self._attempts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
         self.token = f"{name}.{next(_serials[name])}"
@@ -89,7 +91,8 @@ class Routine:
         torch = modules.get("torch")  # dynamo_is_tracing(), less the cost of calling it
         if torch is None or not torch.compiler.is_dynamo_compiling():
             try:
-                attempt = self._attempts[args[self._lead].shape]
+                shape, second = args[self._lead].shape, self._second
+                attempt = self._attempts[shape if second is None else (shape, args[second].shape)]
             except (LookupError, AttributeError, TypeError, RuntimeError):
                 pass
             else:
@@ -106,7 +109,10 @@ class Routine:
             self.forget()
         self.executables[key] = executable
         if executable.attempt and args and adapter_of(args[self._lead]):
-            self._attempts[args[self._lead].shape] = executable.attempt
+            shape, second = args[self._lead].shape, self._second
+            self._attempts[shape if second is None else (shape, args[second].shape)] = (
+                executable.attempt
+            )
 
     def __call__(self, *args: Any) -> Any:
         return self.call(args, self._call_cold)
@@ -197,7 +203,7 @@ class Routine:
 
     def plan_on(self, device: Device | None, described: Sequence[Any]) -> Plan:
         layouts = self.missing_outputs(described)
-        plan = Plan(described, device or self.device_of(described))
+        plan = Plan(described, device or self.device_of(described), is_listing=bool(device))
         args = [
             plan.allocate(layouts[position]) if position in layouts else arg
             for position, arg in enumerate(described)

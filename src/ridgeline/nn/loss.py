@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentTypeError, ArgumentValueError
 from ..ops import cross_entropy, log_softmax
+from ..ops.operands import check_choice
 from ..ops.rows.loss import check_loss_options
-from ..ops.rows.operands import check_choice
 from .autocast import widened_dtype
 
 _NAME = "CrossEntropyLoss"

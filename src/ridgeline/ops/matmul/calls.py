@@ -14,7 +14,7 @@ from ...fusion.evaluation import evaluate
 from ...fusion.graph import REDUCTIONS, Graph, Node, Result, split_at_reductions
 from ...fusion.values import TILE, Tape, Value
 from ...spec.dtypes import dtype_name
-from ..rows.operands import FLOATS, check_choice
+from ..operands import FLOATS, check_choice
 from .config import MAX_SPLITS, GemmConfig
 from .gradients import ProductOp
 from .product import Options, product, wide_dtype

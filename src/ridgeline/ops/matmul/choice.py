@@ -164,9 +164,19 @@ def best(problem: Problem, gpu: Gpu, split_k: int | None, is_portable: bool) -> 
     return min(candidates(problem, gpu, split_k), key=estimate)
 
 
-def choose(job: Job, gpu: Gpu, split_k: int | None) -> GemmConfig:
-    """A column-major result is stored fastest as the rows of the transposed product."""
+def _of_any_size(
+    problem: Problem, gpu: Gpu, split_k: int | None, is_portable: bool
+) -> list[GemmConfig]:
+    """A config for each kernel that `best` could pick. The number of splits is not compiled in."""
+    counts = [split_k] if split_k else [1, 2]
+    return [config for count in counts for config in candidates(problem, gpu, count, is_portable)]
+
+
+def choose(job: Job, gpu: Gpu, split_k: int | None, lists_all: bool = False) -> list[GemmConfig]:
+    """The best config, or with `lists_all`, those for larger and smaller products too."""
+    # A column-major result is stored fastest as the rows of the transposed product.
     first = next((output for output in job.outputs if isinstance(output, Matrix)), None)
     flips = bool(first and first.strides[2] == 1 and first.strides[3] > 1)
-    config = best(problem_of(job.swapped() if flips else job), gpu, split_k, settings.portable())
-    return replace(config, swap=config.swap != flips)
+    given = problem_of(job.swapped() if flips else job), gpu, split_k, settings.portable()
+    configs = _of_any_size(*given) if lists_all else [best(*given)]
+    return [replace(config, swap=not config.swap) for config in configs] if flips else configs

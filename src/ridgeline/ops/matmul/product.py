@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ...arrays.executable import MISS
 from ...arrays.library import library_of
 from ...arrays.plan import Array, Compute, Layout, Plan, has_distinct_elements
 from ...arrays.routine import Routine
@@ -14,13 +13,14 @@ from ...fusion.evaluation import evaluate
 from ...fusion.graph import REDUCTIONS, Graph
 from ...spec.dtypes import ELEMENTS
 from ...system import cuda
-from ..rows.operands import FLOATS, check_array, check_number
+from ..operands import FLOATS, check_array, check_number
 from .choice import choose
 from .config import GemmConfig
 from .folding import folded
 from .job import Job, Matrix, Reduction
 from .launches import launch_pointwise, launch_product
 from .reduce import finish
+from .resizing import other_epilogues, other_products
 from .shapes import (
     Shapes,
     check_broadcasts,
@@ -52,25 +52,6 @@ def wide_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-class _TwoShapeRoutine(Routine):
-    """A model multiplies one activation by weights of several shapes, so both shapes key a plan."""
-
-    def call(self, args: Sequence[Any], otherwise: Any) -> Any:
-        try:
-            attempt = self._attempts[args[0].shape, args[1].shape]
-        except (LookupError, AttributeError, TypeError, RuntimeError):
-            pass
-        else:
-            if (result := attempt(args)) is not MISS:
-                return result
-        return otherwise(*args)
-
-    def remember(self, key: Any, args: Sequence[Any], executable: Any) -> None:
-        super().remember(key, (), executable)
-        if executable.attempt:
-            self._attempts[args[0].shape, args[1].shape] = executable.attempt
-
-
 class Product:
     """`routine` takes the factors, or else the result's shape; then the inputs and the outputs."""
 
@@ -89,13 +70,17 @@ class Product:
         names = [*self._leading, *graph.inputs, *outs]
         self.inputs = slice(len(self._leading), len(names) - len(outs))
         self.no_outputs = (None,) * len(outs)
-        self.routine = (_TwoShapeRoutine if graph.accumulators else Routine)(
+        resized = partial(other_products, len(self._leading), self.is_linear)
+        self.routine = Routine(
             options.op,
             names,
             self._outputs,
             self._record,
             results=range(self.inputs.stop, len(names)),
-            lead=int(not graph.accumulators),
+            # A model multiplies one activation by weights of several shapes.
+            lead=1,
+            second=0 if graph.accumulators else None,
+            resized=resized if graph.accumulators else other_epilogues,
         )
 
     def shapes(self, args: Sequence[Any]) -> Shapes:
@@ -192,9 +177,12 @@ class Product:
         stored = job._replace(outputs=tuple(whole.get(*item) for item in enumerate(job.outputs)))
         if not (job.k and math.prod(job.shape)):
             launch_pointwise(plan, stored)
+        elif config:
+            launch_product(plan, stored, config)
         else:
-            chosen = config or choose(stored, cuda.gpu(plan.device.ordinal), self.options.split_k)
-            launch_product(plan, stored, chosen)
+            gpu = cuda.gpu(plan.device.ordinal)
+            for chosen in choose(stored, gpu, self.options.split_k, plan.is_listing):
+                launch_product(plan, stored, chosen)
         for index, output in enumerate(job.outputs):
             if isinstance(output, Reduction) and index in whole:
                 finish(plan, output, whole[index])

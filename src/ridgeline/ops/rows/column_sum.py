@@ -5,7 +5,7 @@ from functools import cache
 from ...arrays.plan import Array, Plan
 from ...kernel import Cuda, Kernel
 from ...spec import DType, Tensor, Var, ceil_div
-from .operands import FLOATS
+from ..operands import FLOATS
 from .signature import FOLDER
 
 _BLOCK, _MOST_SLICES, _TEAMS_A_THREAD = 512, 32, 8

@@ -8,10 +8,10 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError
 from ...kernel import Kernel, Op
+from ..operands import check_array, check_choice, check_rows, result_layout
 from .config import RowConfig
 from .launches import launch, tile_config
 from .layouts import Operands, as_rows, is_dense, rows_to_write
-from .operands import check_array, check_choice, check_rows, result_layout
 from .resizing import other_layouts
 from .signature import Operand, RowSignature
 

@@ -11,11 +11,7 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
-from .bounds import within_bounds
-from .config import TOTAL_CONFIG, RowConfig, Work
-from .launches import launch, launch_reduction, reducing_config, tile_config
-from .layouts import Operands, as_rows, rows_to_write
-from .operands import (
+from ..operands import (
     INDICES,
     check_array,
     check_choice,
@@ -25,6 +21,10 @@ from .operands import (
     check_switch,
     result_layout,
 )
+from .bounds import within_bounds
+from .config import TOTAL_CONFIG, RowConfig, Work
+from .launches import launch, launch_reduction, reducing_config, tile_config
+from .layouts import Operands, as_rows, rows_to_write
 from .resizing import other_layouts
 from .signature import Operand, RowSignature, constants_of, dense, scalar
 

@@ -10,11 +10,11 @@ from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
 from ...spec import Var
 from ...spec.dtypes import dtype_name
+from ..operands import check_array, check_number, check_rows, result_layout
 from .column_sum import sum_columns
 from .config import RowConfig, Walk, Work
 from .launches import launch_reduction, launch_walk, reducing_config, walk_groups
 from .layouts import Operands, as_rows, rows_to_write
-from .operands import check_array, check_number, check_rows, result_layout
 from .resizing import other_layouts
 from .signature import RowSignature, constants_of, dense, scalar
 

@@ -11,11 +11,11 @@ from ...arrays.routine import GENERAL, Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
 from ...spec import Var
+from ..operands import INDICES, check_array, check_rows, check_switch, result_layout
 from .bounds import within_bounds
 from .config import ANY_WIDTH, RowConfig, rotary_config
 from .launches import launch
 from .layouts import LEADING_AXES, as_rows, full_length, row_strides, rows_to_write
-from .operands import INDICES, check_array, check_rows, check_switch, result_layout
 from .signature import Operand, RowSignature, constants_of, scalar
 
 ArraysT = TypeVar("ArraysT")

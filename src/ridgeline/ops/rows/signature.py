@@ -13,9 +13,9 @@ from ...spec.dtypes import ELEMENTS
 from ...spec.expr import IntLike
 from ...spec.interface import Arg, Struct
 from ...spec.params import Access, FoldedTensor, Param
+from ..operands import FLOATS, INDICES
 from .config import RowConfig
 from .layouts import LEADING_AXES
-from .operands import FLOATS, INDICES
 
 FOLDER = Path(__file__).parent
 

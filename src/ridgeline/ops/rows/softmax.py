@@ -9,10 +9,10 @@ from ...arrays.routine import Routine
 from ...errors import ArgumentIndexError
 from ...kernel import Kernel, Op
 from ...spec.dtypes import dtype_name
+from ..operands import check_array, check_integer, result_layout
 from .config import RowConfig, Work
 from .launches import launch_reduction, reducing_config
 from .layouts import Operands, rows_along, rows_to_write
-from .operands import check_array, check_integer, result_layout
 from .resizing import other_widths
 from .signature import RowSignature
 

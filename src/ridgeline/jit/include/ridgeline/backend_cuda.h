@@ -150,7 +150,8 @@ static int rl_launch_in_context(const rl_call* call, void* kernel, const rl_job*
                    cuLaunchKernelEx(&config, on->function, job->args, NULL));
 }
 
-static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {
+// Makes the device's context current. If that was a switch, the caller has to pop it.
+static int rl_enter(const rl_call* call, rl_code* code, bool* switched) {
   RL_TRY(rl_check_within(call, "device index", call->device.device_id, 0, RL_MAX_DEVICES - 1));
   rl_on_device* on = &code->on[call->device.device_id];
   void *context = on->context, *current = NULL;
@@ -161,9 +162,19 @@ static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {
   }
   // A new thread has no context, and another device's may be current.
   RL_TRY(rl_driver(call, "read the context", cuCtxGetCurrent(&current)));
-  if (current == context) return rl_launch_in_context(call, code->kernel, job, on);
-  RL_TRY(rl_driver(call, "switch the context", cuCtxPushCurrent_v2(context)));
-  int status = rl_launch_in_context(call, code->kernel, job, on);
-  cuCtxPopCurrent_v2(&context);
+  *switched = current != context;
+  return *switched ? rl_driver(call, "switch the context", cuCtxPushCurrent_v2(context)) : 0;
+}
+
+static inline int rl_leave(bool switched, int status) {
+  void* context;
+  if (switched) cuCtxPopCurrent_v2(&context);
   return status;
+}
+
+static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {
+  bool switched;
+  RL_TRY(rl_enter(call, code, &switched));
+  rl_on_device* on = &code->on[call->device.device_id];
+  return rl_leave(switched, rl_launch_in_context(call, code->kernel, job, on));
 }

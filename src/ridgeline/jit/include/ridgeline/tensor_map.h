@@ -33,17 +33,8 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
 
 static int rl_encode_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
                          int64_t box_lines, int64_t box_length, bool transposed, void* map) {
-  rl_on_device* on = &code->on[call->device.device_id];
-  void *context = on->context, *current = NULL;
-  if (!context) {
-    RL_TRY(rl_driver(call, "open the device",
-                     cuDevicePrimaryCtxRetain(&context, call->device.device_id)));
-    on->context = context;
-  }
-  RL_TRY(rl_driver(call, "read the context", cuCtxGetCurrent(&current)));
-  if (current != context)
-    RL_TRY(rl_driver(call, "switch the context", cuCtxPushCurrent_v2(context)));
-  int status = rl_encode_in_context(call, tensor, box_lines, box_length, transposed, map);
-  if (current != context) cuCtxPopCurrent_v2(&context);
-  return status;
+  bool switched;
+  RL_TRY(rl_enter(call, code, &switched));
+  return rl_leave(switched,
+                  rl_encode_in_context(call, tensor, box_lines, box_length, transposed, map));
 }

@@ -1,13 +1,13 @@
-"""Checks a row op's arguments."""
+"""Checks an op's arguments."""
 
 import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from ...arrays.plan import Array, Layout, Number
-from ...errors import ArgumentTypeError, ArgumentValueError
-from ...kernel.binding import kind_of
-from ...spec.dtypes import dtype_name
+from ..arrays.plan import Array, Layout, Number
+from ..errors import ArgumentTypeError, ArgumentValueError
+from ..kernel.binding import kind_of
+from ..spec.dtypes import dtype_name
 
 FLOATS = ("float16", "bfloat16", "float32")
 INDICES = ("int32", "int64")
@@ -26,7 +26,7 @@ def check_array(
 ) -> None:
     if not isinstance(array, Array):
         raise ArgumentTypeError(
-            f"{op}: {name}: expected a torch, NumPy or JAX array, got {kind_of(array)}"
+            f"{op}: {name}: expected a torch, NumPy, JAX or CuPy array, got {kind_of(array)}"
         )
     if array.dtype not in dtypes:
         raise ArgumentTypeError(
