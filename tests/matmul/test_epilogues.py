@@ -2,7 +2,8 @@
 
 import math
 import pickle
-from functools import partial
+import random
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import numpy
@@ -214,6 +215,39 @@ def test_a_decorated_function_is_traced_once_for_each_switch():
         check_near(result, a.double() @ a.double() * scale * (-2 if negates else 2))
     assert runs == [True, False]
     assert pickle.loads(pickle.dumps(rl.epilogue(times_global)))(3) == 6
+
+
+def test_a_kept_trace_notices_what_changed_inside_objects():
+    a, state = torch.ones(1, 1), {"scale": 0}
+
+    class Holder:
+        scale = 0
+
+        def apply(self, acc):
+            return acc * self.scale + 0 * acc
+
+        @property
+        def hidden(self):
+            return state["scale"]
+
+    holder, get = Holder(), state.get
+    functions = [
+        lambda acc: acc * Holder.scale + 0 * (acc + 1),
+        lambda acc: acc * state["scale"] if state["scale"] else acc - acc,
+        lambda acc: acc * get("scale") + 0,
+        lambda acc: acc * holder.hidden + 0,
+        lambda acc: holder.apply(acc),
+        holder.apply,
+    ]
+    functions = [*map(rl.epilogue, functions)]
+    for Holder.scale in (0, 1, 5):
+        state["scale"] = Holder.scale
+        assert {rl.gemm(a, a, epilogue=f).item() for f in functions} == {Holder.scale}
+    draw_number = random.Random(0).random
+    noisy = rl.epilogue(lambda acc: acc * draw_number())
+    assert len({rl.gemm(a, a, epilogue=noisy).item() for _ in range(3)}) == 3
+    wrapper = wraps(functions[0])(lambda acc: functions[0](acc) * 10)
+    assert rl.gemm(a, a, epilogue=wrapper).item() == 50
 
 
 REFUSED = {

@@ -109,6 +109,19 @@ def test_r14_a_tied_maximum_shares_an_expanded_gradient(device):
     assert b.grad.tolist() == [[0.5, 0, 0.5, 0.5, 0.5]]
 
 
+def test_an_operand_with_the_shape_of_a_sum(device):
+    a, bias = coarse(4, 8, device=device), torch.zeros(4, 1, device=device).requires_grad_()
+    rl.gemm(a, a.T, bias=bias, epilogue=lambda acc: acc.sum(-1)).sum().backward()
+    assert bias.grad.unique().tolist() == [4]
+
+
+def test_a_small_difference_of_large_values_keeps_its_gradient(device):
+    a, b = (draw(*shape, device=device) + 2 for shape in ((8, 8), (8, 8)))
+    target = (a.float() @ b.float() + 0.01).requires_grad_()
+    rl.gemm(a, b, epilogue=lambda acc: (acc - target) * (acc - target)).sum().backward()
+    torch.testing.assert_close(target.grad, torch.full_like(target, 0.02), rtol=0.01, atol=0)
+
+
 def test_only_what_the_backward_reads_is_saved():
     x, weight, bias = (draw(*shape).requires_grad_() for shape in ((2, 3), (4, 3), (4,)))
     factors, half = [((2, 3), x.dtype), ((4, 3), x.dtype)], ((2, 4), x.dtype)
@@ -143,7 +156,11 @@ def test_r33_compiles_whole_for_any_length(device, compiled, decorate):
     def block(x, weight, bias):
         h, squares = rl.linear(x, weight, epilogue=fused, args=(bias, x, 0.5), config=config)
         y = rl.linear(h, (weight, weight.T), epilogue=lambda g, u: bias + swiglu(g, u) / 64)
-        peak = rl.gemm(y, weight, epilogue=lambda acc: m.sqrt(abs(acc).max(-1) + 1))
+        peak = rl.gemm(
+            y,
+            weight,
+            epilogue=lambda acc: m.sqrt(abs(acc).max(-1) + (acc * acc).mean() + x.shape[1]),
+        )
         return rl.gemm(y, weight, y, activation="tanh") * (squares / 64 + peak)[..., None]
 
     function = compiled(block, dynamic=True)
@@ -208,6 +225,13 @@ def test_numpy(dtype):
     a, b, bias, residual = widened(*tensors)
     for result, expected in zip((h, squares), head(a @ b, bias, residual, 0.5), strict=True):
         check_near(torch.tensor(result.astype("float32")), expected, 4e-3)
+
+
+def test_an_unused_result_adds_no_nan_under_jax():
+    jax = pytest.importorskip("jax")
+    zeros = jax.device_put(numpy.zeros((2, 2), "float32"), jax.devices("cpu")[0]).astype("float16")
+    first = jax.grad(lambda a: rl.gemm(a, a + 1, epilogue=lambda x: (x, m.sqrt(x * x)))[0].sum())
+    assert first(zeros).tolist() == [[2, 2], [2, 2]]
 
 
 def test_jax(device):

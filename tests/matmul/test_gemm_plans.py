@@ -75,7 +75,9 @@ def swiglu(gate, up):
 
 
 @pytest.mark.parametrize(
-    "config", [*choice.MENU, *choice.thin_configs(1, True)], ids=lambda x: str([*vars(x).values()])
+    "config",
+    [*choice.MENU, *choice.SWAPPED_MENU[::2], *choice.thin_configs(1, True)],
+    ids=lambda x: str([*vars(x).values()]),
 )
 def test_the_menu_neither_spills_nor_serializes(config):
     a, bias = draw(256, 256), draw(256)

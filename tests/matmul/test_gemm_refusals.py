@@ -37,6 +37,14 @@ CALLS = {
     "args: expected none without an epilogue": {"args": (1.0,)},
     r"args\[0\].shape": lambda x: {"epilogue": lambda acc, y: acc + y, "args": (x(5),)},
     r"args\[0\]: expected a Python float": {"epilogue": lambda acc, y: acc + y, "args": ([1],)},
+    r"args\[0\].dtype: expected bool": lambda x: {
+        "epilogue": lambda acc, i: acc * ~i,
+        "args": (x(6).int(),),
+    },
+    "the arithmetic on its reductions": lambda x: {
+        "epilogue": lambda acc: acc.sum(0) * x(5),
+        "out": None,
+    },
     "at most 12 arrays": lambda x: {"epilogue": lambda *xs: sum(xs), "args": x(13, 6).unbind()},
     "epilogue: expected a function": {"epilogue": "relu"},
     "epilogue: .*missing 1 required": {"epilogue": lambda acc, bias: acc},

@@ -51,7 +51,14 @@ def test_random_shapes_and_layouts(where, dtype, out_layout, data):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "config",
-    [*choice.MENU, *choice.PORTABLE_MENU, *choice.thin_configs(1, True), *SPLITS, *OTHERS],
+    [
+        *choice.MENU,
+        *choice.SWAPPED_MENU,
+        *choice.PORTABLE_MENU,
+        *choice.thin_configs(1, True),
+        *SPLITS,
+        *OTHERS,
+    ],
     ids=short,
 )
 def test_each_config_over_several_waves(config):
@@ -88,6 +95,7 @@ def test_split_k_repeats_bit_for_bit(device, option):
         ((5, 24), (24, 0)),
         ((5, 0), (0, 40)),
         ((0, 5, 24), (1, 24, 40)),
+        ((2, 0, 0, 5, 24), (2, 0, 0, 24, 40)),
         ((70000, 1, 8), (70000, 8, 1)),
     ],
     ids=str,

@@ -134,7 +134,7 @@ class JaxAdapter(Adapter):
 
         def backward(saved: _Saved, incoming: Any) -> tuple[list[Any]]:
             context = Context(_joined(saved.arrays, saved.others), saved.needs_grad)
-            given = jax.tree.map(_materialized, incoming)
+            given = jax.tree.map(partial(_materialized, op.takes_none), incoming)
             several = isinstance(given, tuple | list)
             return (list(gradients(op, context, given if several else [given])),)
 
@@ -153,9 +153,10 @@ class _Saved:
     needs_grad: tuple[bool, ...]
 
 
-def _materialized(gradient: Any) -> Any:
-    is_zero = isinstance(gradient, jax.custom_derivatives.SymbolicZero)
-    return jax.numpy.zeros(gradient.shape, gradient.dtype) if is_zero else gradient
+def _materialized(takes_none: bool, gradient: Any) -> Any:
+    if not isinstance(gradient, jax.custom_derivatives.SymbolicZero):
+        return gradient
+    return None if takes_none else jax.numpy.zeros(gradient.shape, gradient.dtype)
 
 
 def _split(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:

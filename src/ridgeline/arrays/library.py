@@ -86,7 +86,8 @@ class TorchLibrary(Library):
     def like(self, value: Any, example: Any, dtype: str) -> Any:
         if isinstance(value, self.module.Tensor):
             return self.cast(value, dtype)
-        return example.new_full((), value, dtype=getattr(self.module, dtype))
+        number = float(value) if type(value) is int else value  # which may not fit int64
+        return self.cast(example.new_full((), number, dtype=self.module.float64), dtype)
 
     def reduce(self, name: str, x: Any, axes: Any, keepdims: bool) -> Any:
         if axes == ():  # which PyTorch takes for all of them
@@ -95,9 +96,12 @@ class TorchLibrary(Library):
         return function(x, tuple(range(x.ndim)) if axes is None else axes, keepdims)
 
     def _tensors(self, a: Any, b: Any) -> tuple[Any, Any]:
-        if not isinstance(a, self.module.Tensor):
-            return b.new_full((), a), b
-        return a, b if isinstance(b, self.module.Tensor) else a.new_full((), b)
+        """In any order."""
+        tensor, other = (a, b) if isinstance(a, self.module.Tensor) else (b, a)
+        if isinstance(other, self.module.Tensor):
+            return tensor, other
+        is_kept = tensor.is_floating_point() or isinstance(other, int)
+        return tensor, tensor.new_full((), other, dtype=None if is_kept else self.module.float32)
 
     def maximum(self, a: Any, b: Any) -> Any:
         return self.module.maximum(*self._tensors(a, b))

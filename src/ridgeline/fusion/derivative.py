@@ -46,7 +46,7 @@ _RULES: Mapping[str, Rule] = {
 }
 _LINEAR = ("add", "subtract", "multiply")
 # A rounded operand changes these as little as it changes PyTorch's own backward.
-_SMOOTH = (*_LINEAR, "negative", "where", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
+_SMOOTH = ("multiply", "negative", "where", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
 
 
 class Derivative(NamedTuple):
@@ -104,13 +104,20 @@ class Saved(NamedTuple):
     is_exact: bool  # or else it may be rounded to the factors' dtype
 
 
-def _tolerates_rounding(nodes: Sequence[Node], needed: Collection[int], saved: int) -> bool:
+def _tolerates_rounding(
+    graph: Graph, nodes: Sequence[Node], needed: Collection[int], saved: int
+) -> bool:
+    """Not if it may be far larger than the results, or if a later step could magnify its error."""
+    if nodes[saved][0] == "accumulator" or graph.positions(*REDUCTIONS):
+        return False
     for position in descendants(nodes, [saved]).intersection(needed) - {saved}:
         operation, operands, _ = nodes[position]
-        is_threshold = operation in COMPARISONS and all(
-            operand == saved or nodes[operand][0] == "constant" for operand in operands
-        )
-        if not (is_threshold or operation in _SMOOTH or operation.endswith("_slope")):
+        with_constant = all(at == saved or nodes[at][0] == "constant" for at in operands)
+        is_gradient_sum = operation == "add" and position >= len(graph.nodes)
+        if operation in (*COMPARISONS, "add", "subtract"):
+            if not (with_constant or is_gradient_sum):
+                return False
+        elif operation.removesuffix("_slope") not in _SMOOTH:
             return False
     return True
 
@@ -132,5 +139,5 @@ def saved_values(graph: Graph, leaves: frozenset[int]) -> tuple[Saved, ...]:
             if len(users) > 1 or users[0] >= len(graph.nodes) or nodes[users[0]][0] not in _LINEAR:
                 break
             position = users[0]
-        saved[position] = not _tolerates_rounding(nodes, needed, position)
+        saved[position] = not _tolerates_rounding(graph, nodes, needed, position)
     return tuple(Saved(*item) for item in saved.items())

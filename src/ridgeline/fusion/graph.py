@@ -13,6 +13,7 @@ Result: TypeAlias = tuple[int, str | None]
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+MASK = "mask"  # the detail of a comparison that only reads a truth value
 
 
 class Graph(NamedTuple):

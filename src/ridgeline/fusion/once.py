@@ -1,85 +1,12 @@
 """`@rl.epilogue`: a function whose trace is kept for as long as it cannot be stale."""
 
-import dis
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, update_wrapper
-from numbers import Number
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ..errors import ArgumentTypeError
-
-_LIBRARIES = ("ridgeline", "math", "numpy", "torch", "jax")
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _is_library(name: str | None) -> bool:
-    return (name or "").partition(".")[0] in _LIBRARIES
-
-
-def _is_immutable(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_immutable, value))
-    if isinstance(value, ModuleType):
-        return _is_library(value.__name__)
-    if isinstance(value, FunctionType):
-        return _is_library(value.__module__)
-    return isinstance(value, Number | str | BuiltinFunctionType | None)
-
-
-class Surroundings:
-    """The closure variables and globals that a function reads, and those that it calls do."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._watched: list[tuple[Callable[[], Any], Any]] = []
-        self._known: list[Any] = []  # the watched values, and the literals
-        self._reads_objects = False
-        self._visit(function)
-
-    def _visit(self, value: Any) -> None:
-        if any(value is known for known in self._known):
-            return
-        self._known.append(value)
-        if isinstance(value, Epilogue):
-            self._visit(value.function)
-        elif isinstance(value, FunctionType) and not _is_library(value.__module__):
-            self._visit_function(value)
-        elif not _is_immutable(value):
-            self._reads_objects = True
-
-    def _visit_function(self, function: FunctionType) -> None:
-        readers = [partial(getattr, cell, "cell_contents") for cell in function.__closure__ or ()]
-        for code in _codes(function.__code__):
-            self._known += code.co_consts
-            names = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL"}
-            present = names & function.__globals__.keys()
-            readers += [partial(function.__globals__.get, name) for name in present]
-        for read in readers:
-            with suppress(ValueError):  # a variable that has no value yet
-                self._watched.append((read, read()))
-                self._visit(read())
-        for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self._visit(default)
-
-    def explain(self, captured: Sequence[Any]) -> bool:
-        """Whether watching them suffices. It does not for what came out of an object."""
-        return not self._reads_objects or all(
-            any(value is known for known in self._known) for value in captured
-        )
-
-    def are_unchanged(self) -> bool:
-        for read, value in self._watched:  # noqa: SIM110 (a generator costs more on each call)
-            if read() is not value:
-                return False
-        return True
+from .surroundings import Surroundings
 
 
 class Epilogue:
@@ -88,7 +15,20 @@ class Epilogue:
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
-        self.traces: dict[Any, tuple[Surroundings, Any]] = {}
+        self._traces: dict[Hashable, Any] = {}
+        self._surroundings: Surroundings | None = None
+
+    def kept(self, key: Hashable) -> Any:
+        """What `keep` was given, unless something that the function reads has changed since."""
+        if self._surroundings and not self._surroundings.are_unchanged():
+            self._traces, self._surroundings = {}, None
+        return self._traces.get(key)
+
+    def keep(self, key: Hashable, trace: Any, captured: Sequence[Any]) -> None:
+        # Looked at after the run, so that a function that counts its runs does not outdate itself.
+        self._surroundings = Surroundings(self.function)
+        if self._surroundings.explain(captured):
+            self._traces[key] = trace
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         return self.function(*args, **named)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from ..arrays.library import is_array
 from ..errors import ArgumentTypeError, ArgumentValueError
 from ..spec.dtypes import dtype_name
-from .graph import COMPARISONS, Node
+from .graph import COMPARISONS, MASK, Node
 
 MAX_NODES = 512
 CASTS = ("float16", "bfloat16", "float32", "bool")
@@ -168,8 +168,9 @@ class Value:
         return self.tape.apply("not_equal", self, other)
 
     def _logical(self, operation: str, other: Any) -> "Value":
-        """Whatever is not zero counts as true."""
-        truths = self.astype("bool"), self.tape.lift(other).astype("bool")
+        """The detail lets a call refuse an array of integers, for which these would be bitwise."""
+        zero = self.tape.constant(0)
+        truths = [self.tape.apply("not_equal", x, zero, detail=MASK) for x in (self, other)]
         return self.tape.apply(operation, *truths).astype("bool")
 
     def __and__(self, other: Any) -> "Value":

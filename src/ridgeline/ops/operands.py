@@ -14,7 +14,7 @@ INDICES = ("int32", "int64")
 
 
 def _either(choices: Sequence[str]) -> str:
-    return f"{', '.join(choices[:-1])} or {choices[-1]}"
+    return f"{', '.join(choices[:-1])} or {choices[-1]}".removeprefix(" or ")
 
 
 def check_array(
@@ -47,8 +47,9 @@ def check_rows(op: str, name: str, array: Any) -> None:
 def check_number(op: str, name: str, value: Any) -> None:
     if type(value) is float:
         return
-    # A tracer's symbolic float is no numbers.Real, but it has this method as floats do.
-    is_number = isinstance(value, Number | numbers.Real) or hasattr(value, "is_integer")
+    # A tracer's symbolic numbers are no numbers.Real, but they have these methods.
+    is_symbolic = hasattr(value, "is_integer") or hasattr(value, "bit_length")
+    is_number = isinstance(value, Number | numbers.Real) or is_symbolic
     if not is_number or isinstance(value, bool):
         raise ArgumentTypeError(f"{op}: {name}: expected a Python float, got {kind_of(value)}")
 

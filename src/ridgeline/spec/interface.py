@@ -9,7 +9,17 @@ from ..errors import ArgumentTypeError, ArgumentValueError
 from .dtypes import FP4, DType, options_of
 from .expr import Expr, IntLike, Var, bound_by, integer, variables
 from .names import check_name
-from .params import DataPointer, EnvStream, Param, Shape, Stream, Tensor, check_params, signature
+from .params import (
+    DataPointer,
+    EnvStream,
+    Param,
+    Shape,
+    Stream,
+    Tensor,
+    View,
+    check_params,
+    signature,
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class Interface:
     def __init__(self, name: str, params: Sequence[Param], args: Sequence[Arg] | None) -> None:
         self.name = check_name(name, "Kernel")
         declared = check_params(params)
-        if len(declared) > MAX_PARAMS:
+        if len(declared) - sum(isinstance(param, View) for param in declared) > MAX_PARAMS:
             raise self._invalid(f"expected at most {MAX_PARAMS} params, got {len(declared)}")
         self.params = tuple(param for param in declared if not isinstance(param, EnvStream))
         self.tensors = tuple(param for param in declared if isinstance(param, Tensor))

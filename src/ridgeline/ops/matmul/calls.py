@@ -6,6 +6,7 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
+from ...arrays import common_adapter
 from ...arrays.library import is_array
 from ...arrays.opaque import opaque, specialized, without_symbolic_floats
 from ...errors import ArgumentTypeError, ArgumentValueError
@@ -153,6 +154,20 @@ class _Traced:
     def _with_gradient(self, *args: Any) -> Any:
         return self._op(*args[: self._product.inputs.stop])
 
+    def _finish(
+        self, tail: Graph, factor: Any, given: Sequence[Any], results: Sequence[Any]
+    ) -> Any:
+        values = dict(zip(self._names, given, strict=True))
+        values |= {f"result {index}": result for index, result in enumerate(results)}
+        inputs, dtype = [values[name] for name in tail.inputs], wide_dtype(dtype_name(factor.dtype))
+        common_adapter(self._op_name, ["the factors", *tail.inputs], [factor, *inputs])
+        try:
+            return evaluate(tail, inputs, dtype)
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise ArgumentValueError(
+                f"{self._op_name}: epilogue: the arithmetic on its reductions fails: {error}"
+            ) from error
+
     def __call__(self, factors: tuple[Any, ...], given: tuple[Any, ...], out: Any) -> Any:
         routine, args = self._product.routine, self._pick(factors + given)
         if out is None:
@@ -168,10 +183,7 @@ class _Traced:
             return results
         results = results if isinstance(results, tuple) else (results,)
         if self._tail:
-            values = dict(zip(self._names, given, strict=True))
-            values |= {f"result {index}": result for index, result in enumerate(results)}
-            dtype = wide_dtype(dtype_name(factors[0].dtype))
-            results = evaluate(self._tail, [values[name] for name in self._tail.inputs], dtype)
+            results = self._finish(self._tail, factors[0], given, results)
         return tuple(results) if self._as_tuple else results[0]
 
 

@@ -33,13 +33,14 @@ MENU = (
     _tile(128, 112, 1, (1, 2)),
     _tile(128, 96, 4),
     _tile(128, 64, 4),
-    _tile(256, 192, 2, (1, 2)),
     _tile(256, 176, 4),
     _tile(256, 160, 2, (1, 2)),
     _tile(256, 160, 4),
     _tile(256, 144, 4),
     _tile(256, 128, 2, (1, 2)),
+    _tile(192, 128, 1, (1, 2), kind="pingpong"),
     _tile(192, 128, 4, kind="pingpong"),
+    _tile(128, 192, 1, (2, 1), kind="pingpong"),
     _tile(128, 192, 1, kind="pingpong"),
     _tile(128, 128, 4, kind="pingpong"),
     _tile(64, 256, 1, kind="pingpong"),
@@ -47,6 +48,8 @@ MENU = (
     _tile(64, 64, 4, kind="pingpong"),
     _tile(64, 32, 4, kind="pingpong"),
 )
+# Swapped, the sizes that are no multiple of 64 divide M instead of N.
+SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
 SPLIT_MENU = (
     _tile(128, 256, 2),
     _tile(128, 128, 4),
@@ -72,7 +75,8 @@ def thin_configs(rows: int, swap: bool) -> list[GemmConfig]:
 
 
 def problem_of(job: Job) -> Problem:
-    read = (x for x in job.inputs if isinstance(x, Matrix) and all(x.strides[2:]))
+    read = [x for x in job.inputs if isinstance(x, Matrix) and all(x.strides[2:])]
+    stored = (x for x in job.outputs if isinstance(x, Matrix))
     factors = (*job.left, *job.right)
     return Problem(
         job.batches,
@@ -85,6 +89,7 @@ def problem_of(job: Job) -> Problem:
         len([*read, *job.outputs]),
         # A factor that is repacked gets whole lines.
         not any(max(x.strides[2:]) % 64 > 0 and max(x.strides[2:]) % 8 == 0 for x in factors),
+        not read and all(x.element_bytes == 2 and x.has_vectors and x.suits_tma for x in stored),
     )
 
 
@@ -133,7 +138,7 @@ def candidates(
         modes = ("parallel", "cluster")[: 1 + (split_k <= MAX_CLUSTER_SPLITS)]
         found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
     else:
-        found = [*MENU, *thin]
+        found = [*MENU, *SWAPPED_MENU * problem.may_swap, *thin]
     if split_k is None:
         found += [split for x in (*SPLIT_MENU, *thin) for split in _splits(problem, x, gpu)]
     return [config for config in found if _skeleton(problem, config, gpu)]

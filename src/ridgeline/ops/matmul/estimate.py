@@ -1,7 +1,7 @@
 """A model of how long a config takes on Hopper. It only has to rank them.
 
 Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
-sweeps of 220 products on an H100, so they are what ranks best rather than the hardware's limits.
+sweeps of 230 products on an H100, so they are what ranks best rather than the hardware's limits.
 """
 
 import math
@@ -13,22 +13,23 @@ from .skeleton import TILE_K, Side, Skeleton
 
 CLOCK = 1600  # the tensor cores pull it down this far
 MEMORY_RATE = 2.9e6
-OVERLAP = 0.24  # of the shorter of arithmetic and memory traffic, which the longer does not hide
+OVERLAP = 0.25  # of the shorter of arithmetic and memory traffic, which the longer does not hide
 
 L2_RATE = 1.6e7
 # What a load costs if two blocks share it, if it is transposed, and if it straddles cache lines.
-MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.6, 1.1, 1.7
-STALLS, MOST_STALLS = 0.27, 1.3
-SHORTEST_STEP = 0.051
-SHARPNESS = 4.2  # of the change from one limit to another
+MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.53, 0.9, 2.1
+STALLS, MOST_STALLS = 0.23, 1.3
+SHORTEST_STEP = 0.052
+SHARPNESS = 4.7  # of the change from one limit to another
 
-TILE_GAP = 0.19
-STORE_WORK, MATRIX_WORK = 6.5, 9.1  # in instructions an element
-HIDDEN_SLOWDOWN = 1.2  # of an epilogue that runs under the other warpgroup's math
+TILE_GAP = 0.16
+STORE_WORK, MATRIX_WORK = 4.7, 8.8  # in instructions an element
+HIDDEN_SLOWDOWN = 1.3  # of an epilogue that runs under the other warpgroup's math
+SWAPPED_STORES = 1.03  # the slowdown of a large tile whose result is stored transposed
 
-CLUSTER_START = 0.59
-CLUSTER_SUM, CLUSTER_SUM_RATE = 1.9, 3.9e4
-SECOND_LAUNCH, PARTIAL_RATE = 0.56, 1.7e6
+CLUSTER_START = 0.41
+CLUSTER_SUM, CLUSTER_SUM_RATE = 1.8, 3.4e4
+SECOND_LAUNCH, PARTIAL_RATE = 0.49, 1.5e6
 
 
 class Problem(NamedTuple):
@@ -43,6 +44,7 @@ class Problem(NamedTuple):
     work: int = 1  # the epilogue's instructions for each element
     matrices: int = 1  # that the epilogue reads or writes
     has_whole_lines: bool = True  # the factors' lines start where the cache's do
+    may_swap: bool = True  # TMA can store its results transposed, and it reads no matrix
 
     def swapped(self) -> "Problem":
         return self._replace(m=self.n, n=self.m, a=self.b, b=self.a)
@@ -114,6 +116,7 @@ def microseconds(problem: Problem, config: GemmConfig, skeleton: Skeleton, gpu: 
         + epilogue
         + CLUSTER_START * (skeleton.cluster != (1, 1))
     )
+    total *= SWAPPED_STORES if config.swap and config.tile_n > 64 else 1
     if splits > 1 and in_cluster:
         sums = 4 * skeleton.tile_m * skeleton.tile_n
         return total + waves * (CLUSTER_SUM + sums / CLUSTER_SUM_RATE)

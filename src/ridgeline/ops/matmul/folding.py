@@ -61,7 +61,7 @@ def _runs(
     """
 
     def joins(outer: int, inner: int) -> bool:
-        return all(x.strides[outer] == x.strides[inner] * extents[inner] for x in operands)
+        return all(x.strides[outer] == x.strides[inner] * max(1, extents[inner]) for x in operands)
 
     axes, rows = [axis for axis, extent in enumerate(extents) if extent != 1], list[int]()
     while axes and not any(x.strides[axes[-1]] for x in fixed):

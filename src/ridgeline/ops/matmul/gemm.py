@@ -6,11 +6,11 @@ from typing import Any
 
 from ...arrays.library import autocast
 from ...errors import ArgumentTypeError
-from ...fusion.once import Epilogue, Surroundings
+from ...fusion.once import Epilogue
 from .calls import Call, call_traced, check_options, prepare, trace_call
 from .config import GemmConfig
 
-_READY_MADE: dict[Any, tuple[Surroundings | None, Call]] = {}
+_READY_MADE: dict[Any, Call] = {}
 
 
 def gemm(
@@ -81,16 +81,16 @@ def _multiply(
             return call_traced(options, counts, epilogue, autocast(factors), given, out)
         if torch._C._is_any_autocast_enabled():
             factors = autocast(factors)
-    traces: Any = _READY_MADE if epilogue is None else getattr(epilogue, "traces", None)
     key = (options, counts, type(options[3]), *map(type, given))
     try:
-        surroundings, call = traces[key]
-    except (KeyError, TypeError):
-        pass
-    else:
-        if surroundings is None or surroundings.are_unchanged():
-            return call(factors, given, out)
-    return _trace_and_keep(key, options, counts, epilogue, given)(factors, given, out)
+        call = (
+            _READY_MADE.get(key)
+            if epilogue is None
+            else type(epilogue) is Epilogue and epilogue.kept(key)
+        )
+    except TypeError:  # an option that cannot be hashed, which is refused next
+        call = None
+    return (call or _trace_and_keep(key, options, counts, epilogue, given))(factors, given, out)
 
 
 def _trace_and_keep(
@@ -101,15 +101,13 @@ def _trace_and_keep(
     given: tuple[Any, ...],
 ) -> Call:
     check_options(*options)
-    is_kept = isinstance(epilogue, Epilogue)
     key += tuple(x for x in given if isinstance(x, bool | str))  # a function may branch on these
-    if is_kept and (found := epilogue.traces.get(key)) and found[0].are_unchanged():
-        call: Call = found[1]
-        return call
-    trace = trace_call(options[0], options[1], counts, epilogue, given)
-    call = prepare(options, trace)
-    if epilogue is None:
-        _READY_MADE[key] = None, call
-    elif is_kept and (surroundings := Surroundings(epilogue.function)).explain(trace.captured):
-        epilogue.traces[key] = surroundings, call
+    call: Call | None = epilogue.kept(key) if isinstance(epilogue, Epilogue) else None
+    if call is None:
+        trace = trace_call(options[0], options[1], counts, epilogue, given)
+        call = prepare(options, trace)
+        if epilogue is None:
+            _READY_MADE[key] = call
+        elif isinstance(epilogue, Epilogue):
+            epilogue.keep(key, call, trace.captured)
     return call

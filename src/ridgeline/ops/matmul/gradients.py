@@ -113,11 +113,13 @@ class ProductOp(Op):
         for leaf, position in derivative.gradients.items():
             # What an incoming gradient already is, up to a number, needs no pass of its own.
             direct, alpha = _as_scaled_input(derivative.nodes, position, values)
-            is_same = (
-                direct is not None
-                and (tuple(direct.shape), dtype_name(direct.dtype)) == targets[leaf]
-            )
-            if is_same and (leaf in sums or alpha is None):
+            if direct is None or (alpha is not None and leaf not in sums):
+                continue
+            if (
+                (tuple(direct.shape), dtype_name(direct.dtype))
+                == (shape, targets[leaf].dtype)
+                == targets[leaf]
+            ):
                 found[leaf], alphas[leaf] = direct, 1.0 if alpha is None else alpha
         if rest := {at: targets[at] for at in derivative.gradients if at not in found}:
             results = _pointwise(_summed(derivative, rest, shape, kept.stand_ins), shape, values)

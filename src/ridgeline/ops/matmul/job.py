@@ -42,6 +42,11 @@ class Matrix(NamedTuple):
         )
 
     @property
+    def has_vectors(self) -> bool:
+        """Whether its rows are whole, aligned vectors. A store, by TMA too, writes nothing less."""
+        return self.has_lines() and self.shape[3] * self.element_bytes % VECTOR_BYTES == 0
+
+    @property
     def suits_tma(self) -> bool:
         return self.has_lines() and (self.shape[2] == 1 or self.strides[2] >= self.shape[3])
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal
 
-from ...arrays.plan import VECTOR_BYTES, Extents, Layout, Plan
+from ...arrays.plan import Extents, Layout, Plan
 from ...errors import ArgumentValueError
 from ...fusion.graph import Graph, extract
 from ...system import cuda
@@ -37,12 +37,18 @@ def _writer(output: Matrix | Reduction, skeleton: Skeleton) -> Writer:
     if isinstance(output, Reduction):
         return Writer("float32", _REDUCERS[output.operation], output.over_rows, output.over_columns)
     dtype, size = output.array.dtype, output.element_bytes
-    if size not in (2, 4) or not output.has_lines(size):
-        return Writer(dtype, "elements")
-    # TMA too writes whole vectors, so it would overwrite what follows a row that ends within one.
-    if not output.has_lines() or output.shape[3] * size % VECTOR_BYTES:
-        return Writer(dtype, "lines")
-    return Writer(dtype, "tma" if skeleton.source == "hopper" and output.suits_tma else "vectors")
+    has_tma, flipped = skeleton.source == "hopper", output.transposed()
+    if size in (2, 4) and output.has_vectors:
+        return Writer(dtype, "tma" if has_tma and output.suits_tma else "vectors")
+    if (
+        has_tma
+        and size == 2
+        and flipped.has_vectors
+        and flipped.suits_tma
+        and skeleton.out_tile[1] % 16 == 0
+    ):
+        return Writer(dtype, "tma transposed")
+    return Writer(dtype, "lines" if size in (2, 4) and output.has_lines(size) else "elements")
 
 
 def _clusters(job: Job, skeleton: Skeleton) -> int:

@@ -14,15 +14,10 @@ struct Fragment {
   template <bool transposed, bool down_first> void load(uint32_t factor, int row, int k) {
     const int low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
     row += down_first ? low : high, k += down_first ? high : low;
-    if constexpr (transposed)
-      asm volatile(
-          "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-          : "r"(factor + (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8)));
-    else
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(factor + row * kLineBytes + swizzled(lane() % 8, k / 8)));
+    const uint32_t line =
+        transposed ? (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8)
+                   : row * kLineBytes + swizzled(lane() % 8, k / 8);
+    load_matrices<transposed>(factor + line, words);
   }
 };
 

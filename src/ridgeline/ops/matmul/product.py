@@ -10,7 +10,7 @@ from ...arrays.plan import Array, Compute, Layout, Plan, has_distinct_elements
 from ...arrays.routine import Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...fusion.evaluation import evaluate
-from ...fusion.graph import REDUCTIONS, Graph
+from ...fusion.graph import MASK, REDUCTIONS, Graph
 from ...spec.dtypes import ELEMENTS
 from ...system import cuda
 from ..operands import FLOATS, check_array, check_number
@@ -69,6 +69,8 @@ class Product:
         outs = [f"out{index or ''}" for index in range(len(graph.results))]
         names = [*self._leading, *graph.inputs, *outs]
         self.inputs = slice(len(self._leading), len(names) - len(outs))
+        truths = (graph.nodes[node[1][0]] for node in graph.nodes if node[2] == MASK)
+        self._masks = {node[2] for node in truths if node[0] == "input"}
         self.no_outputs = (None,) * len(outs)
         resized = partial(other_products, len(self._leading), self.is_linear)
         self.routine = Routine(
@@ -127,7 +129,9 @@ class Product:
         shape = self.shapes(args).result
         for name, given in zip(self.graph.inputs, args[self.inputs], strict=True):
             if isinstance(given, Array):
-                check_array(op, name, given, dtypes=_INPUT_DTYPES)
+                check_array(
+                    op, name, given, dtypes=("bool",) if name in self._masks else _INPUT_DTYPES
+                )
                 check_broadcasts(op, name, given.shape, shape)
             else:
                 check_number(op, name, given)

@@ -39,13 +39,17 @@ class Writer(NamedTuple):
     """A storer of storers.cuh. A reducer is named for its reduction."""
 
     dtype: str
-    storer: Literal["tma", "vectors", "lines", "elements", "Sum", "Max", "Min"]
+    storer: Literal["tma", "tma transposed", "vectors", "lines", "elements", "Sum", "Max", "Min"]
     over_rows: bool = False
     over_columns: bool = False
 
     @property
+    def uses_tma(self) -> bool:
+        return self.storer.startswith("tma")
+
+    @property
     def is_staged(self) -> bool:
-        return self.storer in ("tma", "vectors", "lines")
+        return self.uses_tma or self.storer in ("vectors", "lines")
 
 
 def view(name: str, shape: Sequence[IntLike | None], dtype: str | DType, access: Access) -> View:
@@ -77,7 +81,8 @@ def _writer_type(index: int, writer: Writer, earlier_maps: int) -> str:
     element = ELEMENTS[writer.dtype]
     axes = f"{writer.over_rows:d}, {writer.over_columns:d}"
     return {
-        "tma": f"TmaStorer<{index}, {element.c_type}, {earlier_maps}>",
+        "tma": f"TmaStorer<{index}, {element.c_type}, {earlier_maps}, false>",
+        "tma transposed": f"TmaStorer<{index}, {element.c_type}, {earlier_maps}, true>",
         "vectors": f"LineStorer<{index}, {element.c_type}, {16 // element.size}>",
         "lines": f"LineStorer<{index}, {element.c_type}, 1>",
         "elements": f"ElementStorer<{index}, {element.c_type}>",
@@ -93,7 +98,7 @@ def _source(
 ) -> str:
     inputs = [_reader_type(*item, chunk) for item in enumerate(filter(None, readers))]
     outputs = [
-        _writer_type(len(inputs) + i, writer, sum(other.storer == "tma" for other in writers[:i]))
+        _writer_type(len(inputs) + i, writer, sum(other.uses_tma for other in writers[:i]))
         for i, writer in enumerate(writers)
     ]
     return "\n".join(
@@ -184,8 +189,10 @@ def gemm_kernel(
     chunk = skeleton.chunk(widest, matrices)
     stored = [
         TensorMap(output, (16, chunk))
-        for output, writer in zip(outputs, writers, strict=True)
         if writer.storer == "tma"
+        else TensorMap(output, (chunk, 16), transposed=True)
+        for output, writer in zip(outputs, writers, strict=True)
+        if writer.uses_tma
     ]
     maps = (
         *_factor_maps(left, skeleton.a, skeleton.tile_m, skeleton.cluster[1]),

@@ -54,25 +54,35 @@ template <class Element> struct Staged {
     return buffer + row * kRowBytes + (column * int(sizeof(Element)) ^ swizzle);
   }
 
+  // 16 x 16 elements, as four matrices of 8 x 8. Each lane has the address of one of their lines.
+  template <bool transposed> static void store_square(char* line, const float* values) {
+    uint32_t words[4];
+    UNROLL for (int j = 0; j < 4; ++j) words[j] = pack<Element>(values[2 * j], values[2 * j + 1]);
+    store_matrices<transposed>(shared_address(line), words);
+  }
+
   void write(const Values& values) const {
 #if __CUDA_ARCH__ >= 900
     if constexpr (sizeof(Element) == 2 && CHUNK >= 16) {
-      UNROLL for (int i = 0; i < kChunkValues; i += 8) {
-        auto word = [&](int pair) { return pack<Element>(values[i + pair], values[i + pair + 1]); };
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         shared_address(at(lane() % 16, 2 * i + lane() / 16 * 8))),
-                     "r"(word(0)), "r"(word(2)), "r"(word(4)), "r"(word(6))
-                     : "memory");
-      }
-      return;
-    }
+      UNROLL for (int i = 0; i < kChunkValues; i += 8)
+          store_square<false>(at(lane() % 16, 2 * i + lane() / 16 * 8), values + i);
+    } else
 #endif
-    UNROLL for (int i = 0; i < kChunkValues; i += 2) {
-      char* pair = at(lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane() % 4 * 2);
-      if constexpr (sizeof(Element) == 2)
-        *reinterpret_cast<uint32_t*>(pair) = pack<Element>(values[i], values[i + 1]);
-      else
-        *reinterpret_cast<float2*>(pair) = {values[i], values[i + 1]};
+      UNROLL for (int i = 0; i < kChunkValues; i += 2) {
+        char* pair = at(lane() / 4 + i / 2 % 2 * 8, i / 4 * 8 + lane() % 4 * 2);
+        if constexpr (sizeof(Element) == 2)
+          *reinterpret_cast<uint32_t*>(pair) = pack<Element>(values[i], values[i + 1]);
+        else
+          *reinterpret_cast<float2*>(pair) = {values[i], values[i + 1]};
+      }
+  }
+
+  // A line of 32 bytes for each column.
+  void write_transposed(const Values& values) const {
+    static_assert(sizeof(Element) == 2 && CHUNK >= 16);
+    UNROLL for (int i = 0; i < kChunkValues; i += 8) {
+      const int line = 2 * i + lane() / 16 * 8 + lane() % 8;
+      store_square<true>(buffer + 32 * line + 16 * ((lane() / 8 ^ lane() / 4) % 2), values + i);
     }
   }
 
@@ -80,10 +90,7 @@ template <class Element> struct Staged {
     static_assert(sizeof(Element) == 2 && CHUNK >= 16);
     UNROLL for (int i = 0; i < kChunkValues; i += 8) {
       uint32_t words[4];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(shared_address(at(lane() % 16, 2 * i + lane() / 16 * 8)))
-                   : "memory");
+      load_matrices<false>(shared_address(at(lane() % 16, 2 * i + lane() / 16 * 8)), words);
       UNROLL for (int j = 0; j < 8; ++j) values[i + j] = unpack<Element>(words[j / 2], j % 2);
     }
   }

@@ -5,17 +5,21 @@
 
 // Each storer has `index`, its place in `Params::arrays`, and takes one chunk at a time.
 
-template <int index, class Element, int map> struct TmaStorer {
+template <int index, class Element, int map, bool transposed> struct TmaStorer {
   static constexpr int kIndex = index;
 
   void take(const Params&, const Patch& patch, Staging& staging, Chunk chunk,
             const Values& values) {
     const int slab = chunk.slab, first = chunk.first;
     const Staged<Element> staged{staging.acquire()};
-    staged.write(values);
+    if constexpr (transposed)
+      staged.write_transposed(values);
+    else
+      staged.write(values);
     fence_for_bulk_copies();
     __syncwarp();
-    const Corner corner = {patch.first_column + 2 * first, patch.top(slab), patch.inner,
+    const int row = patch.top(slab), column = patch.first_column + 2 * first;
+    const Corner corner = {transposed ? row : column, transposed ? column : row, patch.inner,
                            patch.outer};
     if (is_elected()) store_box(staging.maps[map], corner, shared_address(staged.buffer));
     staging.release();

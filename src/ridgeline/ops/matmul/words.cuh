@@ -1,4 +1,4 @@
-// Elements as they travel: packed into integers.
+// Elements as they travel: packed into words.
 #pragma once
 #include "ridgeline/prototype.cuh"
 
@@ -39,4 +39,30 @@ template <class Element, class Word> float unpack(Word word, int position) {
     memcpy(elements, &word, sizeof word);
     return float(elements[position]);
   }
+}
+
+// Four matrices of 8 x 8 16-bit elements, between shared memory and the layout of the tensor cores.
+#define RL_LOAD_MATRICES(form)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
+               : "r"(line)                                                                \
+               : "memory")
+#define RL_STORE_MATRICES(form)                                       \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                   \
+               ".shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(words[0]), \
+               "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(line) \
+               : "memory")
+
+template <bool transposed> void load_matrices(uint32_t line, uint32_t (&words)[4]) {
+  if constexpr (transposed)
+    RL_LOAD_MATRICES(".trans");
+  else
+    RL_LOAD_MATRICES("");
+}
+
+template <bool transposed> void store_matrices(uint32_t line, const uint32_t (&words)[4]) {
+  if constexpr (transposed)
+    RL_STORE_MATRICES(".trans");
+  else
+    RL_STORE_MATRICES("");
 }
