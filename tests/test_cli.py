@@ -78,6 +78,24 @@ def test_cache_lists_shows_and_clears(ridgeline, monkeypatch, tmp_path):
     assert [path.name for path in (tmp_path / "v1").iterdir()] == ["thesis.zip"]
 
 
+def test_bench_gemm(ridgeline, device, tmp_path):
+    options = ("bench", "GEMM", "--shape", "24x40x64", "--device", device, "--rounds", "2")
+    report = json.loads(ridgeline(*options, "--json", "--plot", tmp_path / "gemm.png"))
+    assert [case["layout"] for case in report["cases"]] == ["nt", "nn", "tn"]
+    for case in report["cases"]:
+        assert [result["status"] for result in case["contenders"].values()] == ["ok", "ok"]
+        assert case["bytes"] == 2 * (24 * 64 + 40 * 64 + 24 * 40)
+    swept = ridgeline(*options, "--no-backward", "--sweep", fails=device == "cpu")
+    assert ("rl.GemmConfig(tile_m=" if device == "cuda" else "expected a GPU") in swept
+    for arguments, message in (
+        (("gemm", "--shape", "8x8"), "MxNxK"),
+        (("gemm", "--sweep"), "expected a --shape"),
+        (("gemm", "softmax"), "gemm or some row ops"),
+        (("softmax", "--sweep"), "only to gemm"),
+    ):
+        assert message in ridgeline("bench", *arguments, fails=True)
+
+
 def test_bench(ridgeline, device, tmp_path):
     options = ("--shape", "8X64", "--device", device, "--peers", "eager", "--rounds", "2")
     report = json.loads(ridgeline("bench", *options, "--json", "--plot", tmp_path / "a plot.PNG"))

@@ -31,6 +31,6 @@ def test_examples_run(device, page, monkeypatch):
 
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    names = [*rl.__all__, *rl.spec.__all__]
+    names = [*rl.__all__, *rl.spec.__all__, *rl.math.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
     assert all(getattr(rl, name) for name in rl.__all__)

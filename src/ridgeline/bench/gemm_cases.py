@@ -33,7 +33,7 @@ LARGE = (
 )
 SMALL = (*((m, n, 4096) for m in (1, 16, 128) for n in (4096, 14336)), (1024, 1024, 1024))
 UNALIGNED = (4096, 50257, 768)
-FUSED = LARGE[-2:]
+FUSED = (*LARGE[-2:], (16, 4096, 4096))
 
 _MOST_INPUT_SETS, _FEWEST_GPU_CALLS, _CHECKED_AT_ONCE = 256, 4, 2**24
 
@@ -43,7 +43,7 @@ def _swiglu(gate: Any, up: Any) -> Any:
     return fused.silu(gate) * up
 
 
-def _eager_swiglu(a: Tensor, b: Tensor) -> Tensor:
+def _eager_swiglu(a: Tensor, b: Tensor, *_: Tensor) -> Tensor:
     gate, up = (a @ b).chunk(2, -1)
     return functional.silu(gate) * up
 
@@ -72,7 +72,7 @@ _CONTENDERS: dict[str, dict[str, Callable[..., Any]]] = {
         "cublaslt": lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True),
     },
     "swiglu": {
-        OURS: lambda a, b: ops.gemm(a, b.chunk(2, -1), epilogue=_swiglu),
+        OURS: lambda a, _, *halves: ops.gemm(a, halves, epilogue=_swiglu),
         "eager": _eager_swiglu,
     },
 }
@@ -109,11 +109,9 @@ class GemmCase:
         (m, n, k), draw = self.shape, partial(random_rows, dtype=self.dtype, device=self.device)
         a, b = draw((m, k), scales=scales), draw((n, k), scales=(k**-0.5, k**-0.5)).T
         bias = [draw((n,), scales=(1, 1))] if self.kind.startswith("bias") else []
-        return [
-            a.T.contiguous().T if self.layout == "tn" else a,
-            b if self.layout == "nt" else b.contiguous(),
-            *bias,
-        ]
+        b = b if self.layout == "nt" else b.contiguous()
+        halves = b.chunk(2, -1) if self.kind == "swiglu" else ()
+        return [a.T.contiguous().T if self.layout == "tn" else a, b, *bias, *halves]
 
     def input_sets(self) -> list[list[Tensor]]:
         """Enough to outgrow the cache, so that each call reads from memory."""
@@ -122,12 +120,12 @@ class GemmCase:
         sets = [self.inputs() for _ in range(min(_MOST_INPUT_SETS, count) if on_gpu else 1)]
         return sets * math.ceil(_FEWEST_GPU_CALLS / len(sets)) if on_gpu else sets
 
-    def _reference(self, a: Tensor, b: Tensor, *bias: Tensor) -> Reference:
+    def _reference(self, a: Tensor, b: Tensor, *more: Tensor) -> Reference:
         value, terms, magnitude, _ = references.matmul(a, b)
         assert magnitude is not None
-        if bias:
+        if self.kind.startswith("bias"):
             activation = fused.gelu_tanh if self.kind == "bias_gelu_tanh" else fused.gelu
-            return Reference(activation(value + bias[0]), terms, magnitude + bias[0].abs())
+            return Reference(activation(value + more[0]), terms, magnitude + more[0].abs())
         if self.kind == "swiglu":
             (gate, up), (of_gate, of_up) = value.chunk(2, -1), magnitude.chunk(2, -1)
             return Reference(_swiglu(gate, up), terms, of_gate * up.abs() + gate.abs() * of_up)

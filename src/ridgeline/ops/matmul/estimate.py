@@ -1,7 +1,7 @@
 """A model of how long a config takes on Hopper. It only has to rank them.
 
 Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
-sweeps of 230 products on an H100, so they are what ranks best rather than the hardware's limits.
+sweeps of 300 products on an H100, so they are what ranks best rather than the hardware's limits.
 """
 
 import math
@@ -16,20 +16,21 @@ MEMORY_RATE = 2.9e6
 OVERLAP = 0.25  # of the shorter of arithmetic and memory traffic, which the longer does not hide
 
 L2_RATE = 1.6e7
-# What a load costs if two blocks share it, if it is transposed, and if it straddles cache lines.
-MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.53, 0.9, 2.1
+# What a load costs if two blocks share it, if it is transposed, and if its rows are unaligned.
+MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.55, 0.9, 2.2
+STRADDLING_LOAD = 1.7  # of a transposed tile that starts within a line
 STALLS, MOST_STALLS = 0.23, 1.3
-SHORTEST_STEP = 0.052
+SHORTEST_STEP = 0.054
 SHARPNESS = 4.7  # of the change from one limit to another
 
-TILE_GAP = 0.16
-STORE_WORK, MATRIX_WORK = 4.7, 8.8  # in instructions an element
+TILE_GAP = 0.15
+STORE_WORK, MATRIX_WORK = 4.7, 8.6  # in instructions an element
 HIDDEN_SLOWDOWN = 1.3  # of an epilogue that runs under the other warpgroup's math
-SWAPPED_STORES = 1.03  # the slowdown of a large tile whose result is stored transposed
+SWAPPED_STORES = 1.01  # the slowdown of a large tile whose result is stored transposed
 
 CLUSTER_START = 0.41
-CLUSTER_SUM, CLUSTER_SUM_RATE = 1.8, 3.4e4
-SECOND_LAUNCH, PARTIAL_RATE = 0.49, 1.5e6
+CLUSTER_SUM, CLUSTER_SUM_RATE = 1.7, 2.9e4
+SECOND_LAUNCH, PARTIAL_RATE = 0.52, 1.5e6
 
 
 class Problem(NamedTuple):
@@ -72,16 +73,14 @@ def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
     cycles = skeleton.tile_m / 16 * max(skeleton.tile_n / 2, 16 + skeleton.tile_n / 4)
     rows = min(skeleton.tile_m, problem.m * problem.a.sources)
     columns = min(skeleton.stage_rows - skeleton.tile_m, problem.n * problem.b.sources)
-    straddles = problem.b.transposed and skeleton.tile_n % 64
+    sharing = (skeleton.cluster[1], skeleton.cluster[0])
     costs = [
         (TRANSPOSED_LOAD if side.transposed else 1)
-        * (UNALIGNED_LOAD if is_unaligned or not problem.has_whole_lines else 1)
+        * (1 if problem.has_whole_lines else UNALIGNED_LOAD)
         * (MULTICAST_LOAD if sharers > 1 else 1)
-        for side, is_unaligned, sharers in (
-            (problem.a, False, skeleton.cluster[1]),
-            (problem.b, straddles, skeleton.cluster[0]),
-        )
+        for side, sharers in zip((problem.a, problem.b), sharing, strict=True)
     ]
+    costs[1] *= STRADDLING_LOAD if problem.b.transposed and skeleton.tile_n % 64 else 1
     from_l2 = 2 * TILE_K * (rows * costs[0] + columns * costs[1]) * blocks / L2_RATE
     # The more a tile loads for its arithmetic, the more often some stage comes late.
     stalls = 1 + STALLS * (from_l2 * CLOCK / cycles) ** 2
