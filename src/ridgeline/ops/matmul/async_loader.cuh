@@ -59,8 +59,9 @@ template <int rows, int sources, bool transposed> class AsyncLoader {
   }
 
   void advance() {
-    UNROLL for (int source = 0; source < sources; ++source) next_[source] +=
-        kTileK * (transposed ? line_stride_[source] : 1);
+    UNROLL for (int source = 0; source < sources; ++source) {
+      next_[source] += kTileK * (transposed ? line_stride_[source] : 1);
+    }
     k_left_ -= kTileK;
   }
 };

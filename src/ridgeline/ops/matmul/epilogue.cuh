@@ -7,13 +7,12 @@
 #include "inputs.cuh"
 #include "storers.cuh"
 
-// A loop that never repeats, since `extent` is not negative. ptxas schedules within it and the next
-// one; otherwise it works on all chunks at once, runs out of registers and stores nothing until the
-// end.
+// Ends a block of code for ptxas, by a loop that never repeats: `extent` is not negative. Otherwise
+// it works on all chunks at once, runs out of registers, and stores nothing until the end.
 inline void end_block(int extent, int number) {
   asm volatile(
-      "{ .reg .pred p; again: setp.eq.s32 p, %0, %1; @p nanosleep.u32 1; @p bra again; }" ::"r"(
-          extent),
+      "{ .reg .pred p; again: setp.eq.s32 p, %0, %1;"
+      "@p nanosleep.u32 1; @p bra again; }" ::"r"(extent),
       "r"(-1 - number)
       : "memory");
 }
@@ -37,8 +36,9 @@ class Fused<Function, List<Inputs...>, List<Outputs...>> : Inputs..., Outputs...
   }
 
   void fetch(int from, int to) {
-    UNROLL for (int number = 0; number < kChunks; ++number) if (from <= number && number < to)(
-        Inputs::fetch(params_, patch_, number), ...);
+    UNROLL for (int number = 0; number < kChunks; ++number) {
+      if (from <= number && number < to) (Inputs::fetch(params_, patch_, number), ...);
+    }
   }
 
  public:

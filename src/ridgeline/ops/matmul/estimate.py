@@ -17,7 +17,7 @@ OVERLAP = 0.25  # of the shorter of arithmetic and memory traffic, which the lon
 
 L2_RATE = 1.6e7
 # What a load costs if two blocks share it, if it is transposed, and if its rows are unaligned.
-MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.55, 0.9, 2.2
+MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.55, 0.9, 1.8
 STRADDLING_LOAD = 1.7  # of a transposed tile that starts within a line
 STALLS, MOST_STALLS = 0.23, 1.3
 SHORTEST_STEP = 0.054

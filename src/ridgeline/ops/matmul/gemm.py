@@ -71,7 +71,7 @@ def _multiply(
     out: Any,
 ) -> Any:
     factors = (a, *b) if isinstance(b, (tuple, list)) else (a, b)
-    biases = bias if isinstance(bias, (tuple, list)) else (bias,)
+    biases = bias if bias is not None and isinstance(bias, (tuple, list)) else (bias,)
     if not isinstance(args, (tuple, list)):
         raise ArgumentTypeError(f"{options[0]}: args: expected a tuple, got {type(args).__name__}")
     given = (alpha, c, beta, *biases, *args)

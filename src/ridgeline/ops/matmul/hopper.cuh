@@ -104,8 +104,9 @@ class Consumer {
     shared_.full[ring.stage].wait(ring.parity);
     wgmma_fence();
     UNROLL for (int k = 0; k < kTileK; k += 16) {
-      UNROLL for (int slab = 0; slab < kSlabs; ++slab)
-          wgmma(sums.values[slab], a.at(slab * kSlabPitch, k), b.at(0, k), !is_first || k > 0);
+      UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+        wgmma(sums.values[slab], a.at(slab * kSlabPitch, k), b.at(0, k), !is_first || k > 0);
+      }
     }
     wgmma_commit();
     if (!is_first) {

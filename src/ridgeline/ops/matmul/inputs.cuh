@@ -23,8 +23,9 @@ template <int index, class Element, bool by_row> class ColumnInput {
   void fetch(const Params&, const Patch&, Chunk) {}
 
   void read(Staging&, Chunk chunk, Values& values) {
-    UNROLL for (int i = 0; i < kChunkValues; ++i) values[i] =
-        float(held_[by_row ? 2 * chunk.slab + i / 2 % 2 : 0]);
+    UNROLL for (int i = 0; i < kChunkValues; ++i) {
+      values[i] = float(held_[by_row ? 2 * chunk.slab + i / 2 % 2 : 0]);
+    }
   }
 };
 
@@ -100,8 +101,9 @@ template <int index, class Element, bool paired> class MatrixInput {
   }
 
   void read(Staging&, Chunk chunk, Values& values) {
-    UNROLL for (int i = 0; i < kChunkValues; ++i) values[i] =
-        unpack<Element>(held_[chunk.number][i / kPerLoad], i % kPerLoad);
+    UNROLL for (int i = 0; i < kChunkValues; ++i) {
+      values[i] = unpack<Element>(held_[chunk.number][i / kPerLoad], i % kPerLoad);
+    }
   }
 };
 
@@ -135,9 +137,10 @@ template <int index, class Element> class LineInput {
 
   void read(Staging& staging, Chunk chunk, Values& values) {
     const Staged<Element> staged{staging.acquire()};
-    UNROLL for (int j = 0; j < kLoads; ++j) *
-        reinterpret_cast<uint4*>(staged.at(down() + j * kRowsAtOnce, across())) =
-        held_[chunk.number][j];
+    UNROLL for (int j = 0; j < kLoads; ++j) {
+      *reinterpret_cast<uint4*>(staged.at(down() + j * kRowsAtOnce, across())) =
+          held_[chunk.number][j];
+    }
     __syncwarp();
     staged.read(values);
     staging.release();

@@ -39,8 +39,9 @@ struct Fragments {
   Fragment a[kSlabs], b[kColumns / 16];
 
   void load(uint32_t stage, unsigned warp, int k) {
-    UNROLL for (int slab = 0; slab < kSlabs; ++slab) a[slab].load<A_TRANSPOSED, true>(
-        stage, warp % WARPS_M * 16 + slab * kSlabPitch, k);
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      a[slab].load<A_TRANSPOSED, true>(stage, warp % WARPS_M * 16 + slab * kSlabPitch, k);
+    }
     UNROLL for (int column = 0; column < kColumns; column += 16) {
       const int row = column / kOutColumns * kOutN + warp / WARPS_M * kOutColumns;
       b[column / 16].load<B_TRANSPOSED, false>(stage + TILE_M * kLineBytes,
@@ -72,8 +73,9 @@ void multiply(const Params& params, const Tile& tile, uint32_t stages, Accumulat
     }
     if (part == parts - 1) commit_copies(), a.advance(), b.advance();
   };
-  UNROLL for (int step = 0; step < STAGES - 1; ++step)
-      load(step, stages + step * STAGE_BYTES, 0, 1);
+  UNROLL for (int step = 0; step < STAGES - 1; ++step) {
+    load(step, stages + step * STAGE_BYTES, 0, 1);
+  }
   wait_for_copies<STAGES - 2>();
   __syncthreads();
 

@@ -13,9 +13,10 @@ void for_each_partial(const Params& params, const Patch& patch, int split, Accum
         float* line = params.partials.at<float>(split * kAccumulators + source, matrix,
                                                 patch.row(slab, half), 0);
         float2* pairs = reinterpret_cast<float2*>(line + patch.column(0));
-        UNROLL for (int i = half; i < kOutColumns / 2; i += 4)
-            visit(patch.has(slab, i), pairs + i / 4 * 4, sums.at(source, slab, i),
-                  sums.at(source, slab, i + 1));
+        UNROLL for (int i = half; i < kOutColumns / 2; i += 4) {
+          visit(patch.has(slab, i), pairs + i / 4 * 4, sums.at(source, slab, i),
+                sums.at(source, slab, i + 1));
+        }
       }
     }
   }

@@ -64,8 +64,9 @@ template <class Element> struct Staged {
   void write(const Values& values) const {
 #if __CUDA_ARCH__ >= 900
     if constexpr (sizeof(Element) == 2 && CHUNK >= 16) {
-      UNROLL for (int i = 0; i < kChunkValues; i += 8)
-          store_square<false>(at(lane() % 16, 2 * i + lane() / 16 * 8), values + i);
+      UNROLL for (int i = 0; i < kChunkValues; i += 8) {
+        store_square<false>(at(lane() % 16, 2 * i + lane() / 16 * 8), values + i);
+      }
     } else
 #endif
       UNROLL for (int i = 0; i < kChunkValues; i += 2) {

@@ -77,8 +77,9 @@ template <int index, class Reduction, bool over_rows, bool over_columns> class R
 
   // Merges the lanes whose numbers differ in the bits from `low` to `high`.
   static float across_lanes(float value, int low, int high) {
-    UNROLL for (int bit = low; bit <= high; bit *= 2) value =
-        Reduction::merge(value, __shfl_xor_sync(~0u, value, bit));
+    UNROLL for (int bit = low; bit <= high; bit *= 2) {
+      value = Reduction::merge(value, __shfl_xor_sync(~0u, value, bit));
+    }
     return value;
   }
 

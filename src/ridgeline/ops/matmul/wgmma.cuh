@@ -2,8 +2,7 @@
 #pragma once
 #include "tile.cuh"
 
-// Inline PTX has to spell out each register. The first four are operands 3 to 6; these are the
-// rest.
+// Inline PTX has to spell out each register. These follow the first four, which are %3 to %6.
 #define RL_N8(EACH)
 #define RL_N16(EACH) RL_N8(EACH) EACH(7, 8, 9, 10)
 #define RL_N32(EACH) RL_N16(EACH) EACH(11, 12, 13, 14) EACH(15, 16, 17, 18)
@@ -31,12 +30,15 @@
 #define RL_TEXT(macro) RL_QUOTE(macro)
 
 // The other operands count as outputs only so that their numbers do not depend on TILE_N.
-#define RL_WGMMA(type) \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                  \
-               "wgmma.mma_async.sync.aligned.m64n" RL_TEXT(TILE_N) "k16.f32." type "." type   \
-               " {%3, %4, %5, %6" RL_REGISTERS(TILE_N, RL_NAMES) "}, %0, %1, adds, 1, 1, "    \
-               RL_TEXT(A_TRANSPOSED) ", " RL_TEXT(B_TRANSPOSED) "; }"                         \
-               : "+l"(a), "+l"(b), "+r"(adds) RL_OPERANDS(3, 4, 5, 6) RL_REGISTERS(TILE_N, RL_OPERANDS))
+// clang-format off
+#define RL_WGMMA(type)                                                                      \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                \
+               "wgmma.mma_async.sync.aligned.m64n" RL_TEXT(TILE_N) "k16.f32." type "." type \
+               " {%3, %4, %5, %6" RL_REGISTERS(TILE_N, RL_NAMES) "}, %0, %1, adds, 1, 1, "  \
+               RL_TEXT(A_TRANSPOSED) ", " RL_TEXT(B_TRANSPOSED) "; }"                       \
+               : "+l"(a), "+l"(b), "+r"(adds)                                               \
+                 RL_OPERANDS(3, 4, 5, 6) RL_REGISTERS(TILE_N, RL_OPERANDS))
+// clang-format on
 
 inline void wgmma(float (&sum)[TILE_N / 2], uint64_t a, uint64_t b, int adds) {
   if constexpr (is_float16<T>)

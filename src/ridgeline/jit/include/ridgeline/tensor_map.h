@@ -7,7 +7,8 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* address,
                            const unsigned* steps, int interleave, int swizzle, int l2_promotion,
                            int fill);
 
-enum { RL_MAP_RANK = 5, RL_PROMOTE_256_BYTES = 3, RL_LINE_ALIGNMENT = 16 };
+enum { RL_MAP_RANK = 5, RL_LINE_ALIGNMENT = 16, RL_SECTOR_BYTES = 32 };
+enum { RL_PROMOTE_128_BYTES = 2, RL_PROMOTE_256_BYTES = 3 };
 
 // A broadcast axis gets an extent of 1, so the kernel has to pass 0 for it.
 static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, int64_t box_lines,
@@ -25,10 +26,11 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
   // TMA only moves the elements, so unsigned integers of their size will do.
   int type = __builtin_ctzl(tensor->element_bytes);
   int swizzle = __builtin_ctzl(box_length * tensor->element_bytes / RL_LINE_ALIGNMENT);
-  return rl_driver(
-      call, "encode a tensor map",
-      cuTensorMapEncodeTiled(map, type, tensor->rank, tensor->data, extents, strides + 1, box,
-                             steps, 0, swizzle, RL_PROMOTE_256_BYTES, 0));
+  // The wider fetches stream weights 2% faster, but cost 10% where lines straddle sectors.
+  int promotion = strides[1] % RL_SECTOR_BYTES ? RL_PROMOTE_128_BYTES : RL_PROMOTE_256_BYTES;
+  return rl_driver(call, "encode a tensor map",
+                   cuTensorMapEncodeTiled(map, type, tensor->rank, tensor->data, extents,
+                                          strides + 1, box, steps, 0, swizzle, promotion, 0));
 }
 
 static int rl_encode_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
