@@ -1,16 +1,18 @@
 """The kinds of project that kernel-builder builds."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from loopback_hub import package
+from loopback_hub import package, write
 from projects import GENERAL, edit, noarch, run_bare, snapshot
 
 import ridgeline as rl
+from ridgeline.builder.native import ninja
 from ridgeline.hub import variants
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
@@ -57,6 +59,34 @@ def test_h12_one_edit_recompiles_one_source(sample, report, tmp_path, ridgeline)
     edit(folder / "cpu/scale.cpp", "return", "retrun")
     assert "cpu/scale.cpp:3:" in ridgeline("build", folder, fails=True)
     assert snapshot(folder / "build") == files
+
+
+@pytest.fixture
+def plain(tmp_path):
+    """A project that includes no framework, and so compiles at once."""
+    table = '[tvm-ffi]\nsrc = ["a.cpp"]\ncxx-flags = ["-I", "../beside"]\n'
+    source = '#include <Words>\nextern "C" const char* words() { return "<" WORDS ">"; }\n'
+    files = {"build.toml": GENERAL + table, "a.cpp": source}
+    write(tmp_path, {"beside/Words": '#include "more.txt"', "beside/more.txt": '#define WORDS "a"'})
+    return write(tmp_path / "p", {**files, "tvm-ffi-ext/my_kernel/__init__.py": ""})
+
+
+def library_of(variant):
+    return Path(variant["path"], f"{variant['id']}.so").read_bytes()
+
+
+def test_a_build_goes_by_what_any_header_holds_and_not_by_its_time(plain, report):
+    assert b"<a>" in library_of(built(report, plain))
+    edit(header := plain.with_name("beside") / "more.txt", '"a"', '"b"')
+    os.utime(header, (1e9, 1e9))  # as from a backup or an archive
+    assert b"<b>" in library_of(built(report, plain))
+
+
+def test_an_edit_during_a_build_is_not_given_the_old_id(plain, ridgeline, monkeypatch):
+    run = ninja.run
+    monkeypatch.setattr(ninja, "run", lambda *a: (edit(plain / "a.cpp", '"<"', '"["'), run(*a))[1])
+    assert "changed during the build" in ridgeline("build", plain, fails=True)
+    assert not list(plain.glob("build/*"))
 
 
 def test_torch_builds_have_their_own_namespaces(sample, report, old_kernels, monkeypatch):

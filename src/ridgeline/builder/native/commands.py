@@ -1,10 +1,13 @@
 """Turns the tables of one back end into compiler commands."""
 
+import hashlib
+import json
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ... import settings
 from ...errors import ArgumentValueError
 from ...jit import cc
 from ...system.host import release
@@ -16,9 +19,11 @@ from ..variant import (
     check_bounds,
     compact,
     compiled_name,
+    hashes_of,
 )
 from . import toolchain
 from .frameworks import torch_framework, tvm_ffi_framework
+from .includes import Scanner
 from .ninja import Step
 
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu")
@@ -93,6 +98,23 @@ class Build:
             for path in table.src:
                 project.require(f"{key}.src", path)
         self.sources = _sources(project, {p for table in self.tables.values() for p in table.src})
+        self.stamps = self.read_stamps()
+
+    def read_stamps(self) -> dict[str, str]:
+        """For each compiled source, a hash of the files and the tools that make its object."""
+        scanner, stamps = Scanner(self.project.folder), dict[str, str]()
+        tools = [self.cxx.version, self.nvcc and self.nvcc.version, self.framework.version]
+        for table in self.tables.values():
+            flags = [
+                *(f"-I{folder}" for folder in (*table.include, *settings.c_include_path())),
+                *(*self.cxx.command, *table.cxx_flags, *getattr(table, "cuda_flags", ())),
+            ]
+            for path in (path for path in table.src if path.endswith(_COMPILED)):
+                reach = scanner.reach(path, flags)
+                rest = {} if reach.is_complete else hashes_of(self.sources)
+                text = json.dumps([reach.hashes, rest, tools, path.endswith(".c") and cc.version()])
+                stamps.setdefault(path, hashlib.sha256(text.encode()).hexdigest()[:32])
+        return stamps
 
     def _mentions(self, word: str) -> bool:
         return any(word.encode() in _LINKED_NAME.sub(b"", text) for text in self.sources.values())
@@ -160,7 +182,7 @@ class Build:
                 output = f"{self.work}/objects/{path}.o"
                 files = ["-MD", "-MF", f"{output}.d", "-c", f"./{path}", "-o", output]
                 command = [*self._compiler(key, path), *naming, *files]
-                steps.setdefault(path, Step(output, [path], command, is_the_authors=True))
+                steps.setdefault(path, Step(output, [path], command, True, self.stamps[path]))
         inputs = [*(step.output for step in steps.values()), f"{self.work}/linked.cpp"]
         flags = [flag for table in self.tables.values() for flag in table.cxx_flags]
         toolkit = self.nvcc.libraries if self.nvcc else []

@@ -22,6 +22,11 @@ class Step(NamedTuple):
     inputs: Sequence[str]
     command: Sequence[str]
     is_the_authors: bool = False  # a source of the project; its compiler lists the headers
+    stamp: str = ""  # of what it reads: ninja alone misses a file replaced by an older one
+
+    @property
+    def line(self) -> str:
+        return f"{shlex.join(self.command)} # {self.stamp}".rstrip()
 
 
 def _escaped(text: str, special: str = r"[$ :]") -> str:
@@ -33,7 +38,7 @@ def _escaped(text: str, special: str = r"[$ :]") -> str:
 def _statement(step: Step) -> str:
     lines = [
         f"build {_escaped(step.output)}: run {' '.join(map(_escaped, step.inputs))}",
-        f"line = {_escaped(shlex.join(step.command), '[$]')}",
+        f"line = {_escaped(step.line, '[$]')}",
         f"news = {_escaped(step.inputs[0]) if step.is_the_authors else '-'}",
     ]
     headers = [f"depfile = {_escaped(step.output)}.d", "deps = gcc"]
@@ -56,7 +61,7 @@ def run(project: Path, work: str, steps: Sequence[Step], progress: Progress) -> 
         text=True,
         errors="replace",
     ) as process:
-        commands = {shlex.join(step.command) for step in steps}
+        commands = {step.line for step in steps}
         for line in (line.rstrip("\n") for line in process.stdout or ()):
             if line.startswith(_NEWS) and line != f"{_NEWS}-":
                 compiled += 1

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...errors import PackageError
 from .. import architectures
 from ..project import Project
 from ..variant import Job, Progress, hashes_of, template, write_python
@@ -34,6 +35,8 @@ def job(project: Project, names: Sequence[str], progress: Progress, backend: str
         _write_if_changed(work / "include/registration.h", registration)
         _write_if_changed(work / "linked.cpp", template("linked.cpp", id=name))
         compiled = ninja.run(project.folder, build.work, build.steps(name), progress)
+        if build.read_stamps() != build.stamps:  # the id would stand for other code
+            raise PackageError("a source changed during the build: build again")
         shutil.copyfile(work / "library.so", folder / f"{name}.so")
         write_python(project, folder, name, python(name))
         return compiled
@@ -46,4 +49,5 @@ def job(project: Project, names: Sequence[str], progress: Progress, backend: str
     versions = [build.cxx.version, build.nvcc and build.nvcc.version, build.framework.version]
     texts = [python(""), build.sources, {"registration.h": registration}]
     archs = architectures.in_order(c for key in build.tables for c in build.capabilities(key))
-    return Job(build.name, backend, [flags, tables, versions, *map(hashes_of, texts)], fill, archs)
+    inputs = [flags, tables, versions, build.stamps, *map(hashes_of, texts)]
+    return Job(build.name, backend, inputs, fill, archs)
