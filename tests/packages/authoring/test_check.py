@@ -136,6 +136,7 @@ FORWARD = "    def forward(self, x): ...\n"
         (f"class A(nn.Module):\n    def __init__(self): ...\n{FORWARD}", "no constructor"),
         (f"class A(nn.Module):\n    eps: float = 1\n{FORWARD}", "would lack eps"),
         (f"class _B(nn.Module):\n    def f(self): ...\nclass A(_B):\n{FORWARD}", "would lack f"),
+        (f"class A(nn.Module):\n    __constants__ = []\n{FORWARD}", "would lack __constants__"),
         (f"class A(nn.LayerNorm):\n{FORWARD}", "as its base, got nn.LayerNorm"),
         (f"class A:\n{FORWARD}", "as its base, got none"),
         ("class A(nn.Module): ...", "no forward"),

@@ -10,7 +10,9 @@ from typing import NamedTuple
 from .modules import Finding, Module, Modules
 
 _OF_EVERY_MODULE = ("forward", "extra_repr", "training", "train", "eval", "to", "state_dict")
-_ALLOWED = (*_OF_EVERY_MODULE, "has_backward", "can_torch_compile")
+# `kernels` refuses the special names that nn.Module lacks, such as __constants__, like any other.
+_SPECIAL = (*dir(object), "__call__", "__getattr__", "__setstate__", "__module__")
+_ALLOWED = (*_OF_EVERY_MODULE, *_SPECIAL, "has_backward", "can_torch_compile")
 _MOST_HOPS, _MOST_BASES = 3, 16
 
 
@@ -91,7 +93,7 @@ def _problems(own: list[_Class], foreign: list[str]) -> Iterator[str]:
         yield "it has no forward"
     if "__init__" in members:
         yield "a layer may have no constructor, since it would never run"
-    if extra := sorted(m for m in members.difference(_ALLOWED) if not m.startswith("__")):
+    if extra := sorted(members.difference(_ALLOWED)):
         yield f"the module that it serves would lack {', '.join(extra)}: move that out of the class"
 
 
