@@ -88,6 +88,11 @@ def test_a_pull_request_moves_no_branch(folder, hub, report, ridgeline):
     assert hub.branches["kernels", REPO] == before
 
 
+def test_a_project_may_lie_in_a_folder_named_build(folder, report, tmp_path):
+    outcome = report("publish", folder.rename(tmp_path / "build"), "--to", tmp_path / "mirror")
+    assert (outcome["repo_id"], "benchmarks/benchmark.py" in outcome["written"]) == (REPO, True)
+
+
 def test_a_dry_run_changes_nothing(folder, hub, report, tmp_path):
     for options in ((), ("--to", tmp_path / "mirror")):
         outcome = report("publish", folder, "--dry-run", *options)

@@ -17,7 +17,8 @@ def release_of(builds: LocalBuilds, repo_id: str | None, branch: str | None) -> 
     path, facts = builds.path, builds.metadata(builds.names[0])
     if builds.folder(builds.names[0]) == path:
         raise ArgumentValueError(f"expected a project or its build folder, got one variant: {path}")
-    root = path.parent if path.name == "build" else path
+    is_project = (path / FILE_NAME).is_file()
+    root = path.parent if path.name == "build" and not is_project else path
     if (root / FILE_NAME).is_file():
         general = open_project(root).config.general
         repo_id, branch = repo_id or general.hub.repo_id, branch or general.hub.branch
