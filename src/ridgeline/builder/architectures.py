@@ -7,6 +7,8 @@ from ..errors import ArgumentValueError
 from ..system import cpu, cuda, targets
 from .schema import CAPABILITY, as_capability
 
+_FIRST_WITH_SUFFIX = {"a": 90, "f": 100}
+
 
 def _instruction_sets() -> list[str]:
     return targets.usable(cpu.INSTRUCTION_SETS, f"{cpu.baseline()}-v9") or [cpu.baseline()]
@@ -50,5 +52,7 @@ def cubin_target(capability: str) -> str:
     if not (gpu := known.get(number_of(capability))):
         choices = ", ".join(f"{number // 10}.{number % 10}" for number in known)
         raise ArgumentValueError(f"expected a capability among {choices}, got {capability}")
+    if number_of(capability) < _FIRST_WITH_SUFFIX.get(capability[-1], 0):
+        raise ArgumentValueError(f'there is no {capability}: write "{capability[:-1]}"')
     target = f"sm_{capability.replace('.', '')}"
     return gpu.architecture if capability[-1].isdigit() else target

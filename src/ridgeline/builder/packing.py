@@ -69,15 +69,19 @@ def _write_manifest(folder: Path, binaries: Binaries, compiler: Sequence[int]) -
     files.write(folder / packs.MANIFEST, text.encode())
 
 
+def _contents(old: packs.Pack) -> Binaries:
+    return {
+        target: {entry: old.read(entry, target).binary for entry in entries}
+        for target, entries in old.entries.items()
+    }
+
+
 def write_pack(folder: Path, binaries: Mapping[str, Mapping[str, Binary]]) -> None:
     """What the pack holds stays, and the manifest comes last, so it is whole at every moment."""
     if not (folder / packs.MANIFEST).exists():
         _write_manifest(folder, {}, ())
     old = packs.Pack(folder)
-    merged = {
-        target: {entry: old.read(entry, target).binary for entry in entries}
-        for target, entries in old.entries.items()
-    }
+    merged = _contents(old)
     for target, entries in binaries.items():
         held = merged.setdefault(target, {})
         new = {entry: binary for entry, binary in entries.items() if entry not in held}
@@ -125,8 +129,13 @@ def pack(
     command: Sequence[str], folder: Path, names: Sequence[str], progress: Progress
 ) -> dict[str, Any]:
     wanted = _targets(names)
+    if os.pathsep in str(folder):
+        raise ArgumentValueError(
+            f"--to: expected a path with no {os.pathsep!r}, which separates the folders in "
+            f"RIDGELINE_PACK, got {folder}"
+        )
     if (folder / packs.MANIFEST).exists():
-        packs.Pack(folder)
+        _contents(packs.Pack(folder))  # damage shows now, and not after the command has run
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ArgumentValueError(
             f"--to: expected a new folder, an empty one or a pack, got {folder}"

@@ -66,7 +66,8 @@ class Pack:
             raise self._damaged(path, error) from None
 
     def _damaged(self, path: Path, cause: object) -> SetupError:
-        return SetupError(f"{path} is damaged ({cause}): copy or make {self.folder} again")
+        advice = f"copy {self.folder} again, or delete it and make it anew"
+        return SetupError(f"{path} is damaged ({cause}): {advice}")
 
     def read(self, entry: str, target: str) -> Found:
         path = self.folder / file_name(entry, target)

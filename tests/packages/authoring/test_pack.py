@@ -180,6 +180,11 @@ def test_a_pack_is_added_to(pack, tmp_path, ridgeline):
     assert len(run_bare(NORM + code, (), RIDGELINE_PACK=grown, RIDGELINE_NO_COMPILE=1)) == 2
 
 
+def test_a_damaged_pack_is_refused_before_the_command_runs(pack, tmp_path, ridgeline):
+    (shutil.copytree(pack, tmp_path / "p") / "sm_80.zip").write_bytes(b"")
+    assert "delete it" in ridgeline("pack", "--to", tmp_path / "p", "false", fails=True)
+
+
 def test_a_kernel_that_the_pack_lacks_is_compiled_with_a_warning(pack, monkeypatch):
     monkeypatch.setenv("RIDGELINE_PACK", str(pack))
     with pytest.warns(rl.RidgelineWarning, match="scale for .* is not in"):
@@ -211,6 +216,8 @@ def test_a_damaged_pack_is_an_error(pack, tmp_path, monkeypatch, pattern, damage
         (("--arch", "hopper", "true"), "such as sm_90a"),
         (("--arch", "7.5", "true"), "a capability among 8.0"),
         (("--arch", "9.0+PTX", "true"), "no PTX"),
+        (("--arch", "sm_80a", "true"), 'write "8.0"'),
+        (("--to", "a:b", "true"), "separates the folders"),
         (("--dtype", "float16", "true"), "expected --model"),
         (("--model", "./absent"), "config.json"),
         (("--to", __file__, "true"), "a new folder"),
