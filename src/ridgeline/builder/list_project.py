@@ -81,6 +81,7 @@ def main(
             if isinstance(code := getattr(routine.record, "__self__", None), Code):
                 _list(code)
         if examples:
+            sys.argv = [examples]
             runpy.run_path(examples, run_name="__main__")
 
 

@@ -1,6 +1,7 @@
 """A [ridgeline] project: its `rl.Kernel`s, compiled ahead of time for every architecture."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from ..jit.unit import Source
 from ..system.host import installed_tvm_ffi
 from . import architectures
 from .packing import compile_all, write_pack
-from .project import Project
+from .project import Project, files_in
 from .provenance import RIDGELINE_FOLDER
 from .runtime import COPY, Standalone
 from .schema import as_capability
@@ -107,6 +108,20 @@ class Planner:
         # A cubin runs on every driver of its major version.
         return f"cu{version[0]}0", nvrtc.version()
 
+    def _script_files(self) -> dict[str, bytes]:
+        """The examples, and the project's files that they name, such as a list of shapes."""
+        if not self._examples:
+            return {}
+        folder = self._project.folder
+        script = (folder / self._examples).read_bytes()
+        names = set(re.split("[/\"']", script.decode(errors="replace")))
+        named = {
+            path.relative_to(folder).as_posix(): path.read_bytes()
+            for path in files_in(folder, ("build",))
+            if path.name in names
+        }
+        return {**named, self._examples: script}
+
     def job(self, backend: str) -> Job:
         if backend not in ("cpu", "cuda"):
             raise Skipped("an rl.Kernel has sources for cpu and cuda only")
@@ -115,10 +130,9 @@ class Planner:
         gpus = self._gpus if backend == "cuda" else []
         name, compiler = self._nvrtc() if gpus else ("cpu", "")
         self._targets |= {*gpus, *self._cpus}
-        script = (self._project.folder / self._examples).read_bytes() if self._examples else b""
         own = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))}
         inputs = [
-            *(hashes_of(self._python.files), hashes_of({**own, "examples": script})),
+            *(hashes_of(self._python.files), hashes_of(own), hashes_of(self._script_files())),
             *(cc.version(), compiler, gpus, self._cpus, settings.debug(), settings.portable()),
         ]
         archs = [as_capability(target) for target in gpus]

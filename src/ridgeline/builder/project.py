@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import PackageError, PackageNotFoundError
-from ..hub import files
+from ..hub import files, metadata
 from ..hub.hashing import is_bytecode
 from . import migration
 from .schema import EDITION, EXAMPLES, Config
@@ -60,11 +60,15 @@ class Project:
         suffixes = (
             tuple(f".{ending}" for ending in (*endings, "py", "pyi")) if endings is not None else ""
         )
-        return {
+        contents = {
             path.relative_to(self.python_folder).as_posix(): path.read_bytes()
             for path in files_in(self.python_folder)
             if path.name.endswith(suffixes)
         }
+        if metadata.FILE_NAME in contents and self.config.general.build_layout != "zip":
+            path = self.python_folder / metadata.FILE_NAME
+            raise PackageError(f"{path}: the build writes a file of that name, so rename this one")
+        return contents
 
     def require(self, key: str, path: str) -> None:
         if not (self.folder / path).is_file():

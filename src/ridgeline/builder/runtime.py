@@ -117,6 +117,9 @@ class Standalone:
         for name in (name for name in contents if name.endswith(".py")):
             tree = parse(contents[name], folder / name)
             for used, line in _names_used(tree):
+                if used == "*":
+                    problem = "a package carries only a part of Ridgeline, so name what it imports"
+                    raise PackageError(f"{folder / name}, line {line}: {problem}")
                 if _floor(used) in _TOOLS:
                     advice = ". Use kernels.get_kernel_dep" * (used == "get_kernel_dep")
                     raise PackageError(

@@ -195,6 +195,7 @@ def test_another_folder_and_an_empty_cache_give_the_same_bytes(copy, tmp_path):
         ("functions.py", "HERE = ", "HERE = = ", "functions.py, line 6: invalid syntax"),
         ("functions.py", "n = ", '(HERE / "../../CARD.md").read_text(); n = ', "line 8: it reads"),
         ("functions.py", "rl.Op(", "rl.kernelize(", "ridgeline.kernelize is not in the part"),
+        ("functions.py", "import spec", "import *", "line 4: a package carries only a part"),
         ("functions.py", "rl.Op(", "rl.rms_norm(", "ridgeline.examples: the package uses"),
         ("functions.py", '.c")', '.c", include_dirs=[HERE.parent])', "only that folder is shipped"),
     ],
@@ -204,6 +205,24 @@ def test_a_failed_build_leaves_the_last_good_one(copy, ridgeline, name, old, new
     edit(copy / PYTHON / name, old, new)
     assert cause in ridgeline("build", copy, fails=True)
     assert snapshot(copy / "build") == before
+
+
+def test_a_file_of_the_package_is_not_lost_to_the_metadata(copy, ridgeline):
+    write(copy / PYTHON, {"metadata.json": "{}"})
+    assert "rename this one" in ridgeline("build", copy, fails=True)
+
+
+def test_examples_run_as_a_script_and_their_data_counts(copy, ridgeline):
+    script = """
+import argparse, pathlib, sys
+argparse.ArgumentParser().parse_args()
+sys.exit(pathlib.Path(__file__).with_name("shapes.txt").read_text())
+"""
+    edit(copy / "build.toml", "[ridgeline]", '[ridgeline]\nexamples = "examples.py"')
+    write(copy, {"examples.py": script, "shapes.txt": ""})
+    ridgeline("build", copy, "--backend", "cpu")
+    write(copy, {"shapes.txt": "read again"})
+    assert "read again" in ridgeline("build", copy, "--backend", "cpu", fails=True)
 
 
 def test_a_killed_build_leaves_the_last_good_one(copy, tmp_path, report):
