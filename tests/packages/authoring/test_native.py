@@ -82,6 +82,12 @@ def test_a_build_goes_by_what_any_header_holds_and_not_by_its_time(plain, report
     assert b"<b>" in library_of(built(report, plain))
 
 
+def test_a_source_with_an_ending_in_capitals_is_compiled(plain, report):
+    (plain / "a.cpp").rename(plain / "a.CPP")
+    edit(plain / "build.toml", "a.cpp", "a.CPP")
+    assert b"<a>" in library_of(built(report, plain))
+
+
 def test_an_edit_during_a_build_is_not_given_the_old_id(plain, ridgeline, monkeypatch):
     run = ninja.run
     monkeypatch.setattr(ninja, "run", lambda *a: (edit(plain / "a.cpp", '"<"', '"["'), run(*a))[1])

@@ -26,7 +26,7 @@ from .frameworks import torch_framework, tvm_ffi_framework
 from .includes import Scanner
 from .ninja import Step
 
-_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".cu")
+_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C", ".CPP", ".cu")
 _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".ipp", ".tpp", ".def")
 _CUDA_LIBRARIES = ("cuda", "cublas", "cublasLt")
 _USUAL_CAPABILITIES = ("7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0")
