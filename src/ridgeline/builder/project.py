@@ -108,9 +108,9 @@ def _edition(document: dict[str, Any], update: bool) -> int:
     if edition == 0 and not update and not any(key.lower() == "edition" for key in general):
         problem = f"this key is required. Add edition = {EDITION}, or migrate an older file"
         raise KeyMistake("general.edition", f"{problem} with `ridgeline build --update`")
-    if type(edition) is not int or (edition == 0 and not update):
+    if type(edition) is not int or not (update or "edition" in general):
         return EDITION
-    if edition not in (0, 5, EDITION):
+    if "edition" in general and edition not in (5, EDITION):
         advice = "Upgrade Ridgeline" if edition > EDITION else "Remove the key, and use --update"
         raise KeyMistake("general.edition", f"expected 5 or {EDITION}, got {edition}. {advice}")
     return edition

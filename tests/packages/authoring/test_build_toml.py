@@ -28,6 +28,7 @@ MISTAKES = [
     ('license = "MIT"', "", "general.license", 'Add license = "Apache-2.0"'),
     ("license", "licence", "general.licence", 'Did you mean "license"?'),
     ("edition = 6", "edition = 7", "general.edition", "Upgrade Ridgeline"),
+    ("edition = 6", "edition = 0", "general.edition", "expected 5 or 6"),
     ("edition = 6", 'edition = "6"', "general.edition", "Write 6"),
     ("edition = 6", "", "general.edition", "--update"),
     ("edition = 6", "edition = 5", "kernel.relu.backend", 'Add backend = "cuda"'),
