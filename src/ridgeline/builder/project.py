@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ..errors import PackageError, PackageNotFoundError
-from ..hub import files
+from ..hub import files, metadata
 from ..hub.hashing import is_bytecode
 from . import migration
 from .schema import EDITION, EXAMPLES, Config
@@ -60,11 +60,15 @@ class Project:
         suffixes = (
             tuple(f".{ending}" for ending in (*endings, "py", "pyi")) if endings is not None else ""
         )
-        return {
+        contents = {
             path.relative_to(self.python_folder).as_posix(): path.read_bytes()
             for path in files_in(self.python_folder)
             if path.name.endswith(suffixes)
         }
+        if metadata.FILE_NAME in contents and self.config.general.build_layout != "zip":
+            path = self.python_folder / metadata.FILE_NAME
+            raise PackageError(f"{path}: the build writes a file of that name, so rename this one")
+        return contents
 
     def require(self, key: str, path: str) -> None:
         if not (self.folder / path).is_file():
@@ -104,9 +108,9 @@ def _edition(document: dict[str, Any], update: bool) -> int:
     if edition == 0 and not update and not any(key.lower() == "edition" for key in general):
         problem = f"this key is required. Add edition = {EDITION}, or migrate an older file"
         raise KeyMistake("general.edition", f"{problem} with `ridgeline build --update`")
-    if type(edition) is not int or (edition == 0 and not update):
+    if type(edition) is not int or not (update or "edition" in general):
         return EDITION
-    if edition not in (0, 5, EDITION):
+    if "edition" in general and edition not in (5, EDITION):
         advice = "Upgrade Ridgeline" if edition > EDITION else "Remove the key, and use --update"
         raise KeyMistake("general.edition", f"expected 5 or {EDITION}, got {edition}. {advice}")
     return edition
