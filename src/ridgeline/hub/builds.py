@@ -39,8 +39,10 @@ class LocalBuilds:
         self._folders = {path.name: path}
         if not self._is_one_variant:
             beside = [folder for folder in path.iterdir() if variants.parse(folder.name).framework]
-            sources = path / "torch-ext"  # its name parses as a variant's
-            found = [*path.glob("build/[!.]*"), *(f for f in beside if f != sources)]
+            # The names of a project's source folders, such as torch-ext, may parse as variants'.
+            if (path / "build.toml").is_file():
+                beside = [folder for folder in beside if (folder / FILE_NAME).is_file()]
+            found = [*path.glob("build/[!.]*"), *(f for f in beside if f.name != "torch-ext")]
             self._folders = {folder.name: folder for folder in found if folder.is_dir()}
         if not self._folders:
             raise PackageNotFoundError(

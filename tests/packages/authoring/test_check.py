@@ -65,6 +65,11 @@ def test_variants_that_would_not_load(findings, files, name, cause):
     assert cause in findings(files, name=name)
 
 
+def test_a_folder_of_sources_is_no_variant(findings, tmp_path):
+    write(tmp_path / "p", {"build.toml": "", "torch-utils/utils.h": ""})
+    findings(variant(), fails=False)
+
+
 def test_variants_of_two_versions(findings):
     findings(variant(), fails=False)
     other = variant(version=2, backend={"type": "tpu"})
