@@ -26,7 +26,7 @@ def check_array(
 ) -> None:
     if not isinstance(array, Array):
         raise ArgumentTypeError(
-            f"{op}: {name}: expected a torch, NumPy, JAX or CuPy array, got {kind_of(array)}"
+            f"{op}: {name}: expected a torch, NumPy or JAX array, got {kind_of(array)}"
         )
     if array.dtype not in dtypes:
         raise ArgumentTypeError(

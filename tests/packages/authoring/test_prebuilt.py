@@ -137,8 +137,9 @@ def test_it_runs_on_a_gpu_under_pytorch_and_cupy(starter):
     assert torch.equal(kernel.squared_relu(x), x.relu().square())
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True):
-        y = cupy.random.randn(2**24, dtype="float32")
-        assert (kernel.squared_relu(y) == cupy.maximum(y, 0) ** 2).all()
+        y = torch.randn(2**24)
+        result = kernel.squared_relu(cupy.asarray(y.numpy())).get()
+    assert torch.equal(torch.from_numpy(result), y.relu().square())
 
 
 def test_two_builds_and_ridgeline_share_a_process(starter, copy, ridgeline, compiled):
