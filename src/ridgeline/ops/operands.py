@@ -73,12 +73,22 @@ def check_choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None
         )
 
 
-def result_layout(op: str, shape: Sequence[int], dtype: str, out_dtype: Any, out: Any) -> Layout:
-    """Also checks that `out`, if given, fits it."""
+def check_out_dtype(op: str, out_dtype: Any) -> None:
     if out_dtype is not None and (dtype := dtype_name(out_dtype)) not in FLOATS:
         raise ArgumentTypeError(f"{op}: out_dtype: expected {_either(FLOATS)}, got {dtype}")
+
+
+def check_out(op: str, out: Any, layout: Layout, dtypes: Sequence[str] = FLOATS) -> None:
+    """That `out`, if given, fits the result."""
     if out is not None:
-        check_array(op, "out", out, shape)
-        if out.dtype != dtype:
-            raise ArgumentTypeError(f"{op}: out.dtype: expected {dtype}, got {out.dtype}")
-    return Layout(tuple(shape), dtype)
+        check_array(op, "out", out, layout.shape, dtypes)
+        if out.dtype != layout.dtype:
+            raise ArgumentTypeError(f"{op}: out.dtype: expected {layout.dtype}, got {out.dtype}")
+
+
+def result_layout(op: str, shape: Sequence[int], dtype: str, out_dtype: Any, out: Any) -> Layout:
+    """Also checks that `out`, if given, fits it."""
+    check_out_dtype(op, out_dtype)
+    layout = Layout(tuple(shape), dtype if out_dtype is None else dtype_name(out_dtype))
+    check_out(op, out, layout)
+    return layout

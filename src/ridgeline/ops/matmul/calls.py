@@ -15,7 +15,7 @@ from ...fusion.evaluation import evaluate
 from ...fusion.graph import REDUCTIONS, Graph, Node, Result, split_at_reductions
 from ...fusion.values import TILE, Tape, Value
 from ...spec.dtypes import dtype_name
-from ..operands import FLOATS, check_choice
+from ..operands import check_choice, check_out_dtype
 from .config import MAX_SPLITS, GemmConfig
 from .gradients import ProductOp
 from .product import Options, product, wide_dtype
@@ -48,10 +48,7 @@ class Trace(NamedTuple):
 def check_options(op: str, activation: Any, out_dtype: Any, split_k: Any, config: Any) -> None:
     if activation is not None:
         check_choice(op, "activation", activation, list(ACTIVATIONS))
-    if out_dtype is not None and dtype_name(out_dtype) not in FLOATS:
-        raise ArgumentTypeError(
-            f"{op}: out_dtype: expected float16, bfloat16 or float32, got {dtype_name(out_dtype)}"
-        )
+    check_out_dtype(op, out_dtype)
     if split_k is not None and not (type(split_k) is int and 1 <= split_k <= MAX_SPLITS):
         raise ArgumentValueError(
             f"{op}: split_k: expected an int from 1 to {MAX_SPLITS}, got {split_k!r}"
@@ -143,7 +140,6 @@ class _Traced:
         self._product = product(fused, options)
         self._op = ProductOp(self._product)
         self._names, self._as_tuple = names, as_tuple
-        self._op_name = options.op
         count = fused.accumulators + 1
         self._pick = itemgetter(*range(count), *(count + names.index(x) for x in fused.inputs))
         self._is_plain = not (self._tail or as_tuple)
@@ -160,12 +156,12 @@ class _Traced:
         values = dict(zip(self._names, given, strict=True))
         values |= {f"result {index}": result for index, result in enumerate(results)}
         inputs, dtype = [values[name] for name in tail.inputs], wide_dtype(dtype_name(factor.dtype))
-        common_adapter(self._op_name, ["the factors", *tail.inputs], [factor, *inputs])
+        common_adapter(self._op.name, ["the factors", *tail.inputs], [factor, *inputs])
         try:
             return evaluate(tail, inputs, dtype)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentValueError(
-                f"{self._op_name}: epilogue: the arithmetic on its reductions fails: {error}"
+                f"{self._op.name}: epilogue: the arithmetic on its reductions fails: {error}"
             ) from error
 
     def __call__(self, factors: tuple[Any, ...], given: tuple[Any, ...], out: Any) -> Any:
@@ -176,7 +172,7 @@ class _Traced:
             results = routine(*args, out)
         else:
             raise ArgumentValueError(
-                f"{self._op_name}: out: expected None, since the epilogue returns more than one "
+                f"{self._op.name}: out: expected None, since the epilogue returns more than one "
                 "array or a reduction"
             )
         if self._is_plain:

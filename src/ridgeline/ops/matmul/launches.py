@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ...arrays.plan import Extents, Layout, Plan
 from ...errors import ArgumentValueError
-from ...fusion.graph import Graph, extract
+from ...fusion.graph import extract
 from ...system import cuda
 from . import reduce
 from .config import GemmConfig
@@ -87,7 +87,7 @@ def launch_pointwise(plan: Plan, job: Job, partials: Matrix | None = None) -> No
 
 
 def _without_epilogue(job: Job) -> Job:
-    graph: Graph = extract(job.graph.nodes, (), keep=job.graph.positions("accumulator"))
+    graph = extract(job.graph.nodes, (), keep=job.graph.positions("accumulator"))
     return job._replace(graph=graph, inputs=(), outputs=())
 
 

@@ -13,7 +13,7 @@ from ...fusion.evaluation import evaluate
 from ...fusion.graph import MASK, REDUCTIONS, Graph
 from ...spec.dtypes import ELEMENTS
 from ...system import cuda
-from ..operands import FLOATS, check_array, check_number
+from ..operands import FLOATS, check_array, check_number, check_out
 from .choice import choose
 from .config import GemmConfig
 from .folding import folded
@@ -138,12 +138,7 @@ class Product:
         layouts = {}
         for index, out in enumerate(args[self.inputs.stop :]):
             layouts[self.inputs.stop + index] = layout = self._result_layout(index, shape, dtype)
-            if out is not None:
-                check_array(op, "out", out, layout.shape, _INPUT_DTYPES)
-                if out.dtype != layout.dtype:
-                    raise ArgumentTypeError(
-                        f"{op}: out.dtype: expected {layout.dtype}, got {out.dtype}"
-                    )
+            check_out(op, out, layout, _INPUT_DTYPES)
         return layouts
 
     def _record(self, plan: Plan, *args: Any) -> None:
