@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -19,9 +20,13 @@ class Library:
         return (getattr(self, name, None) or getattr(self.module, name))(*args)
 
     def cast(self, x: Any, dtype: str) -> Any:
-        if dtype == "bfloat16":
+        if dtype.startswith(("bfloat16", "float8")):
             import ml_dtypes  # noqa: F401 (it registers the name)
         return self.module.asarray(x, dtype)
+
+    def allowing(self, dtype: str) -> AbstractContextManager[Any]:
+        """Inside it, arrays can have `dtype`."""
+        return nullcontext()
 
     def like(self, value: Any, example: Any, dtype: str) -> Any:
         """An array of `dtype` on the device of `example`, from an array or a number."""
@@ -72,6 +77,11 @@ class JaxLibrary(Library):
 
     def sigmoid(self, x: Any) -> Any:
         return sys.modules["jax"].nn.sigmoid(x)
+
+    def allowing(self, dtype: str) -> AbstractContextManager[Any]:
+        jax = sys.modules["jax"]
+        home = jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")
+        return home.enable_x64(True) if dtype == "float64" else nullcontext()
 
 
 class CupyLibrary(Library):
@@ -153,6 +163,14 @@ def is_array(value: Any) -> bool:
     if value is None or isinstance(value, int | float | str):
         return False
     return hasattr(value, "shape") and hasattr(value, "__len__")
+
+
+def allows_tf32(array: Any) -> bool:
+    """Whether PyTorch's own product of this array would round to TF32 on a GPU."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor) or array.dtype is not torch.float32:
+        return False
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def may_need_gradient(value: Any) -> bool:

@@ -1,6 +1,6 @@
 // The operations of a traced epilogue, under the names that they have in its graph.
-// Every value is a float; a comparison gives 0 or 1. Nothing here may become a call, or ptxas
-// would serialize the wgmmas around it.
+// Every value is a float, or else see wide_primitives.cuh; a comparison gives 0 or 1. Nothing here
+// may become a call, or ptxas would serialize the wgmmas around it.
 #pragma once
 
 namespace primitives {
@@ -25,20 +25,24 @@ RL_BINARY(divide, "div.full")
 RL_BINARY(maximum, "max.NaN")
 RL_BINARY(minimum, "min.NaN")
 
-inline float add(float a, float b) { return a + b; }
-inline float subtract(float a, float b) { return a - b; }
-inline float multiply(float a, float b) { return a * b; }
-inline float negative(float x) { return -x; }
+template <class Value> Value add(Value a, Value b) { return a + b; }
+template <class Value> Value subtract(Value a, Value b) { return a - b; }
+template <class Value> Value multiply(Value a, Value b) { return a * b; }
+template <class Value> Value negative(Value x) { return -x; }
+template <class Value> Value less(Value a, Value b) { return a < b; }
+template <class Value> Value less_equal(Value a, Value b) { return a <= b; }
+template <class Value> Value equal(Value a, Value b) { return a == b; }
+template <class Value> Value not_equal(Value a, Value b) { return a != b; }
+template <class Element, class Value> Value cast(Value x) { return Value(Element(x)); }
+
+template <class Truth, class Value> Value where(Truth condition, Value yes, Value no) {
+  return condition != 0 ? yes : no;
+}
+
 inline float absolute(float x) { return fabsf(x); }
-inline float less(float a, float b) { return a < b; }
-inline float less_equal(float a, float b) { return a <= b; }
-inline float equal(float a, float b) { return a == b; }
-inline float not_equal(float a, float b) { return a != b; }
-inline float where(float condition, float yes, float no) { return condition != 0 ? yes : no; }
 inline float exp(float x) { return two_to_the(x * 1.44269504f); }
 inline float log(float x) { return logf(x); }
 inline float tanh(float x) { return tanhf(x); }
-template <class Element> float cast(float x) { return float(Element(x)); }
 
 inline float power(float base, float exponent) {
   const float size = two_to_the(exponent * __log2f(fabsf(base)));

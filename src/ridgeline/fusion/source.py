@@ -20,7 +20,10 @@ def instructions(graph: Graph) -> int:
 
 
 def function_source(graph: Graph, is_array: Sequence[bool]) -> str:
-    """`is_array` has an item for each input. `array(i)` counts those, and then the results."""
+    """`is_array` has an item for each input. `array(i)` counts those, and then the results.
+
+    The including file defines `Real`, the type of every value.
+    """
     inputs = graph.positions("input")
     arrays = [position for position, flag in zip(inputs, is_array, strict=True) if flag]
     numbers = [position for position in inputs if position not in arrays]
@@ -34,14 +37,14 @@ def function_source(graph: Graph, is_array: Sequence[bool]) -> str:
         elif position in numbers:
             value = f"numbers[{numbers.index(position)}].value"
         elif operation == "constant":
-            value = f"{detail!r}f"
+            value = repr(detail)
         elif operation in REDUCTIONS:
             value = listed  # its storer does the rest
         elif operation == "cast":
             value = f"primitives::cast<{ELEMENTS[detail].c_type}>({listed})"
         else:
             value = f"primitives::{operation}({listed})"
-        lines.append(f"const float v{position} = {value};")
+        lines.append(f"const Real v{position} = {value};")
     for index, (position, dtype) in enumerate(graph.results, len(arrays)):
         operation, operands, detail = graph.nodes[position]
         is_rounded_anyway = operation == "cast" and detail == dtype
@@ -50,7 +53,7 @@ def function_source(graph: Graph, is_array: Sequence[bool]) -> str:
         [
             "struct Function {",
             "  template <class Array>",
-            "  static void apply(const float* accumulators, const Number* numbers, Array array) {",
+            "  static void apply(const Real* accumulators, const Number* numbers, Array array) {",
             *(f"    {line}" for line in lines),
             "  }",
             "};",

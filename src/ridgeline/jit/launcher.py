@@ -157,7 +157,7 @@ class Launcher:
             yield f"{target}.pointer = p_{arg.name}.data;"
         elif isinstance(arg, TensorMap):
             self._has_maps = True
-            form = ", ".join(map(self._entry, (*arg.box, int(arg.transposed))))
+            form = ", ".join(map(self._entry, (*arg.box, int(arg.transposed), int(arg.as_tf32))))
             yield f"RL_TRY(rl_encode_map(call, code, &p_{arg.tensor.name}, {form}, &{target}));"
         elif isinstance(arg, Stream | EnvStream):
             yield f"{target}.pointer = stream;"

@@ -73,9 +73,9 @@ def check_choice(op: str, name: str, value: Any, choices: Sequence[str]) -> None
         )
 
 
-def check_out_dtype(op: str, out_dtype: Any) -> None:
-    if out_dtype is not None and (dtype := dtype_name(out_dtype)) not in FLOATS:
-        raise ArgumentTypeError(f"{op}: out_dtype: expected {_either(FLOATS)}, got {dtype}")
+def check_out_dtype(op: str, out_dtype: Any, dtypes: Sequence[str] = FLOATS) -> None:
+    if out_dtype is not None and (dtype := dtype_name(out_dtype)) not in dtypes:
+        raise ArgumentTypeError(f"{op}: out_dtype: expected {_either(dtypes)}, got {dtype}")
 
 
 def check_out(op: str, out: Any, layout: Layout, dtypes: Sequence[str] = FLOATS) -> None:

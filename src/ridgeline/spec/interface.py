@@ -28,11 +28,13 @@ class TensorMap:
 
     It copies boxes of the last two axes of `tensor`. `box` has the contiguous axis last, which is
     the tensor's second last if `transposed`. A box's lines are swizzled over their whole length.
+    With `as_tf32`, floats are rounded to TF32 on the way.
     """
 
     tensor: Tensor
     box: tuple[int, int]
     transposed: bool = False
+    as_tf32: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ template <int pending> void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
 }
 
+constexpr int kPiece = 16 / sizeof(T);  // the elements of one copy
+
 // Where the 16-byte piece of a line is, in a stage.
 inline uint32_t swizzled(int line, int piece) {
   return line * kLineBytes + (piece ^ line % 8) * 16;
@@ -24,7 +26,7 @@ template <int rows, int sources, bool transposed> class AsyncLoader {
 
  public:
   AsyncLoader(const Matrix* matrices, const Tile& tile, int first_row, int all_rows, int all_k) {
-    const int line = threadIdx.x / 8, along = threadIdx.x % 8 * 8;
+    const int line = threadIdx.x / 8, along = threadIdx.x % 8 * kPiece;
     const int row = first_row + (transposed ? along : line);
     const int k = tile.first_step * kTileK + (transposed ? line : along);
     UNROLL for (int source = 0; source < sources; ++source) {
@@ -47,7 +49,7 @@ template <int rows, int sources, bool transposed> class AsyncLoader {
       const uint32_t target = first + copy * kLinesAtOnce * kLineBytes;
       const T* address = next_[source] + line * line_stride_[source] + along;
       if constexpr (edge) {
-        const int length = min(max((transposed ? rows_left_ : k_left_) - along, 0), 8);
+        const int length = min(max((transposed ? rows_left_ : k_left_) - along, 0), kPiece);
         const int bytes = line < (transposed ? k_left_ : rows_left_) ? length * sizeof(T) : 0;
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(address),
                      "r"(bytes));

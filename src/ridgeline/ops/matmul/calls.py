@@ -1,13 +1,13 @@
 """From the arguments of `gemm` to a traced graph, and from that to something to call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from ...arrays import common_adapter
-from ...arrays.library import is_array
+from ...arrays.library import allows_tf32, is_array
 from ...arrays.opaque import opaque, specialized, without_symbolic_floats
 from ...errors import ArgumentTypeError, ArgumentValueError
 from ...fusion import functions, tracing
@@ -16,9 +16,10 @@ from ...fusion.graph import REDUCTIONS, Graph, Node, Result, split_at_reductions
 from ...fusion.values import TILE, Tape, Value
 from ...spec.dtypes import dtype_name
 from ..operands import check_choice, check_out_dtype
+from .arithmetic import PRECISIONS, wide_dtype
 from .config import MAX_SPLITS, GemmConfig
 from .gradients import ProductOp
-from .product import Options, product, wide_dtype
+from .product import Options, product
 
 MAX_ARRAYS, MAX_NUMBERS = 12, 48
 
@@ -33,8 +34,12 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "gelu_tanh": functions.gelu_tanh,
 }
 
-# Takes the factors, (alpha, c, beta, *biases, *args) and `out`.
+# Takes the factors and the extras, (alpha, c, beta, *biases, *args) and `out`.
 Call: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], Any], Any]
+
+
+# A call's options are a plain tuple, which is quick to make and to hash: the op, `activation`,
+# `out_dtype`, `split_k`, `config`, `precision`, the extras' names, and whether `alpha` counts.
 
 
 class Trace(NamedTuple):
@@ -45,10 +50,15 @@ class Trace(NamedTuple):
     captured: tuple[Any, ...]
 
 
-def check_options(op: str, activation: Any, out_dtype: Any, split_k: Any, config: Any) -> None:
+def check_options(
+    op: str, activation: Any, out_dtype: Any, split_k: Any, config: Any, precision: Any, *_: Any
+) -> None:
+    if precision is not None:
+        check_choice(op, "precision", precision, list(PRECISIONS))
     if activation is not None:
         check_choice(op, "activation", activation, list(ACTIVATIONS))
-    check_out_dtype(op, out_dtype)
+    if not isinstance(out_dtype, Hashable):  # the others are checked against the factors
+        check_out_dtype(op, out_dtype)
     if split_k is not None and not (type(split_k) is int and 1 <= split_k <= MAX_SPLITS):
         raise ArgumentValueError(
             f"{op}: split_k: expected an int from 1 to {MAX_SPLITS}, got {split_k!r}"
@@ -83,9 +93,9 @@ def _check_gated(op: str, counts: tuple[int, int], absent: dict[str, Any], epilo
 
 
 def trace_call(
-    op: str, activation: str | None, counts: tuple[int, int], epilogue: Any, given: Sequence[Any]
+    options: tuple[Any, ...], counts: tuple[int, int], epilogue: Any, given: Sequence[Any]
 ) -> Trace:
-    accumulators, biases = counts
+    (op, activation, *_, has_alpha), (accumulators, biases) = options, counts
     _check_gated(op, counts, {"c": given[1], "activation": activation}, epilogue)
     count = len(given) - 3 - biases
     if count and epilogue is None:
@@ -102,7 +112,9 @@ def trace_call(
         values.append(value if is_switch or is_absent else tape.input(name))
     alpha, c, beta = values[:3]
     sums = [
-        _ready_made(total, alpha, c, beta, values[3 + index % biases], activation)
+        _ready_made(
+            total * alpha if has_alpha else total, c, beta, values[3 + index % biases], activation
+        )
         for index, total in enumerate(sums)
     ]
     returned = sums[0]
@@ -120,12 +132,9 @@ def trace_call(
     return Trace(tuple(tape.nodes), results, is_tuple, tuple(names), tuple(tape.captured))
 
 
-def _ready_made(
-    acc: Value, alpha: Any, c: Any, beta: Any, bias: Any, activation: str | None
-) -> Any:
-    total = acc * alpha
+def _ready_made(total: Value, c: Any, beta: Any, bias: Any, activation: str | None) -> Any:
     if c is not None:  # as in BLAS, a beta of 0 hides whatever c holds
-        zero = acc.tape.constant(0)
+        zero = total.tape.constant(0)
         total = total + beta * functions.where(beta == zero, zero, c)
     if bias is not None:
         total = total + bias
@@ -140,7 +149,7 @@ class _Traced:
         self._product = product(fused, options)
         self._op = ProductOp(self._product)
         self._names, self._as_tuple = names, as_tuple
-        count = fused.accumulators + 1
+        count = self._product.inputs.start
         self._pick = itemgetter(*range(count), *(count + names.index(x) for x in fused.inputs))
         self._is_plain = not (self._tail or as_tuple)
         self._takes_out = len(graph.results) == 1 and not (
@@ -186,15 +195,17 @@ class _Traced:
 _traced = cache(_Traced)
 
 
-def _options(op: str, out_dtype: Any, split_k: int | None, config: GemmConfig | None) -> Options:
+def _options(options: tuple[Any, ...]) -> Options:
+    op, _, out_dtype, split_k, config, precision, extras, _ = options
     if config and split_k:
         config = replace(config, split_k=split_k)
-    return Options(op, None if out_dtype is None else dtype_name(out_dtype), split_k, config)
+    stored = None if out_dtype is None else dtype_name(out_dtype)
+    return Options(op, stored, split_k, config, precision, extras)
 
 
 def prepare(options: tuple[Any, ...], trace: Trace) -> Call:
     graph = Graph(trace.nodes, trace.results)
-    traced = _traced(graph, _options(options[0], *options[2:]), trace.names, trace.returns_tuple)
+    traced = _traced(graph, _options(options), trace.names, trace.returns_tuple)
     if not trace.captured:
         return traced.__call__
     return lambda factors, given, out: traced(factors, given + trace.captured, out)
@@ -206,7 +217,9 @@ def _call_from_graph(
 ) -> Any:
     options, fields, trace = specialized((options, fields, trace))
     config = GemmConfig(**dict(fields)) if fields else None
-    call = prepare((*options, config), Trace._make((*trace, ())))
+    # Dynamo guards PyTorch's setting, but could not read it.
+    precision = options[5] or ("tf32" if allows_tf32(factors[0]) else None)
+    call = prepare((*options[:4], config, precision, *options[6:]), Trace._make((*trace, ())))
     return call(factors, without_symbolic_floats(given, factors[0]), out)
 
 
@@ -222,9 +235,10 @@ def call_traced(
     check_options(*options)
     # With dynamic=True even a default is symbolic, and would cost a kernel of its own.
     given = tuple([1.0 if type(x) is float and x == 1 else x for x in given[:3]]) + given[3:]
-    trace, config = trace_call(options[0], options[1], counts, epilogue, given), options[4]
+    trace, config = trace_call(options, counts, epilogue, given), options[4]
     fields = tuple([(name, getattr(config, name)) for name in _CONFIG_FIELDS if config])
-    return _call_from_graph(options[:4], fields, trace[:4], factors, given + trace.captured, out)
+    constants = (*options[:4], None, *options[5:])
+    return _call_from_graph(constants, fields, trace[:4], factors, given + trace.captured, out)
 
 
 _CONFIG_FIELDS = tuple(GemmConfig.__dataclass_fields__)

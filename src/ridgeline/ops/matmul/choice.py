@@ -12,7 +12,7 @@ from ...system.cuda import Gpu
 from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from .estimate import Problem, microseconds, resident_clusters
 from .job import Job, Matrix
-from .repack import side_of
+from .repack import sides_of
 from .skeleton import Misfit, Side, Skeleton, skeleton_of
 
 _THIN, _FEWEST_STEPS = 32, 4
@@ -50,6 +50,8 @@ MENU = (
 )
 # Swapped, the sizes that are no multiple of 64 divide M instead of N.
 SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
+# Promotion takes registers, which rules out the largest of those.
+FLOAT8_MENU = (_tile(256, 128, 2), _tile(128, 128, 2, (2, 1)), _tile(128, 128, 4))
 SPLIT_MENU = (
     _tile(128, 256, 2),
     _tile(128, 128, 4),
@@ -77,18 +79,17 @@ def thin_configs(rows: int, swap: bool) -> list[GemmConfig]:
 def problem_of(job: Job) -> Problem:
     read = [x for x in job.inputs if isinstance(x, Matrix) and all(x.strides[2:])]
     stored = (x for x in job.outputs if isinstance(x, Matrix))
-    factors = (*job.left, *job.right)
+    pitches = (max(x.strides[2:]) * x.element_bytes for x in (*job.left, *job.right))
     return Problem(
         job.batches,
         job.shape[2],
         job.shape[3],
         job.k,
-        side_of(job.left),
-        side_of(job.right),
+        *sides_of(job),
         instructions(job.graph),
         len([*read, *job.outputs]),
         # A factor that is repacked gets whole lines.
-        not any(max(x.strides[2:]) % 64 > 0 and max(x.strides[2:]) % 8 == 0 for x in factors),
+        not any(pitch % 128 > 0 and pitch % 16 == 0 for pitch in pitches),
         not read and all(x.element_bytes == 2 and x.has_vectors and x.suits_tma for x in stored),
     )
 
@@ -125,11 +126,15 @@ def _splits(problem: Problem, config: GemmConfig, gpu: Gpu) -> Iterator[GemmConf
             yield _split(config, splits, "cluster")
 
 
+def _has_wgmma(problem: Problem, gpu: Gpu) -> bool:
+    return gpu.capability == 90 and problem.a.math.has_wgmma
+
+
 def candidates(
     problem: Problem, gpu: Gpu, split_k: int | None = None, is_portable: bool = False
 ) -> list[GemmConfig]:
     """The configs that can serve `problem`."""
-    if is_portable or gpu.capability != 90:
+    if is_portable or not _has_wgmma(problem, gpu):
         splits = {1, _portable(problem, gpu, split_k).split_k}
         found = [replace(config, split_k=count) for config in PORTABLE_MENU for count in splits]
         return [config for config in found if _skeleton(problem, config, gpu)]
@@ -139,6 +144,7 @@ def candidates(
         found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
     else:
         found = [*MENU, *SWAPPED_MENU * problem.may_swap, *thin]
+        found += FLOAT8_MENU * problem.a.math.is_float8
     if split_k is None:
         found += [split for x in (*SPLIT_MENU, *thin) for split in _splits(problem, x, gpu)]
     return [config for config in found if _skeleton(problem, config, gpu)]
@@ -158,7 +164,7 @@ def _portable(problem: Problem, gpu: Gpu, split_k: int | None) -> GemmConfig:
 
 @lru_cache(maxsize=4096)
 def best(problem: Problem, gpu: Gpu, split_k: int | None, is_portable: bool) -> GemmConfig:
-    if is_portable or gpu.capability != 90:
+    if is_portable or not _has_wgmma(problem, gpu):
         return _portable(problem, gpu, split_k)
 
     def estimate(config: GemmConfig) -> float:

@@ -1,9 +1,10 @@
 // Runs an epilogue over a warp's accumulators, a chunk at a time.
 //
-// A kernel's source is generated: it includes this, defines `Epilogue` as a `Fused<...>` of the
-// traced function, and then includes one of the main loops.
+// A kernel's source is generated. It names the type of the sums, `Accumulator`, and that of the
+// epilogue's values, `Real`. It includes this, defines `Epilogue` as a `Fused<...>` of the traced
+// function, and then includes one of the main loops.
 #pragma once
-#include "../../fusion/primitives.cuh"
+#include "../../fusion/wide_primitives.cuh"
 #include "inputs.cuh"
 #include "storers.cuh"
 
@@ -55,10 +56,10 @@ class Fused<Function, List<Inputs...>, List<Outputs...>> : Inputs..., Outputs...
       Values values[ARRAYS];
       (Inputs::read(staging, chunk, values[Inputs::kIndex]), ...);
       UNROLL for (int i = 0; i < kChunkValues; ++i) {
-        const float accumulators[] = {sums.at(0, chunk.slab, chunk.first + i),
-                                      sums.at(kAccumulators - 1, chunk.slab, chunk.first + i)};
+        const Real accumulators[] = {Real(sums.at(0, chunk.slab, chunk.first + i)),
+                                     Real(sums.at(kAccumulators - 1, chunk.slab, chunk.first + i))};
         Function::apply(accumulators, params_.numbers,
-                        [&](int array) -> float& { return values[array][i]; });
+                        [&](int array) -> Real& { return values[array][i]; });
       }
       (Outputs::take(params_, patch_, staging, chunk, values[Outputs::kIndex]), ...);
       if (number + 1 < kChunks) end_block(patch_.m, number);

@@ -8,8 +8,9 @@ import math
 from typing import NamedTuple
 
 from ...system.cuda import Gpu
+from .arithmetic import LINE_BYTES
 from .config import GemmConfig
-from .skeleton import TILE_K, Side, Skeleton
+from .skeleton import Side, Skeleton
 
 CLOCK = 1600  # the tensor cores pull it down this far
 MEMORY_RATE = 2.9e6
@@ -21,6 +22,7 @@ MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.55, 0.9, 1.8
 STRADDLING_LOAD = 1.7  # of a transposed tile that starts within a line
 STALLS, MOST_STALLS = 0.23, 1.3
 SHORTEST_STEP = 0.054
+LONE_PROMOTION = 1.5  # a guess: the slowdown where no second warpgroup fills in meanwhile
 SHARPNESS = 4.7  # of the change from one limit to another
 
 TILE_GAP = 0.15
@@ -55,7 +57,7 @@ class Problem(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return -(-self.k // TILE_K)
+        return -(-self.k // self.a.math.tile_k)
 
 
 def resident_clusters(gpu: Gpu, size: int) -> int:
@@ -68,9 +70,10 @@ def _slowest(*limits: float) -> float:
 
 
 def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
-    """64 of K, with so many blocks running."""
+    """One line of K, with so many blocks running."""
     # A narrow wgmma waits for its A to come out of shared memory.
     cycles = skeleton.tile_m / 16 * max(skeleton.tile_n / 2, 16 + skeleton.tile_n / 4)
+    cycles *= LONE_PROMOTION if skeleton.a.math.is_float8 and skeleton.warps_m == 4 else 1
     rows = min(skeleton.tile_m, problem.m * problem.a.sources)
     columns = min(skeleton.stage_rows - skeleton.tile_m, problem.n * problem.b.sources)
     sharing = (skeleton.cluster[1], skeleton.cluster[0])
@@ -81,7 +84,7 @@ def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
         for side, sharers in zip((problem.a, problem.b), sharing, strict=True)
     ]
     costs[1] *= STRADDLING_LOAD if problem.b.transposed and skeleton.tile_n % 64 else 1
-    from_l2 = 2 * TILE_K * (rows * costs[0] + columns * costs[1]) * blocks / L2_RATE
+    from_l2 = LINE_BYTES * (rows * costs[0] + columns * costs[1]) * blocks / L2_RATE
     # The more a tile loads for its arithmetic, the more often some stage comes late.
     stalls = 1 + STALLS * (from_l2 * CLOCK / cycles) ** 2
     return _slowest(cycles / CLOCK * min(stalls, MOST_STALLS), from_l2, SHORTEST_STEP)
@@ -108,7 +111,8 @@ def microseconds(problem: Problem, config: GemmConfig, skeleton: Skeleton, gpu: 
 
     results = problem.batches * problem.m * problem.n
     factors = problem.k * (problem.m * problem.a.sources + problem.n * problem.b.sources)
-    moved = 2 * (problem.batches * factors + results * problem.matrices)
+    size = problem.a.math.element_bytes
+    moved = size * problem.batches * factors + max(2, size) * results * problem.matrices
     total = (
         max(busy, moved / MEMORY_RATE)
         + OVERLAP * min(busy, moved / MEMORY_RATE)

@@ -20,7 +20,9 @@ def _scaled_sum(adds: bool, axes: Shape, dtype: str) -> Graph:
     return Graph(tuple(nodes), ((len(nodes) - 1, dtype),))
 
 
-def _multiply(left: Any, right: Any, alpha: Any, shape: Shape, earlier: Any = None) -> Any:
+def _multiply(
+    options: Options, left: Any, right: Any, alpha: Any, shape: Shape, earlier: Any = None
+) -> Any:
     """`earlier + alpha * left @ right`, summed over the batch axes that `shape` does not have."""
     if math.prod(shape[:-2]) == 1 and left.ndim > 2 and left.shape[:-2] == right.shape[:-2]:
         # The batch joins K, so its sum costs nothing.
@@ -32,7 +34,7 @@ def _multiply(left: Any, right: Any, alpha: Any, shape: Shape, earlier: Any = No
     adds = earlier is not None and not axes
     graph = _scaled_sum(adds, axes, dtype_name(left.dtype))
     given = [earlier.reshape(full)] if adds else []
-    result = run(graph, Options(), left, right, alpha, *given)[0].reshape(shape)
+    result = run(graph, options, left, right, alpha, *given)[0].reshape(shape)
     return result if adds or earlier is None else result + earlier
 
 
@@ -44,12 +46,13 @@ def factor_gradients(
     shapes: Shapes,
     a_shape: Shape,
     b_shape: Shape,
-    is_linear: bool,
+    forward: Options,
     factors: Sequence[Any],
     gradients: Sequence[tuple[Any, Any]],
     wanted: Sequence[bool],
 ) -> list[Any]:
     """`gradients` has one for each accumulator, or None, and a number to scale it by."""
+    is_linear, options = forward.op == "linear", Options(precision=forward.precision)
     a_matrix, b_matrix = _as_matrix(a_shape), _as_matrix(b_shape, not is_linear)
     whole = shapes.batch + (shapes.rows or (1,)) + (shapes.columns or (1,))
     found: list[Any] = [None] * len(factors)
@@ -60,10 +63,10 @@ def factor_gradients(
         if wanted[0]:
             b = factors[source].reshape(b_matrix)
             right = b if is_linear else b.swapaxes(-1, -2)
-            found[0] = _multiply(gradient, right, alpha, a_matrix, found[0])
+            found[0] = _multiply(options, gradient, right, alpha, a_matrix, found[0])
         if wanted[source]:
             a = factors[0].reshape(a_matrix)
             left, right = (gradient, a) if is_linear else (a, gradient)
-            found[source] = _multiply(left.swapaxes(-1, -2), right, alpha, b_matrix)
+            found[source] = _multiply(options, left.swapaxes(-1, -2), right, alpha, b_matrix)
     pairs = zip(found, (a_shape, b_shape, b_shape), strict=False)
     return [None if gradient is None else gradient.reshape(shape) for gradient, shape in pairs]

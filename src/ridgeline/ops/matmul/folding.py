@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...arrays.plan import Array, Copy, Layout, Plan
 from ...fusion.graph import REDUCTIONS, Graph
 from .job import Job, Matrix, Reduction
+from .scales import Scale, blocks
 from .shapes import Shape, Shapes, reduced_axes
 
 
@@ -37,6 +38,13 @@ def _right(array: Array, shapes: Shapes, linear: bool) -> _Operand:
     return _Operand(array, (*batch, 0, *rows_and_k), 2)
 
 
+def _of_scale(array: Array, scale: Scale, shapes: Shapes, linear: bool) -> _Operand:
+    if len(array.shape) > 1:
+        return _right(array, shapes, linear) if scale.factor else _left(array, shapes)
+    leading = (0,) * (len(shapes.batch) + bool(scale.factor))
+    return _Operand(array, (*leading, *_strides(array, 1), 0), 2)
+
+
 def _with_both_axes(shapes: Shapes, values: Sequence[int]) -> tuple[int, ...]:
     """From one value for each axis of the result; a vector's missing axis gets 0."""
     rest = iter(values[len(shapes.batch) :])
@@ -54,17 +62,22 @@ def _runs(
     operands: Sequence[_Operand],
     fixed: Sequence[_Operand],
     reduced: Sequence[Shape],
+    keeps_rows: bool,
 ) -> tuple[list[list[int]], list[int]]:
     """The groups of batch axes that step as one, and the group that makes up the rows.
 
     The operands in `fixed` have to be the same for all rows, and a reduction takes all or none.
+    With `keeps_rows`, no batch axis joins them.
     """
 
     def joins(outer: int, inner: int) -> bool:
         return all(x.strides[outer] == x.strides[inner] * max(1, extents[inner]) for x in operands)
 
     axes, rows = [axis for axis, extent in enumerate(extents) if extent != 1], list[int]()
-    while axes and not any(x.strides[axes[-1]] for x in fixed):
+    if keeps_rows:
+        rows = [len(extents) - 1]
+        axes = [axis for axis in axes if axis not in rows]
+    while axes and not (keeps_rows or any(x.strides[axes[-1]] for x in fixed)):
         alike = all(flags[axes[-1]] == flags[row] for flags in reduced for row in rows)
         if rows and not (alike and joins(axes[-1], rows[0])):
             break
@@ -101,8 +114,9 @@ def folded(
     factors: Sequence[Array],
     inputs: Sequence[Any],
     results: Sequence[Array],
-) -> Iterator[Job]:
-    """The job. When it has been recorded, results that needed a stand-in are copied into place."""
+    scales: Sequence[Scale],
+) -> Iterator[tuple[Job, list[Scale]]]:
+    """The job and its scales. Afterwards, results that needed a stand-in are copied into place."""
     nodes = [graph.nodes[position] for position, _ in graph.results]
     rank, extents = len(shapes.result), (*shapes.batch, math.prod(shapes.rows))
     axes = {
@@ -115,14 +129,23 @@ def folded(
         for index, chosen in axes.items()
     }
     stored = [result for index, result in enumerate(results) if index not in reduced]
-    read = [*factors, *(x for x in inputs if isinstance(x, Array))]
+    arrays = [scale for scale in scales if isinstance(scale.value, Array)]
+    read = [*factors, *(x.value for x in arrays), *(x for x in inputs if isinstance(x, Array))]
+    sides = [*range(len(factors)), *(scale.factor for scale in arrays)]
+    keeps_rows = any(scale.sharers > 1 and not scale.factor for scale in arrays)
 
-    def describe(arrays: Sequence[Array]) -> list[_Operand]:
+    def describe(given: Sequence[Array]) -> list[_Operand]:
+        scaling = zip(given[len(factors) :], arrays, strict=False)
         return [
-            *(_left(array, shapes) for array in arrays[: len(factors[:1])]),
-            *(_right(array, shapes, linear) for array in arrays[1 : len(factors)]),
-            *(_like_result(array, shapes) for array in arrays[len(factors) :]),
+            *(_left(array, shapes) for array in given[: len(factors[:1])]),
+            *(_right(array, shapes, linear) for array in given[1 : len(factors)]),
+            *(_of_scale(array, scale, shapes, linear) for array, scale in scaling),
+            *(_like_result(array, shapes) for array in given[len(sides) :]),
         ]
+
+    def arrange(operands: Sequence[_Operand]) -> tuple[list[list[int]], list[int]]:
+        fixed = [operand for operand, side in zip(operands, sides, strict=False) if side]
+        return _runs(extents, operands, fixed, list(reduced.values()), keeps_rows)
 
     def stand_in(result: Array) -> Array:
         return plan.allocate(Layout(result.shape, result.dtype))
@@ -131,11 +154,11 @@ def folded(
         [x if _is_usable(x) else plan.dense_copy(x) for x in read]
         + [x if _is_usable(x) else stand_in(x) for x in stored]
     )
-    runs, rows = _runs(extents, operands, operands[1 : len(factors)], list(reduced.values()))
+    runs, rows = arrange(operands)
     if len(runs) > 2:
         dense = [_dense_over_batch(plan, x, shapes.batch) for x in operands[: len(read)]]
         operands = describe([*dense, *map(stand_in, stored)])
-        runs, rows = _runs(extents, operands, operands[1 : len(factors)], list(reduced.values()))
+        runs, rows = arrange(operands)
 
     groups = [list[int]()] * (2 - len(runs)) + [*runs, rows]
     outer, inner, m = (math.prod(extents[axis] for axis in group) for group in groups)
@@ -153,8 +176,14 @@ def folded(
         count = math.prod(shapes.result[axis] for axis in axes[index])
         return Reduction(nodes[index][0], results[index], batch, over_rows, flags[-1], count)
 
-    others = (matrix(operand, (m, n)) for operand in operands[len(factors) :])
-    yield Job(
+    def fold(scale: Scale, operand: _Operand) -> Scale:
+        count = n if scale.factor else m
+        last = blocks(count) if scale.sharers > 1 else count, blocks(shapes.k)
+        return scale._replace(value=matrix(operand, last))
+
+    scaling = iter(operands[len(factors) :])
+    others = (matrix(operand, (m, n)) for operand in operands[len(sides) :])
+    job = Job(
         graph,
         (outer, inner, m, n),
         shapes.k,
@@ -163,6 +192,7 @@ def folded(
         tuple(next(others) if isinstance(x, Array) else x for x in inputs),
         tuple(reduction(i) if i in reduced else next(others) for i in range(len(results))),
     )
+    yield job, [fold(x, next(scaling)) if isinstance(x.value, Array) else x for x in scales]
     for result, operand in zip(stored, operands[len(read) :], strict=True):
         if operand.array is not result:
             plan.steps.append(Copy(result, operand.array))

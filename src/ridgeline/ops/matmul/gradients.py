@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from ...arrays.adapter import Context
 from ...arrays.library import is_array, may_need_gradient
+from ...errors import UnsupportedError
 from ...fusion.derivative import Derivative, differentiate, saved_values
 from ...fusion.graph import REDUCTIONS, Graph, Node, Result, extract
 from ...kernel import Op
 from ...spec.dtypes import dtype_name
+from .arithmetic import BYTES, wide_dtype
 from .factor_gradients import factor_gradients
-from .product import Options, Product, run, wide_dtype
+from .product import Options, Product, run
 from .shapes import Shape, Shapes, broadcast_axes, reduced_axes, reduced_shape
 
 
@@ -46,11 +48,11 @@ class ProductOp(Op):
             plain.options.op, lambda *args: plain.routine(*args, *plain.no_outputs), self._backward
         )
         self._plain, self._graph = plain, plain.graph
-        self._factors = plain.inputs.start
+        self._factors, self._inputs = plain.factors, plain.inputs.start
 
     def _leaves(self, wanted: Sequence[bool]) -> frozenset[int]:
         sums = zip(self._graph.positions("accumulator"), wanted[1:], strict=False)
-        inputs = zip(self._graph.positions("input"), wanted[self._factors :], strict=True)
+        inputs = zip(self._graph.positions("input"), wanted[self._inputs :], strict=True)
         return frozenset(
             [at for at, flag in sums if flag or wanted[0]] + [at for at, flag in inputs if flag]
         )
@@ -60,13 +62,13 @@ class ProductOp(Op):
         wanted = [may_need_gradient(arg) for arg in args]
         leaves, dtype = self._leaves(wanted), dtype_name(getattr(args[0], "dtype", None))
         saved = saved_values(graph, leaves)
-        is_wide = self._plain.options.out_dtype == "float32"
+        is_wide = self._plain.options.out_dtype == "float32" or dtype in BYTES
         extra = [(at, wide_dtype(dtype) if exact or is_wide else dtype) for at, exact in saved]
         results = run(graph._replace(results=(*graph.results, *extra)), self._plain.options, *args)
 
         stand_ins = tuple((at, f"saved {at}") for at, _ in saved)
         values = {
-            **dict(zip(graph.inputs, args[self._factors :], strict=True)),
+            **dict(zip(graph.inputs, args[self._inputs :], strict=True)),
             **{f"result {index}": result for index, result in enumerate(results[:count])},
             **{name: value for (_, name), value in zip(stand_ins, results[count:], strict=True)},
         }
@@ -97,6 +99,12 @@ class ProductOp(Op):
 
     def _backward(self, ctx: Context, *incoming: Any) -> list[Any]:
         graph, (kept, *saved) = self._graph, ctx.saved
+        if kept.args[0].dtype in BYTES and any(ctx.needs_grad[: self._inputs]):
+            name = self._plain.routine.names[ctx.needs_grad.index(True)]
+            raise UnsupportedError(
+                f"{self.name}: {name}: 8-bit factors and their scales have no gradient. Detach it, "
+                "and make the backward's products from operands that are scaled for them"
+            )
         factors, shape = saved[: self._factors], kept.shapes.result
         values = dict(zip(kept.names, saved[self._factors :], strict=True))
         given = [
@@ -108,7 +116,7 @@ class ProductOp(Op):
 
         sums = graph.positions("accumulator")
         targets = {at: _Described(shape, kept.args[0].dtype) for at in sums}
-        targets |= zip(graph.positions("input"), kept.args[self._factors :], strict=True)
+        targets |= zip(graph.positions("input"), kept.args[self._inputs :], strict=True)
         found, alphas = {}, dict.fromkeys(sums, 1.0)
         for leaf, position in derivative.gradients.items():
             # What an incoming gradient already is, up to a number, needs no pass of its own.
@@ -126,9 +134,10 @@ class ProductOp(Op):
             found |= {at: x.reshape(rest[at].shape) for at, x in zip(rest, results, strict=True)}
         scaled = [(found.get(at), alphas[at]) for at in sums]
         a_shape, b_shape = (described.shape for described in kept.args[:2])
-        form = kept.shapes, a_shape, b_shape, self._plain.is_linear
+        form = kept.shapes, a_shape, b_shape, self._plain.options
         return [
             *factor_gradients(*form, factors, scaled, ctx.needs_grad),
+            *[None] * (self._inputs - self._factors),
             *map(found.get, graph.positions("input")),
         ]
 

@@ -2,6 +2,7 @@
 // warpgroups consume them by wgmma: together on one tile, or with PINGPONG each on a tile of its
 // own, so that one's epilogue runs under the other's math.
 #pragma once
+#include "scales.cuh"
 #include "scheduler.cuh"
 #include "split.cuh"
 #include "tma_loader.cuh"
@@ -91,6 +92,19 @@ class Consumer {
       shared_.empty[stage].arrive();
   }
 
+  struct Factors {
+    Descriptor<A_TRANSPOSED> a;
+    Descriptor<B_TRANSPOSED> b;
+  };
+
+  Factors next_stage() {
+    const uint32_t stage = shared_address(shared_.stages[ring.stage]);
+    const Descriptor<A_TRANSPOSED> a(stage + warp_ / 4 * 64 * kLineBytes);
+    const Descriptor<B_TRANSPOSED> b(stage + TILE_M * kLineBytes);
+    shared_.full[ring.stage].wait(ring.parity);
+    return {a, b};
+  }
+
  public:
   Ring ring;
   unsigned in_use = 0;  // the stage that the latest wgmmas read
@@ -98,12 +112,9 @@ class Consumer {
   Consumer(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
   void step(Accumulators& sums, bool is_first) {
-    const uint32_t stage = shared_address(shared_.stages[ring.stage]);
-    const Descriptor<A_TRANSPOSED> a(stage + warp_ / 4 * 64 * kLineBytes);
-    const Descriptor<B_TRANSPOSED> b(stage + TILE_M * kLineBytes);
-    shared_.full[ring.stage].wait(ring.parity);
+    const auto [a, b] = next_stage();
     wgmma_fence();
-    UNROLL for (int k = 0; k < kTileK; k += 16) {
+    UNROLL for (int k = 0; k < kTileK; k += kWgmmaK) {
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
         wgmma(sums.values[slab], a.at(slab * kSlabPitch, k), b.at(0, k), !is_first || k > 0);
       }
@@ -117,20 +128,57 @@ class Consumer {
     ring.advance();
   }
 
+  // While one warpgroup promotes its sums, the other one has the tensor cores.
+  void promoted_step(Accumulators& sums, const StepScales& scales) {
+    const auto [a, b] = next_stage();
+    UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      Accumulator part[TILE_N / 2];
+      wgmma_fence();
+      UNROLL for (int k = 0; k < kTileK; k += kWgmmaK) {
+        wgmma(part, a.at(slab * kSlabPitch, k), b.at(0, k), k > 0);
+      }
+      wgmma_commit();
+      wgmma_wait<0>();
+      if (slab == kSlabs - 1) release(ring.stage);
+      settle(part);
+      UNROLL for (int i = 0; i < TILE_N / 2; i += 4) {
+        scales.promote(&sums.values[slab][i], &part[i], slab, i / 4);
+      }
+      settle(sums.values[slab]);
+    }
+    ring.advance();
+  }
+
+  void run_promoted(const Params& params, const Tile& tile, const Patch& patch,
+                    Accumulators& sums) {
+    sums = {};
+    StepScales next(params, patch, tile.first_step);
+#pragma unroll 1
+    for (int step = 1; step <= tile.steps; ++step) {
+      const StepScales scales = next;
+      next = StepScales(params, patch, tile.first_step + step);
+      promoted_step(sums, scales);
+    }
+  }
+
   void finish(Accumulators& sums) {
+    if constexpr (kIsFloat8) return;
     wgmma_wait<0>();
     release(in_use);
-    settle(sums);
+    settle(sums.values);
   }
 };
 
 // With K split over a cluster, each block has one job. It leaves its sums where its stages were,
 // and adds up those of some of the warps, in the order of the blocks.
 inline bool gather_cluster(const Params& params, Shared& shared, int warp, Accumulators& sums) {
-  constexpr int kQuads = sizeof(Accumulators) / sizeof(float4);
+  struct alignas(16) Quad {
+    Accumulator at[4];
+  };
+  constexpr int kQuads = sizeof(Accumulators) / sizeof(Quad);
   static_assert(kSplit != Split::kCluster || TILE_M * TILE_N * 4 <= sizeof shared.stages);
-  float4* mine = reinterpret_cast<float4*>(shared.stages) + warp * kQuads * 32 + lane();
-  float4* quads = reinterpret_cast<float4*>(sums.values);
+  Quad* mine = reinterpret_cast<Quad*>(shared.stages) + warp * kQuads * 32 + lane();
+  Quad* quads = reinterpret_cast<Quad*>(sums.values);
   wait_at(1, 32 * kMathWarps);
   UNROLL for (int quad = 0; quad < kQuads; ++quad) mine[32 * quad] = quads[quad];
   sync_cluster();
@@ -139,9 +187,8 @@ inline bool gather_cluster(const Params& params, Shared& shared, int warp, Accum
   for (unsigned rank = 0; adds && rank < params.splits; ++rank) {
     const uint32_t theirs = address_in_block(mine, rank);
     UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const float4 part = load_from_cluster(theirs + 32 * quad * sizeof(float4));
-      float4& total = quads[quad];
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      const Quad part = bit_cast<Quad>(load_from_cluster(theirs + 32 * quad * sizeof(Quad)));
+      UNROLL for (int i = 0; i < 4; ++i) quads[quad].at[i] = plus(quads[quad].at[i], part.at[i]);
     }
   }
   sync_cluster();
@@ -163,14 +210,18 @@ inline void consume(const Maps& maps, const Params& params, Shared& shared, int 
       wait_at(1 + team, 32 * kMathWarps);
     }
     Accumulators sums;
-    consumer.step(sums, true);
+    if constexpr (!kIsFloat8) consumer.step(sums, true);
     // Here the tensor cores are busy, so the scheduler's divisions cost nothing.
     Tile tile = scheduler.tile(job, rank_in_tiles());
     asm volatile("" : "+r"(tile.outer), "+r"(tile.inner), "+r"(tile.down), "+r"(tile.across));
     const Patch patch(params, tile, warp);
     Epilogue epilogue(params, patch);
+    if constexpr (kIsFloat8) {
+      consumer.run_promoted(params, tile, patch, sums);
+    } else {
 #pragma unroll 1
-    for (int step = 1; step < tile.steps; ++step) consumer.step(sums, false);
+      for (int step = 1; step < tile.steps; ++step) consumer.step(sums, false);
+    }
     if (PINGPONG && job + clusters < scheduler.jobs()) pass(2 - team, 32 * kMathWarps);
     consumer.finish(sums);
 

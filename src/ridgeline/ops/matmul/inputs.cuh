@@ -24,7 +24,7 @@ template <int index, class Element, bool by_row> class ColumnInput {
 
   void read(Staging&, Chunk chunk, Values& values) {
     UNROLL for (int i = 0; i < kChunkValues; ++i) {
-      values[i] = float(held_[by_row ? 2 * chunk.slab + i / 2 % 2 : 0]);
+      values[i] = Real(held_[by_row ? 2 * chunk.slab + i / 2 % 2 : 0]);
     }
   }
 };
@@ -32,7 +32,7 @@ template <int index, class Element, bool by_row> class ColumnInput {
 // One value for each column. The lanes hold the pairs in turn, and pass them round.
 template <int index, class Element> class RowInput {
   Element held_[(kOutColumns + 63) / 64][2] = {};
-  float of_chunk_[CHUNK / 8][2];
+  Real of_chunk_[CHUNK / 8][2];
 
  public:
   static constexpr int kIndex = index, kRegisters = 0;
@@ -52,9 +52,9 @@ template <int index, class Element> class RowInput {
   void read(Staging&, Chunk chunk, Values& values) {
     UNROLL for (int i = 0; i < kChunkValues; ++i) {
       const int pair = (chunk.first + i) / 4 * 4;
-      float& value = of_chunk_[i / 4][i % 2];
+      Real& value = of_chunk_[i / 4][i % 2];
       if ((chunk.slab == 0 || kOutSlabs < 3) && i % 4 < 2)  // two slabs are not worth the registers
-        value = __shfl_sync(~0u, float(held_[pair / 32][i % 2]), pair % 32 + lane() % 4);
+        value = __shfl_sync(~0u, Real(held_[pair / 32][i % 2]), pair % 32 + lane() % 4);
       values[i] = value;
     }
   }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ...arrays.plan import VECTOR_BYTES, Array, Extents, dense_strides
 from ...fusion.graph import Graph
 from ...spec.dtypes import ELEMENTS
+from .arithmetic import INTEGERS, Math
 
 
 class Matrix(NamedTuple):
@@ -65,6 +66,14 @@ class Reduction(NamedTuple):
         return self._replace(over_rows=self.over_columns, over_columns=self.over_rows)
 
 
+class Form(NamedTuple):
+    """What is done with one side's factors."""
+
+    math: Math = Math.HALF
+    scales: tuple[Matrix, ...] = ()  # for each factor: (rows / sharers, steps)
+    sharers: int = 0
+
+
 class Job(NamedTuple):
     """`left` times `right` transposed: both are (rows, K), and one may have two matrices."""
 
@@ -75,6 +84,19 @@ class Job(NamedTuple):
     right: tuple[Matrix, ...]
     inputs: tuple[Any, ...]  # matrices and numbers
     outputs: tuple[Matrix | Reduction, ...]
+    forms: tuple[Form, Form] = (Form(), Form())
+
+    @property
+    def real(self) -> str:
+        """The dtype of the epilogue's values. A float32 could not hold every int32."""
+        stored = {(x.array if isinstance(x, Matrix) else x.result).dtype for x in self.outputs}
+        summed, count = self.forms[0].math.accumulator, self.graph.accumulators
+        if summed == "int32" and stored <= {*INTEGERS} and len(self.graph.nodes) == count:
+            return summed
+        read = {x.array.dtype for x in self.inputs if isinstance(x, Matrix) and not count}
+        return (
+            "float64" if "int32" in stored or "float64" in {summed, *stored, *read} else "float32"
+        )
 
     @property
     def batches(self) -> int:
@@ -87,6 +109,7 @@ class Job(NamedTuple):
             shape=(outer, inner, n, m),
             left=self.right,
             right=self.left,
+            forms=(self.forms[1], self.forms[0]),
             inputs=tuple(x.transposed() if isinstance(x, Matrix) else x for x in self.inputs),
             outputs=tuple(output.transposed() for output in self.outputs),
         )

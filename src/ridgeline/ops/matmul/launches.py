@@ -8,12 +8,13 @@ from ...errors import ArgumentValueError
 from ...fusion.graph import extract
 from ...system import cuda
 from . import reduce
+from .arithmetic import BYTES
 from .config import GemmConfig
 from .estimate import resident_clusters
 from .job import Job, Matrix, Reduction
-from .repack import readable, side_of
+from .repack import readable, sides_of
 from .signature import Reader, Writer, gemm_kernel
-from .skeleton import TILE_K, Misfit, Skeleton, pointwise_skeleton, skeleton_of
+from .skeleton import Misfit, Skeleton, pointwise_skeleton, skeleton_of
 
 _MOST_JOBS = 2**31 - 2**16
 _REDUCERS: dict[str, Literal["Sum", "Max", "Min"]] = {
@@ -33,13 +34,15 @@ def _reader(operand: Any) -> Reader | None:
     return Reader(operand.array.dtype, by_row, by_column, max(fitting, default=1))
 
 
-def _writer(output: Matrix | Reduction, skeleton: Skeleton) -> Writer:
+def _writer(output: Matrix | Reduction, skeleton: Skeleton, real: str) -> Writer:
     if isinstance(output, Reduction):
-        return Writer("float32", _REDUCERS[output.operation], output.over_rows, output.over_columns)
+        return Writer(real, _REDUCERS[output.operation], output.over_rows, output.over_columns)
     dtype, size = output.array.dtype, output.element_bytes
     has_tma, flipped = skeleton.source == "hopper", output.transposed()
-    if size in (2, 4) and output.has_vectors:
-        return Writer(dtype, "tma" if has_tma and output.suits_tma else "vectors")
+    # A staged row has at least one vector.
+    stages = size > 1 or (dtype in BYTES and skeleton.out_tile[1] // skeleton.warps_n % 16 == 0)
+    if stages and output.has_vectors:
+        return Writer(dtype, "tma" if has_tma and size < 8 and output.suits_tma else "vectors")
     if (
         has_tma
         and size == 2
@@ -48,7 +51,7 @@ def _writer(output: Matrix | Reduction, skeleton: Skeleton) -> Writer:
         and skeleton.out_tile[1] % 16 == 0
     ):
         return Writer(dtype, "tma transposed")
-    return Writer(dtype, "lines" if size in (2, 4) and output.has_lines(size) else "elements")
+    return Writer(dtype, "lines" if stages and output.has_lines(size) else "elements")
 
 
 def _clusters(job: Job, skeleton: Skeleton) -> int:
@@ -64,12 +67,13 @@ def _launch(
         reduce.allocate_parts(plan, job, skeleton, x) if isinstance(x, Reduction) else x
         for x in job.outputs
     ]
-    writers = tuple(_writer(output, skeleton) for output in job.outputs)
-    kernel = gemm_kernel(skeleton, job.graph, tuple(map(_reader, job.inputs)), writers)
+    writers = tuple(_writer(output, skeleton, job.real) for output in job.outputs)
+    kernel = gemm_kernel(skeleton, job.graph, tuple(map(_reader, job.inputs)), writers, job.real)
     down = -(-job.shape[2] // (skeleton.out_tile[0] * skeleton.cluster[0]))
     band = max(1, min(down, band // skeleton.cluster[0]))
     args: list[Any] = [Extents((*job.shape, job.k, splits, band, blocks))]
-    for arg in (*job.left, *job.right, *job.inputs, *outputs, *workspace):
+    scales = (*job.forms[0].scales, *job.forms[1].scales) if job.left else ()
+    for arg in (*job.left, *job.right, *scales, *job.inputs, *outputs, *workspace):
         args += arg.args if isinstance(arg, Matrix) else [arg]
     kernel.code.record(plan, *args)
     for output, parts in zip(job.outputs, outputs, strict=True):
@@ -79,7 +83,7 @@ def _launch(
 
 def launch_pointwise(plan: Plan, job: Job, partials: Matrix | None = None) -> None:
     """The epilogue alone, on the sums of `partials` or on zeros."""
-    skeleton = pointwise_skeleton(job.graph.accumulators, partials is not None)
+    skeleton = pointwise_skeleton(job.graph.accumulators, partials is not None, job.forms[0].math)
     splits = partials.shape[0] // job.graph.accumulators if partials else 1
     alone = job._replace(left=(), right=())
     workspace = [partials] if partials else []
@@ -96,13 +100,13 @@ def launch_product(plan: Plan, job: Job, config: GemmConfig) -> None:
     if config.kind != "portable" and gpu.capability != 90:
         raise Misfit(f"a {config.kind} kernel needs sm_90, and {gpu.name} is {gpu.architecture}")
     job = job.swapped() if config.swap else job
-    a, b = side_of(job.left), side_of(job.right)
+    a, b = sides_of(job)
     skeleton = skeleton_of(config, a, b, gpu.block_shared_bytes)
     job = job._replace(
         left=tuple(readable(plan, factor, a) for factor in job.left),
         right=tuple(readable(plan, factor, b) for factor in job.right),
     )
-    splits = min(config.split_k, -(-job.k // TILE_K))
+    splits = min(config.split_k, -(-job.k // a.math.tile_k))
     mode = config.split_mode if config.split_k > 1 else None
     jobs, size = _clusters(job, skeleton) * splits, math.prod(skeleton.cluster)
     is_persistent = skeleton.source == "hopper" and mode != "cluster"
@@ -112,7 +116,7 @@ def launch_product(plan: Plan, job: Job, config: GemmConfig) -> None:
 
     m, n = job.shape[2:]
     shape = (splits * job.graph.accumulators, job.batches, m, n + n % 2)
-    partials = Matrix.dense(plan.allocate(Layout(shape, "float32")), shape)
+    partials = Matrix.dense(plan.allocate(Layout(shape, a.math.accumulator)), shape)
     if mode == "parallel":
         _launch(plan, _without_epilogue(job), skeleton, blocks, splits, config.band, partials)
         return launch_pointwise(plan, job, partials)

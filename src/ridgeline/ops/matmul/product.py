@@ -5,22 +5,23 @@ from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ...arrays.library import library_of
-from ...arrays.plan import Array, Compute, Layout, Plan, has_distinct_elements
+from ...arrays.plan import Array, Layout, Plan, has_distinct_elements
 from ...arrays.routine import Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
-from ...fusion.evaluation import evaluate
 from ...fusion.graph import MASK, REDUCTIONS, Graph
 from ...spec.dtypes import ELEMENTS
 from ...system import cuda
-from ..operands import FLOATS, check_array, check_number, check_out
+from ..operands import check_array, check_number, check_out, check_out_dtype
+from .arithmetic import FACTOR_DTYPES, FLOAT8S, math_of, out_dtypes, wide_dtype
 from .choice import choose
 from .config import GemmConfig
 from .folding import folded
-from .job import Job, Matrix, Reduction
+from .job import Form, Job, Matrix, Reduction
 from .launches import launch_pointwise, launch_product
+from .on_cpu import record_on_cpu
 from .reduce import finish
 from .resizing import other_epilogues, other_products
+from .scales import Scale, check_alike, checked_scale, with_scales
 from .shapes import (
     Shapes,
     check_broadcasts,
@@ -29,12 +30,12 @@ from .shapes import (
     shapes_of_product,
     shapes_of_result,
 )
-from .signature import HALVES
 from .skeleton import Side, skeleton_of
 
 MAX_EXTENT = 2**31 - 2**12  # rows and columns are 32-bit, and a cluster's tiles may overhang
 
-_FACTOR_DTYPES = (*FLOATS, "float64")
+_FIRST_WITH_FLOAT8 = 89
+_SCALED_FACTORS = {"scale_a": 0, "scale_b": 1, "scale_b[0]": 1, "scale_b[1]": 2}
 _INPUT_DTYPES = tuple(
     name for name, element in ELEMENTS.items() if element.kind in ("float", "int", "uint", "bool")
 )
@@ -45,15 +46,12 @@ class Options(NamedTuple):
     out_dtype: str | None = None
     split_k: int | None = None
     config: GemmConfig | None = None
-
-
-def wide_dtype(dtype: str) -> str:
-    """What a product of `dtype` is summed in."""
-    return "float64" if dtype == "float64" else "float32"
+    precision: str | None = None  # of float32, which is exact by default
+    extras: tuple[str, ...] = ()  # the names of the operands that follow the factors
 
 
 class Product:
-    """`routine` takes the factors, or else the result's shape; then the inputs and the outputs."""
+    """`routine` takes the factors and extras, or the result's shape; then inputs and outputs."""
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph, self.options = graph, options
@@ -67,8 +65,9 @@ class Product:
             [first, f"{second}[0]", f"{second}[1]"],
         )[graph.accumulators]
         outs = [f"out{index or ''}" for index in range(len(graph.results))]
-        names = [*self._leading, *graph.inputs, *outs]
-        self.inputs = slice(len(self._leading), len(names) - len(outs))
+        names = [*self._leading, *options.extras, *graph.inputs, *outs]
+        self.factors = len(self._leading)
+        self.inputs = slice(self.factors + len(options.extras), len(names) - len(outs))
         truths = (graph.nodes[node[1][0]] for node in graph.nodes if node[2] == MASK)
         self._masks = {node[2] for node in truths if node[0] == "input"}
         self.no_outputs = (None,) * len(outs)
@@ -94,19 +93,29 @@ class Product:
     def _check_factors(self, factors: Sequence[Any]) -> None:
         op = self.options.op
         for name, factor in zip(self._leading, factors, strict=False):
-            check_array(op, name, factor, dtypes=_FACTOR_DTYPES)
-            if factor.dtype != factors[0].dtype:
+            check_array(op, name, factor, dtypes=FACTOR_DTYPES)
+            if factor.dtype != factors[0].dtype and {factor.dtype, factors[0].dtype} != {*FLOAT8S}:
                 raise ArgumentTypeError(
                     f"{op}: {name}.dtype: expected {factors[0].dtype}, like {self._leading[0]}, "
                     f"got {factor.dtype}"
                 )
         if len(factors) == 3:
-            check_array(op, self._leading[2], factors[2], factors[1].shape, _FACTOR_DTYPES)
-        if factors[0].device.type == "cuda" and factors[0].dtype not in HALVES:
-            raise UnsupportedError(
-                f"{op}: {self._leading[0]}.dtype: expected float16 or bfloat16 on a GPU, "
-                f"got {factors[0].dtype}"
-            )
+            check_array(op, self._leading[2], factors[2], factors[1].shape, [factors[1].dtype])
+        check_out_dtype(op, self.options.out_dtype, out_dtypes(factors[0].dtype))
+
+    def extras(self, args: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.options.extras, args[self.factors :], strict=False))
+
+    def _scales(self, args: Sequence[Any]) -> list[Scale]:
+        scales = []
+        for name, value in self.extras(args).items():
+            if (at := _SCALED_FACTORS.get(name)) is not None:
+                k_is_last = self.is_linear or not at or len(args[at].shape) == 1
+                scales.append(
+                    checked_scale(self.options.op, Scale(name, at, value), args[at], k_is_last)
+                )
+        check_alike(self.options.op, scales)
+        return scales
 
     def _result_layout(self, index: int, shape: tuple[int, ...], dtype: str) -> Layout:
         op, (position, stored_as) = self.options.op, self.graph.results[index]
@@ -124,9 +133,10 @@ class Product:
     def _outputs(self, *args: Any) -> dict[int, Layout]:
         op, dtype = self.options.op, "float32"
         if self.graph.accumulators:
-            self._check_factors(args[: self.inputs.start])
+            self._check_factors(args[: self.factors])
             dtype = args[0].dtype
         shape = self.shapes(args).result
+        self._scales(args)
         for name, given in zip(self.graph.inputs, args[self.inputs], strict=True):
             if isinstance(given, Array):
                 check_array(
@@ -138,30 +148,36 @@ class Product:
         layouts = {}
         for index, out in enumerate(args[self.inputs.stop :]):
             layouts[self.inputs.stop + index] = layout = self._result_layout(index, shape, dtype)
-            check_out(op, out, layout, _INPUT_DTYPES)
+            check_out(op, out, layout, _INPUT_DTYPES + FLOAT8S)
         return layouts
 
     def _record(self, plan: Plan, *args: Any) -> None:
         op, shapes, results = self.options.op, self.shapes(args), args[self.inputs.stop :]
-        factors = args[: self.inputs.start] if self.graph.accumulators else ()
+        factors = args[: self.factors] if self.graph.accumulators else ()
         for result in results:
             if not has_distinct_elements(result.shape, result.strides):
                 raise ArgumentValueError(
                     f"{op}: out: expected distinct elements to write, got strides of "
                     f"{list(result.strides)}"
                 )
+        operands = factors, args[self.inputs], results, self._scales(args)
         if plan.device.type != "cuda":
-            given = (*factors, *args[self.inputs])
-            wide = any(isinstance(x, Array) and x.dtype == "float64" for x in (*given, *results))
-            stored = zip(self.graph.results, results, strict=True)
-            graph = self.graph._replace(results=tuple((at, x.dtype) for (at, _), x in stored))
-            dtype = "float64" if wide else "float32"
-            compute = partial(_compute, graph, self.is_linear, shapes.result, dtype)
-            plan.steps.append(Compute(compute, given, results))
-            return
-        operands = factors, args[self.inputs], results
-        with folded(plan, self.graph, shapes, self.is_linear, *operands) as job:
-            self._launch(plan, job)
+            return record_on_cpu(plan, self.graph, shapes, self.is_linear, *operands)
+        with folded(plan, self.graph, shapes, self.is_linear, *operands) as (job, scales):
+            if factors:
+                job = job._replace(
+                    forms=(self._form(plan, factors[0]), self._form(plan, factors[1]))
+                )
+            return self._launch(plan, with_scales(job, scales))
+
+    def _form(self, plan: Plan, factor: Array) -> Form:
+        gpu = cuda.gpu(plan.device.ordinal)
+        if factor.dtype in FLOAT8S and gpu.capability < _FIRST_WITH_FLOAT8:
+            raise UnsupportedError(
+                f"{self.options.op}: {factor.dtype} needs sm_{_FIRST_WITH_FLOAT8} or later, and "
+                f"{gpu.name} is {gpu.architecture}"
+            )
+        return Form(math_of(factor.dtype, self.options.precision))
 
     def _launch(self, plan: Plan, job: Job) -> None:
         op, config = self.options.op, self.options.config
@@ -169,7 +185,7 @@ class Product:
             raise ArgumentValueError(f"{op}: expected extents up to {MAX_EXTENT}, got {largest}")
         # A reduction over batch axes alone has all its work still to do.
         whole = {
-            index: Matrix.dense(plan.allocate(Layout(job.shape, "float32")), job.shape)
+            index: Matrix.dense(plan.allocate(Layout(job.shape, job.real)), job.shape)
             for index, output in enumerate(job.outputs)
             if isinstance(output, Reduction) and not (output.over_rows or output.over_columns)
         }
@@ -185,19 +201,6 @@ class Product:
         for index, output in enumerate(job.outputs):
             if isinstance(output, Reduction) and index in whole:
                 finish(plan, output, whole[index])
-
-
-def _compute(
-    graph: Graph, is_linear: bool, shape: tuple[int, ...], dtype: str, *args: Any
-) -> list[Any]:
-    """On a CPU: the framework's own product, in `dtype`, and then the epilogue."""
-    library, count = library_of(args), graph.accumulators and graph.accumulators + 1
-    factors = [library.cast(factor, dtype) for factor in args[:count]]
-    sums = [
-        factors[0] @ (b.swapaxes(-1, -2) if is_linear and b.ndim > 1 else b) for b in factors[1:]
-    ]
-    given = [*(library.like(total, args[0], dtype) for total in sums), *args[count:]]
-    return evaluate(graph, given, dtype, shape)
 
 
 @cache

@@ -3,14 +3,14 @@
 #include "reductions.cuh"
 
 template <class Reduction>
-void reduce_by(const float* partials, R* results, int64_t count, int64_t length, int64_t inner,
-               float divisor) {
-  __shared__ float slices[BLOCK];
+void reduce_by(const Real* partials, R* results, int64_t count, int64_t length, int64_t inner,
+               Real divisor) {
+  __shared__ Real slices[BLOCK];
   const int64_t result = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   const int slot = threadIdx.y * blockDim.x + threadIdx.x;
-  float total = Reduction::identity();
+  Real total = Reduction::identity();
   if (result < count) {
-    const float* terms = partials + result / inner * length * inner + result % inner;
+    const Real* terms = partials + result / inner * length * inner + result % inner;
 #pragma unroll 8
     for (int64_t term = threadIdx.y; term < length; term += blockDim.y)
       total = Reduction::merge(total, terms[term * inner]);
@@ -24,14 +24,14 @@ void reduce_by(const float* partials, R* results, int64_t count, int64_t length,
   if (threadIdx.y == 0 && result < count) results[result] = R(total / divisor);
 }
 
-__global__ void __launch_bounds__(BLOCK) reduce(const float* partials, R* results, int64_t count,
-                                                int64_t length, int64_t inner, float divisor) {
+__global__ void __launch_bounds__(BLOCK) reduce(const Real* partials, R* results, int64_t count,
+                                                int64_t length, int64_t inner, Real divisor) {
   rl_wait_for_previous_kernel();
   rl_release_next_kernel();
   if constexpr (REDUCTION == 0)
-    reduce_by<Sum>(partials, results, count, length, inner, divisor);
+    reduce_by<Sum<Real>>(partials, results, count, length, inner, divisor);
   else if constexpr (REDUCTION == 1)
-    reduce_by<Max>(partials, results, count, length, inner, divisor);
+    reduce_by<Max<Real>>(partials, results, count, length, inner, divisor);
   else
-    reduce_by<Min>(partials, results, count, length, inner, divisor);
+    reduce_by<Min<Real>>(partials, results, count, length, inner, divisor);
 }

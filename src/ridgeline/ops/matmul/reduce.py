@@ -17,12 +17,13 @@ _OPERATIONS = {"sum": 0, "mean": 0, "max": 1, "min": 2}
 
 
 @cache
-def reduce_kernel(operation: int, dtype: str) -> Kernel:
+def reduce_kernel(operation: int, real: str, dtype: str) -> Kernel:
     names = ("terms", "count", "length", "inner", "slices")
     terms, count, length, inner, slices = (Var(name, "int64") for name in names)
-    parts = FoldedTensor("parts", [terms], "float32")
+    element = DType("Real", [real])
+    parts = FoldedTensor("parts", [terms], element)
     result = FoldedTensor("result", [count], DType("R", [dtype]), access="write")
-    divisor = Var("divisor", "float32")
+    divisor = Var("divisor", element)
     return Kernel(
         "reduce",
         [parts, result, length, inner, slices, divisor],
@@ -43,7 +44,7 @@ def allocate_parts(plan: Plan, job: Job, skeleton: Skeleton, reduction: Reductio
     tile_m, tile_n = skeleton.out_tile
     rows = -(-m // tile_m) * skeleton.warps_m if reduction.over_rows else m
     columns = -(-n // tile_n) * skeleton.warps_n if reduction.over_columns else n
-    parts = plan.allocate(Layout((outer * inner * rows * columns,), "float32"))
+    parts = plan.allocate(Layout((outer * inner * rows * columns,), job.real))
     if reduction.over_rows:
         return Matrix.dense(parts, (outer, inner, rows, columns))
     return Matrix.dense(parts, (outer, inner, columns, rows)).transposed()
@@ -60,7 +61,7 @@ def finish(plan: Plan, reduction: Reduction, parts: Matrix) -> None:
     for index in reversed(reduced or [len(runs)]):
         length, extents[index] = extents[index], 1
         is_last = not reduced or index == reduced[0]
-        layout = Layout((math.prod(extents),), "float32")
+        layout = Layout((math.prod(extents),), source.dtype)
         target = reduction.result if is_last else plan.allocate(layout)
         divisor = reduction.terms if is_last and reduction.operation == "mean" else 1
         _launch(
@@ -75,5 +76,5 @@ def _launch(
     useful = 1 << (max(1, length // _TERMS_A_THREAD) - 1).bit_length()
     side_by_side = min(16, 1 << max(0, inner - 1).bit_length())
     slices = min(useful, _BLOCK // side_by_side)
-    kernel = reduce_kernel(_OPERATIONS[operation], target.dtype)
+    kernel = reduce_kernel(_OPERATIONS[operation], source.dtype, target.dtype)
     kernel.code.record(plan, source, target, length, inner, slices, float(divisor))

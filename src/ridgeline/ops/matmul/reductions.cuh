@@ -1,21 +1,27 @@
-// The reductions. A mean is a sum until it is finished.
+// The reductions, of floats or doubles. A mean is a sum until it is finished.
 #pragma once
 
-struct Sum {
-  static float identity() { return 0; }
-  static float merge(float a, float b) { return a + b; }
+template <class Value> struct Sum {
+  static Value identity() { return 0; }
+  static Value merge(Value a, Value b) { return a + b; }
 };
-struct Max {
-  static float identity() { return __int_as_float(0xff800000); }
-  static float merge(float a, float b) {
-    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+template <class Value> struct Max {
+  static Value identity() { return __int_as_float(0xff800000); }
+  static Value merge(Value a, Value b) {
+    if constexpr (sizeof(Value) == 4)
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    else if (a < b || b != b)
+      a = b;
     return a;
   }
 };
-struct Min {
-  static float identity() { return __int_as_float(0x7f800000); }
-  static float merge(float a, float b) {
-    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+template <class Value> struct Min {
+  static Value identity() { return __int_as_float(0x7f800000); }
+  static Value merge(Value a, Value b) {
+    if constexpr (sizeof(Value) == 4)
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    else if (a > b || b != b)
+      a = b;
     return a;
   }
 };

@@ -1,8 +1,10 @@
 // Copies a factor into lines that start on 16 bytes, as TMA and cp.async need them.
-// The target is dense: (outer, inner, lines, vectors of 8 elements), with zeros past `length`.
+// The target is dense: (outer, inner, lines, vectors), with zeros past `length`.
+
+constexpr int kLength = 16 / sizeof(T);
 
 struct alignas(16) Vector {
-  T elements[8];
+  T elements[kLength];
 };
 
 struct Source {
@@ -21,12 +23,17 @@ __global__ void __launch_bounds__(BLOCK)
   const T* start = source.data + matrix / source.inner * source.outer_stride +
                    matrix % source.inner * source.inner_stride +
                    line % source.lines * source.line_stride;
-  for (int64_t index = blockIdx.y * blockDim.x + threadIdx.x; index < vectors;
-       index += gridDim.y * blockDim.x) {
-    Vector vector = {};
+  const int64_t run = blockDim.x * VECTORS_A_THREAD;
+  for (int64_t first = blockIdx.y * run; first < vectors; first += gridDim.y * run) {
+    for (int64_t index = first + threadIdx.x; index < min(vectors, first + run);
+         index += blockDim.x) {
+      Vector vector = {};
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      if (8 * index + i < source.length) vector.elements[i] = start[(8 * index + i) * source.step];
-    target[line * vectors + index] = vector;
+      for (int i = 0; i < kLength; ++i) {
+        const int64_t along = kLength * index + i;
+        if (along < source.length) vector.elements[i] = start[along * source.step];
+      }
+      target[line * vectors + index] = vector;
+    }
   }
 }

@@ -4,48 +4,54 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from ...arrays.plan import Layout, Plan, dense_strides
+from ...arrays.plan import VECTOR_BYTES, Layout, Plan, dense_strides
 from ...kernel import Cuda, Kernel
 from ...spec import DType, Tensor, Var, ceil_div, minimum
 from ...spec.interface import Struct
-from .job import Matrix
-from .signature import FOLDER, HALVES, view
+from .arithmetic import FACTOR_DTYPES, LINE_BYTES, Math
+from .job import Form, Job, Matrix
+from .signature import FOLDER, view
 from .skeleton import Side
 
-_BLOCK, _VECTOR = 256, 8
-_LINE_MULTIPLE = 64  # elements, so that a box's line is one line of the cache
-_VECTORS_A_THREAD = 4
+_BLOCK, _VECTORS_A_THREAD = 256, 4
 
 
 @cache
-def repack_kernel() -> Kernel:
-    element = DType("T", HALVES)
+def repack_kernel(vector: int) -> Kernel:
+    """`vector` elements make 16 bytes."""
+    element = DType("T", FACTOR_DTYPES)
     lines, length, across = (Var(name, "int64") for name in ("lines", "pitch", "across"))
     source = view("source", [None] * 4, element, "read")
     target = Tensor("target", [lines, length], element, access="write", data_alignment=16)
     fields = (source, *(source.strides or ()), *source.shape[1:])
-    runs = minimum(ceil_div(length, across * _VECTOR * _VECTORS_A_THREAD), 65535)
+    runs = minimum(ceil_div(length, across * vector * _VECTORS_A_THREAD), 65535)
     return Kernel(
         "repack",
         [source.layout, source, target, across],
-        [Struct("source", "Source", fields), target, lines, length // _VECTOR],
+        [Struct("source", "Source", fields), target, lines, length // vector],
         cuda=Cuda(
             FOLDER / "repack.cuh",
             grid=(ceil_div(lines, _BLOCK // across), runs),
             block=(across, _BLOCK // across),
             pdl=True,
         ),
-        constants={"BLOCK": _BLOCK},
+        constants={"BLOCK": _BLOCK, "VECTORS_A_THREAD": _VECTORS_A_THREAD},
     )
 
 
-def side_of(factors: Sequence[Matrix]) -> Side:
+def _side_of(factors: Sequence[Matrix], form: Form) -> Side:
     """The way in which they can be read as they are, or else the way that the first one lies."""
-    for transposed in (False, True):
-        if all((x.transposed() if transposed else x).suits_tma for x in factors):
-            return Side(len(factors), transposed)
+    side = Side(len(factors), False, form.math, form.sharers)
+    # The tensor cores transpose only 16-bit elements.
+    if form.math is not Math.HALF or all(x.suits_tma for x in factors):
+        return side
     row_stride, k_stride = factors[0].strides[2:]
-    return Side(len(factors), 0 < row_stride < k_stride)
+    fits = all(x.transposed().suits_tma for x in factors)
+    return side._replace(transposed=fits or 0 < row_stride < k_stride)
+
+
+def sides_of(job: Job) -> tuple[Side, Side]:
+    return _side_of(job.left, job.forms[0]), _side_of(job.right, job.forms[1])
 
 
 def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:
@@ -54,11 +60,15 @@ def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:
         return factor
     batch = zip(lying.shape[:2], lying.strides, strict=False)
     source = lying._replace(shape=(*(n if stride else 1 for n, stride in batch), *lying.shape[2:]))
-    multiple = _LINE_MULTIPLE if source.shape[3] > 4 * _LINE_MULTIPLE else _VECTOR
+    vector, line = VECTOR_BYTES // factor.element_bytes, LINE_BYTES // factor.element_bytes
+    multiple = line if source.shape[3] > 4 * line else vector  # a box's line is then the cache's
     padded = (*source.shape[:3], -(-source.shape[3] // multiple) * multiple)
     target = plan.allocate(Layout((math.prod(padded[:3]), padded[3]), factor.array.dtype))
-    across = min(_BLOCK, 1 << (padded[3] // _VECTOR - 1).bit_length())
-    repack_kernel().code.record(plan, *source.args, target, across)
+    # To turn a matrix, a warp takes a few vectors of many lines: it reads and writes whole sectors.
+    turns = 0 < source.strides[2] < source.strides[3]
+    most = max(2, factor.element_bytes) if turns else _BLOCK
+    across = min(most, 1 << (padded[3] // vector - 1).bit_length())
+    repack_kernel(vector).code.record(plan, *source.args, target, across)
     strides = (stride * (n > 1) for n, stride in zip(padded, dense_strides(padded), strict=True))
     packed = Matrix(target, lying.shape, tuple(strides))
     return packed.transposed() if side.transposed else packed

@@ -15,11 +15,13 @@ from ...spec.dtypes import ELEMENTS
 from ...spec.expr import IntLike
 from ...spec.interface import Arg, Struct, TensorMap
 from ...spec.params import Access, Param, View
+from .arithmetic import FACTOR_DTYPES, FLOAT8S, Math
 from .config import SPLIT_MODES
-from .skeleton import TILE_K, Side, Skeleton
+from .skeleton import Side, Skeleton
 
 FOLDER = Path(__file__).parent
 HALVES = ("float16", "bfloat16")
+_STORED_FLOAT8S = dict(zip(FLOAT8S, ("E4m3", "E5m2"), strict=True))
 
 _OUTER, _INNER, _M, _N, _K, _SPLITS, _BAND, _BLOCKS = (
     Var(name, "int64") for name in ("outer", "inner", "m", "n", "k", "splits", "band", "blocks")
@@ -59,10 +61,10 @@ def view(name: str, shape: Sequence[IntLike | None], dtype: str | DType, access:
     return View(name, extents, dtype, strides=strides, access=access)
 
 
-def _fields(matrices: Sequence[View], count: int) -> Iterator[Arg]:
+def _fields(matrices: Sequence[View | None], count: int) -> Iterator[Arg]:
     """Those of `count` of tile.cuh's `Matrix`."""
     for matrix in matrices:
-        yield from (matrix, *(matrix.strides or ()))
+        yield from (matrix, *(matrix.strides or ())) if matrix else [None] * 5
     yield from [None] * 5 * (count - len(matrices))
 
 
@@ -79,14 +81,15 @@ def _reader_type(index: int, reader: Reader, chunk: int) -> str:
 
 def _writer_type(index: int, writer: Writer, earlier_maps: int) -> str:
     element = ELEMENTS[writer.dtype]
+    c_type = _STORED_FLOAT8S.get(writer.dtype, element.c_type)
     axes = f"{writer.over_rows:d}, {writer.over_columns:d}"
     return {
-        "tma": f"TmaStorer<{index}, {element.c_type}, {earlier_maps}, false>",
-        "tma transposed": f"TmaStorer<{index}, {element.c_type}, {earlier_maps}, true>",
-        "vectors": f"LineStorer<{index}, {element.c_type}, {16 // element.size}>",
-        "lines": f"LineStorer<{index}, {element.c_type}, 1>",
-        "elements": f"ElementStorer<{index}, {element.c_type}>",
-    }.get(writer.storer, f"Reducer<{index}, {writer.storer}, {axes}>")
+        "tma": f"TmaStorer<{index}, {c_type}, {earlier_maps}, false>",
+        "tma transposed": f"TmaStorer<{index}, {c_type}, {earlier_maps}, true>",
+        "vectors": f"LineStorer<{index}, {c_type}, {16 // element.size}>",
+        "lines": f"LineStorer<{index}, {c_type}, 1>",
+        "elements": f"ElementStorer<{index}, {c_type}>",
+    }.get(writer.storer, f"Reducer<{index}, {writer.storer}<Real>, {axes}>")
 
 
 def _source(
@@ -95,6 +98,7 @@ def _source(
     readers: Sequence[Reader | None],
     writers: Sequence[Writer],
     chunk: int,
+    real: str,
 ) -> str:
     inputs = [_reader_type(*item, chunk) for item in enumerate(filter(None, readers))]
     outputs = [
@@ -103,6 +107,8 @@ def _source(
     ]
     return "\n".join(
         [
+            f"using Accumulator = {ELEMENTS[skeleton.a.math.accumulator].c_type};",
+            f"using Real = {ELEMENTS[real].c_type};",
             '#include "epilogue.cuh"',
             function_source(graph, [reader is not None for reader in readers]),
             f"using Epilogue = Fused<Function, List<{', '.join(inputs)}>,",
@@ -113,8 +119,11 @@ def _source(
 
 
 def _factor_maps(factors: Sequence[View], side: Side, rows: int, sharers: int) -> list[TensorMap]:
-    lines = (TILE_K if side.transposed else rows // side.sources) // sharers
-    return [TensorMap(factor, (lines, TILE_K), side.transposed) for factor in factors]
+    box = (
+        (side.math.tile_k if side.transposed else rows // side.sources) // sharers,
+        side.math.tile_k,
+    )
+    return [TensorMap(factor, box, side.transposed, side.math is Math.TF32) for factor in factors]
 
 
 def _constants(skeleton: Skeleton) -> dict[str, int]:
@@ -136,6 +145,7 @@ def _constants(skeleton: Skeleton) -> dict[str, int]:
         },
         **{f"A_{name.upper()}": value for name, value in skeleton.a._asdict().items()},
         **{f"B_{name.upper()}": value for name, value in skeleton.b._asdict().items()},
+        "TILE_K": skeleton.a.math.tile_k,
         "CLUSTER_M": skeleton.cluster[0],
         "CLUSTER_N": skeleton.cluster[1],
     }
@@ -147,23 +157,38 @@ def gemm_kernel(
     graph: Graph,
     readers: tuple[Reader | None, ...],
     writers: tuple[Writer, ...],
+    real: str,
 ) -> Kernel:
     """`readers` has an item for each input of the graph, and None stands for a number.
 
-    The parameters are the sizes, the factors, the inputs, the outputs and the workspaces.
+    The parameters are the sizes, the factors, their scales, the inputs,
+     the outputs and the workspaces.
     """
-    element, mode = DType("T", HALVES), (None, *SPLIT_MODES)[skeleton.split]
+    element, mode = DType("T", FACTOR_DTYPES), (None, *SPLIT_MODES)[skeleton.split]
     has_factors, shape = skeleton.source != "pointwise", (_OUTER, _INNER, _M, _N)
     left, right = (
         [
-            view(name + "2" * source, (_OUTER, _INNER, rows, _K), element, "read")
+            view(name + "2" * source, (_OUTER, _INNER, rows, _K), dtype, "read")
             for source in range(side.sources * has_factors)
         ]
-        for name, rows, side in (("left", _M, skeleton.a), ("right", _N, skeleton.b))
+        for name, rows, side, dtype in (
+            ("left", _M, skeleton.a, element),
+            (
+                "right",
+                _N,
+                skeleton.b,
+                DType("U", FLOAT8S) if skeleton.b.math.is_float8 else element,
+            ),
+        )
     )
+    scales = [
+        view(f"{factor.name}_scale", [None] * 4, "float32", "read") if side.scales else None
+        for factors, side in ((left, skeleton.a), (right, skeleton.b))
+        for factor in factors
+    ]
     names = [re.sub(r"\W", "", name) for name in graph.inputs]
     inputs = [
-        view(name, shape, reader.dtype, "read") if reader else Var(name, "float32")
+        view(name, shape, reader.dtype, "read") if reader else Var(name, real)
         for name, reader in zip(names, readers, strict=True)
     ]
     outputs = [
@@ -175,8 +200,9 @@ def gemm_kernel(
         )
         for index, writer in enumerate(writers)
     ]
+    summed = skeleton.a.math.accumulator
     partials = [
-        view("partials", (None, None, _M, None), "float32", "write" if has_factors else "read")
+        view("partials", (None, None, _M, None), summed, "write" if has_factors else "read")
     ]
     partials *= mode in ("serial", "parallel")
     arrivals = [Tensor("arrivals", [Var("warps", "int64")], "int32", access="scratch", zeroed=True)]
@@ -186,7 +212,7 @@ def gemm_kernel(
     numbers = [x for x in inputs if isinstance(x, Var)]
     widest = max((ELEMENTS[writer.dtype].size for writer in writers if writer.is_staged), default=2)
     matrices = sum(bool(x and x.by_row and x.by_column) for x in readers) + len(writers)
-    chunk = skeleton.chunk(widest, matrices)
+    chunk = min(skeleton.chunk(widest, matrices), 16 if real == "float64" else 64)
     stored = [
         TensorMap(output, (16, chunk))
         if writer.storer == "tma"
@@ -208,9 +234,10 @@ def gemm_kernel(
         *_fields(arrays, max(1, len(arrays))),
         *numbers,
         *[None] * (not numbers),
+        *_fields(scales, 3),
     )
     params: list[Param] = [sizes]
-    for param in (*left, *right, *inputs, *outputs, *partials, *arrivals):
+    for param in (*left, *right, *filter(None, scales), *inputs, *outputs, *partials, *arrivals):
         params += [param.layout, param] if isinstance(param, View) else [param]
     return Kernel(
         "gemm",
@@ -218,7 +245,7 @@ def gemm_kernel(
         [Struct("maps", "Maps", maps)] * (skeleton.source == "hopper")
         + [Struct("params", "Params", fields)],
         cuda=Cuda(
-            _source(skeleton, graph, readers, writers, chunk),
+            _source(skeleton, graph, readers, writers, chunk, real),
             grid=_BLOCKS,
             block=skeleton.threads,
             cluster=_SPLITS if mode == "cluster" else math.prod(skeleton.cluster),

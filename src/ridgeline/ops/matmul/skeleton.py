@@ -4,10 +4,10 @@ import math
 from typing import Literal, NamedTuple
 
 from ...errors import ArgumentValueError
+from .arithmetic import LINE_BYTES, Math
 from .config import MOST_ACCUMULATORS, MOST_STAGES, SPLIT_MODES, GemmConfig
 
-TILE_K = 64
-_LINE_BYTES, _BARRIER_BYTES, _MOST_SHARED_BYTES = 128, 16, 227 * 1024
+_BARRIER_BYTES, _MOST_SHARED_BYTES = 16, 227 * 1024
 
 
 class Side(NamedTuple):
@@ -15,6 +15,8 @@ class Side(NamedTuple):
 
     sources: int = 1
     transposed: bool = False  # its rows are contiguous, not its K
+    math: Math = Math.HALF
+    scales: int = 0  # the rows that share a scale, if there is one for each step
 
 
 class Skeleton(NamedTuple):
@@ -44,14 +46,21 @@ class Skeleton(NamedTuple):
 
     @property
     def accumulators(self) -> int:
-        """Of one thread."""
-        return self.tile_m * self.tile_n // (32 * self.warps_m * self.warps_n)
+        """In one thread's registers."""
+        count = self.tile_m * self.tile_n // (32 * self.warps_m * self.warps_n)
+        return count * (2 if self.a.math is Math.FLOAT64 else 1)
+
+    @property
+    def busy_registers(self) -> int:
+        """In the main loop. With float8, a slab's sums for one step need their own."""
+        promotes = self.source == "hopper" and self.a.math.is_float8
+        return self.accumulators + promotes * self.tile_n // 2
 
     @property
     def threads(self) -> int:
         if self.source != "hopper":
             return 32 * self.math_warps
-        needs_registers = self.math_warps == 8 and self.accumulators > 64
+        needs_registers = self.math_warps == 8 and self.busy_registers > 64
         return 32 * self.math_warps + (128 if needs_registers else 32)
 
     @property
@@ -59,7 +68,7 @@ class Skeleton(NamedTuple):
         """What a thread can hold of an epilogue's inputs, beside the accumulators."""
         if self.source == "pointwise":
             return 64 - self.accumulators * bool(self.split)
-        return max(0, min(64, 192 - self.accumulators))
+        return max(0, min(64, 192 - self.busy_registers))
 
     @property
     def stage_rows(self) -> int:
@@ -68,14 +77,12 @@ class Skeleton(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return self.stage_rows * _LINE_BYTES
+        return self.stage_rows * LINE_BYTES
 
     @property
     def buffer_bytes(self) -> int:
         """16 lines of staged output. They are half as long if whole ones do not divide a patch."""
-        return 16 * (
-            _LINE_BYTES if self.out_tile[1] // self.warps_n % 64 == 0 else _LINE_BYTES // 2
-        )
+        return 16 * (LINE_BYTES if self.out_tile[1] // self.warps_n % 64 == 0 else LINE_BYTES // 2)
 
     @property
     def shared_bytes(self) -> int:
@@ -108,17 +115,22 @@ class Misfit(ArgumentValueError):
         return f"gemm: config: {super().__str__()}"
 
 
-def pointwise_skeleton(accumulators: int, sums_splits: bool) -> Skeleton:
+def pointwise_skeleton(accumulators: int, sums_splits: bool, summed: Math) -> Skeleton:
     """Adding up splits takes small patches, to spread few tiles over many SMs."""
     rows, columns = (64, 16) if sums_splits else (64, 256)
     split = 1 + SPLIT_MODES.index("parallel") if sums_splits else 0
     sources = max(1, accumulators)
     warps = (4, 1) if sums_splits else (2, 4)
-    return Skeleton("pointwise", rows, columns * sources, *warps, b=Side(sources), split=split)
+    sides = Side(math=summed), Side(sources, math=summed)
+    return Skeleton("pointwise", rows, columns * sources, *warps, *sides, split=split)
 
 
 def _portable_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
-    warps = max(2, config.tile_m // 64), max(2, config.tile_n // 64)
+    # The other types need the registers for their fragments.
+    columns = 64 if a.math in (Math.HALF, Math.INT8, Math.TF32) else 32
+    warps = max(2, config.tile_m // 64), max(2, config.tile_n // columns)
+    if math.prod(warps) > 8:
+        raise Misfit(f"a tile of {config.tile_m} x {config.tile_n} does not fit in the registers")
     for name, side, count in (("tile_m", a, warps[0]), ("tile_n", b, warps[1])):
         least = max(16 * count, 4 * math.prod(warps), 64 * side.transposed) * side.sources
         if getattr(config, name) < least:
@@ -127,6 +139,8 @@ def _portable_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
 
 
 def _hopper_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
+    if not a.math.has_wgmma:
+        raise Misfit(f"kind: expected 'portable' for this dtype and precision, got {config.kind!r}")
     pingpong = config.kind == "pingpong"
     for name, side, sharers, least in (
         ("tile_m", a, config.cluster[1], 64),
@@ -142,7 +156,7 @@ def _hopper_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
     skeleton = Skeleton(
         "hopper", *shape, a, b, buffers=2, cluster=config.cluster, pingpong=pingpong
     )
-    if skeleton.accumulators > MOST_ACCUMULATORS:
+    if skeleton.busy_registers > MOST_ACCUMULATORS:
         raise Misfit(f"a tile of {config.tile_m} x {config.tile_n} does not fit in the registers")
     return skeleton
 

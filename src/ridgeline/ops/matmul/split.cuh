@@ -3,6 +3,9 @@
 #pragma once
 #include "tile.cuh"
 
+using Sums = Pair<Accumulator>;
+using SumsWord = WordOf<sizeof(Sums)>::type;
+
 template <class Visit>
 void for_each_partial(const Params& params, const Patch& patch, int split, Accumulators& sums,
                       Visit visit) {
@@ -10,9 +13,9 @@ void for_each_partial(const Params& params, const Patch& patch, int split, Accum
   UNROLL for (int source = 0; source < kAccumulators; ++source) {
     UNROLL for (int slab = 0; slab < kOutSlabs; ++slab) {
       UNROLL for (int half = 0; half < 4; half += 2) {
-        float* line = params.partials.at<float>(split * kAccumulators + source, matrix,
-                                                patch.row(slab, half), 0);
-        float2* pairs = reinterpret_cast<float2*>(line + patch.column(0));
+        Accumulator* line = params.partials.at<Accumulator>(split * kAccumulators + source, matrix,
+                                                            patch.row(slab, half), 0);
+        Sums* pairs = reinterpret_cast<Sums*>(line + patch.column(0));
         UNROLL for (int i = half; i < kOutColumns / 2; i += 4) {
           visit(patch.has(slab, i), pairs + i / 4 * 4, sums.at(source, slab, i),
                 sums.at(source, slab, i + 1));
@@ -24,8 +27,8 @@ void for_each_partial(const Params& params, const Patch& patch, int split, Accum
 
 inline void store_partials(const Params& params, const Patch& patch, int split,
                            Accumulators& sums) {
-  for_each_partial(params, patch, split, sums, [](bool inside, float2* pair, float x, float y) {
-    if (inside) __stcg(pair, make_float2(x, y));
+  for_each_partial(params, patch, split, sums, [](bool inside, Sums* pair, auto x, auto y) {
+    if (inside) __stcg(reinterpret_cast<SumsWord*>(pair), bit_cast<SumsWord>(Sums{x, y}));
   });
 }
 
@@ -34,9 +37,10 @@ inline void sum_partials(const Params& params, const Patch& patch, Accumulators&
   constexpr int kAtOnce = sizeof sums <= 64 ? 8 : 1;
 #pragma unroll kAtOnce
   for (int split = 0; split < params.splits; ++split)
-    for_each_partial(params, patch, split, sums, [](bool inside, float2* pair, float& x, float& y) {
-      const float2 part = inside ? __ldcg(pair) : float2{};
-      x += part.x, y += part.y;
+    for_each_partial(params, patch, split, sums, [](bool inside, Sums* pair, auto& x, auto& y) {
+      const auto part =
+          bit_cast<Sums>(inside ? __ldcg(reinterpret_cast<SumsWord*>(pair)) : SumsWord{});
+      x = plus(x, part.first), y = plus(y, part.second);
     });
 }
 

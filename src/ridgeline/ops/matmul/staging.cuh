@@ -4,7 +4,7 @@
 
 // An epilogue works on chunks: one slab, CHUNK columns wide.
 constexpr int kChunkValues = CHUNK / 2, kChunks = kOutSlabs * kOutColumns / CHUNK;
-using Values = float[kChunkValues];
+using Values = Real[kChunkValues];
 
 struct Chunk {
   int number, slab;
@@ -55,7 +55,7 @@ template <class Element> struct Staged {
   }
 
   // 16 x 16 elements, as four matrices of 8 x 8. Each lane has the address of one of their lines.
-  template <bool transposed> static void store_square(char* line, const float* values) {
+  template <bool transposed> static void store_square(char* line, const Real* values) {
     uint32_t words[4];
     UNROLL for (int j = 0; j < 4; ++j) words[j] = pack<Element>(values[2 * j], values[2 * j + 1]);
     store_matrices<transposed>(shared_address(line), words);
@@ -74,7 +74,8 @@ template <class Element> struct Staged {
         if constexpr (sizeof(Element) == 2)
           *reinterpret_cast<uint32_t*>(pair) = pack<Element>(values[i], values[i + 1]);
         else
-          *reinterpret_cast<float2*>(pair) = {values[i], values[i + 1]};
+          *reinterpret_cast<Pair<Element>*>(pair) = {narrow<Element>(values[i]),
+                                                     narrow<Element>(values[i + 1])};
       }
   }
 

@@ -64,7 +64,7 @@ template <int index, class Element> struct ElementStorer {
     UNROLL for (int i = 0; i < kChunkValues; ++i) {
       Element* address =
           patch.at<Element>(params.arrays[index], patch.row(slab, i), patch.column(first + i));
-      if (patch.has(slab, first + i)) *address = Element(values[i]);
+      if (patch.has(slab, first + i)) *address = narrow<Element>(values[i]);
     }
   }
 };
@@ -73,10 +73,10 @@ template <int index, class Element> struct ElementStorer {
 // reduced axis, the array has one element for each patch.
 template <int index, class Reduction, bool over_rows, bool over_columns> class Reducer {
   static constexpr int kKept = !over_rows ? 2 * kOutSlabs : over_columns ? 1 : CHUNK / 4;
-  float kept_[kKept];
+  Real kept_[kKept];
 
   // Merges the lanes whose numbers differ in the bits from `low` to `high`.
-  static float across_lanes(float value, int low, int high) {
+  static Real across_lanes(Real value, int low, int high) {
     UNROLL for (int bit = low; bit <= high; bit *= 2) {
       value = Reduction::merge(value, __shfl_xor_sync(~0u, value, bit));
     }
@@ -92,10 +92,10 @@ template <int index, class Reduction, bool over_rows, bool over_columns> class R
     const bool ends =
         slab == kOutSlabs - 1 && (first + kChunkValues == kOutColumns / 2 || !over_columns);
     if (starts) {
-      UNROLL for (float& value : kept_) value = Reduction::identity();
+      UNROLL for (Real& value : kept_) value = Reduction::identity();
     }
     UNROLL for (int i = 0; i < kChunkValues; ++i) {
-      float& kept = kept_[!over_rows ? 2 * slab + i / 2 % 2 : over_columns ? 0 : i / 4 * 2 + i % 2];
+      Real& kept = kept_[!over_rows ? 2 * slab + i / 2 % 2 : over_columns ? 0 : i / 4 * 2 + i % 2];
       const bool counts =
           (!over_rows || patch.has_row(slab, i)) && (!over_columns || patch.has_column(first + i));
       if (counts) kept = Reduction::merge(kept, values[i]);
@@ -103,12 +103,12 @@ template <int index, class Reduction, bool over_rows, bool over_columns> class R
     if (!ends) return;
     constexpr int kLow = over_columns ? 1 : 4, kHigh = over_rows ? 16 : 2;
     UNROLL for (int j = 0; j < kKept; ++j) {
-      const float total = across_lanes(kept_[j], kLow, kHigh);
+      const Real total = across_lanes(kept_[j], kLow, kHigh);
       const int row = over_rows ? patch.down : patch.row(j / 2, j % 2 * 2);
       const int column = over_columns ? patch.across : patch.column(first + j / 2 * 4 + j % 2);
       const bool inside = (over_rows || row < patch.m) && (over_columns || column < patch.n);
       if (inside && !(lane() & (2 * kHigh - kLow)))
-        *patch.at<float>(params.arrays[index], row, column) = total;
+        *patch.at<Real>(params.arrays[index], row, column) = total;
     }
   }
 };

@@ -7,8 +7,13 @@
 
 #define UNROLL _Pragma("unroll")
 
-constexpr int kTileK = 64;  // 128 bytes: one line of the swizzle
-constexpr int kLineBytes = 128;
+// How a factor is multiplied. Only the two kinds of float8 mix.
+enum class Math { kHalf, kE4m3, kE5m2, kInt8, kTf32, kTripleTf32, kFloat32, kFloat64 };
+constexpr Math kMath = Math(A_MATH), kMathOfB = Math(B_MATH);
+constexpr bool kIsFloat8 = kMath == Math::kE4m3 || kMath == Math::kE5m2;
+
+// A step along K is one line of the swizzle, whatever the type.
+constexpr int kLineBytes = 128, kTileK = TILE_K;
 constexpr int kAccumulators = A_SOURCES * B_SOURCES;
 constexpr int kTileWarps = WARPS_M * WARPS_N;
 
@@ -34,8 +39,8 @@ struct Matrix {
   }
 };
 
-struct Number {
-  float value, unused;
+struct alignas(8) Number {
+  Real value;
 };
 
 struct Params {
@@ -47,6 +52,7 @@ struct Params {
   unsigned* arrivals;
   Matrix arrays[ARRAYS];  // the epilogue's inputs, then its outputs
   Number numbers[NUMBERS];
+  Matrix scales[3];  // of each factor, for each step
 };
 
 struct alignas(64) TensorMap {
@@ -100,11 +106,19 @@ struct Patch {
   }
 };
 
+inline float plus(float a, float b) { return a + b; }
+inline double plus(double a, double b) { return a + b; }
+
+inline int plus(int a, int b) {
+  asm("add.sat.s32 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 struct Accumulators {
-  alignas(16) float values[kSlabs][kColumns / 2];
+  alignas(16) Accumulator values[kSlabs][kColumns / 2];
 
   // Value i of a slab of the result, for the first or the second source.
-  float& at(int source, int slab, int i) {
+  Accumulator& at(int source, int slab, int i) {
     return A_SOURCES > 1 ? values[source * kOutSlabs + slab][i]
                          : values[slab][source * kOutColumns / 2 + i];
   }

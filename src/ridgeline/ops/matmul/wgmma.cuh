@@ -1,4 +1,5 @@
-// Hopper's tensor cores: a warpgroup adds 64 x TILE_N x 16 to its accumulators, asynchronously.
+// Hopper's tensor cores: a warpgroup adds the product of 64 rows, TILE_N columns and 32 bytes of
+// K to its accumulators, asynchronously.
 #pragma once
 #include "tile.cuh"
 
@@ -24,28 +25,47 @@
 #define RL_JOIN(left, right) left##right
 #define RL_REGISTERS(n, EACH) RL_JOIN(RL_N, n)(EACH)
 #define RL_NAMES(w, x, y, z) ", %" #w ", %" #x ", %" #y ", %" #z
-#define RL_OPERANDS(w, x, y, z) \
-  , "+f"(sum[w - 3]), "+f"(sum[x - 3]), "+f"(sum[y - 3]), "+f"(sum[z - 3])
+#define RL_FOUR(kind, w, x, y, z) \
+  , kind(sum[w - 3]), kind(sum[x - 3]), kind(sum[y - 3]), kind(sum[z - 3])
+#define RL_FLOATS(...) RL_FOUR("+f", __VA_ARGS__)
+#define RL_INTEGERS(...) RL_FOUR("+r", __VA_ARGS__)
 #define RL_QUOTE(text) #text
 #define RL_TEXT(macro) RL_QUOTE(macro)
 
 // The other operands count as outputs only so that their numbers do not depend on TILE_N.
 // clang-format off
-#define RL_WGMMA(type)                                                                      \
-  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                                \
-               "wgmma.mma_async.sync.aligned.m64n" RL_TEXT(TILE_N) "k16.f32." type "." type \
-               " {%3, %4, %5, %6" RL_REGISTERS(TILE_N, RL_NAMES) "}, %0, %1, adds, 1, 1, "  \
-               RL_TEXT(A_TRANSPOSED) ", " RL_TEXT(B_TRANSPOSED) "; }"                       \
-               : "+l"(a), "+l"(b), "+r"(adds)                                               \
-                 RL_OPERANDS(3, 4, 5, 6) RL_REGISTERS(TILE_N, RL_OPERANDS))
+#define RL_WGMMA(form, flags, OPERANDS)                                                  \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0;"                             \
+               "wgmma.mma_async.sync.aligned.m64n" RL_TEXT(TILE_N) form                  \
+               " {%3, %4, %5, %6" RL_REGISTERS(TILE_N, RL_NAMES) "}, %0, %1, adds" flags \
+               "; }"                                                                     \
+               : "+l"(a), "+l"(b), "+r"(adds)                                            \
+                 OPERANDS(3, 4, 5, 6) RL_REGISTERS(TILE_N, OPERANDS))
 // clang-format on
+// Floats take a sign for each factor. Only those of 16 bits can be transposed.
+#define RL_SIGNS ", 1, 1"
+#define RL_TRANSPOSES RL_SIGNS ", " RL_TEXT(A_TRANSPOSED) ", " RL_TEXT(B_TRANSPOSED)
 
-inline void wgmma(float (&sum)[TILE_N / 2], uint64_t a, uint64_t b, int adds) {
-  if constexpr (is_float16<T>)
-    RL_WGMMA("f16");
+template <class Value> void wgmma(Value (&sum)[TILE_N / 2], uint64_t a, uint64_t b, int adds) {
+  if constexpr (same<Value, int>)
+    RL_WGMMA("k32.s32.s8.s8.satfinite", "", RL_INTEGERS);
+  else if constexpr (kMath == Math::kTf32)
+    RL_WGMMA("k8.f32.tf32.tf32", RL_SIGNS, RL_FLOATS);
+  else if constexpr (kMath == Math::kE4m3 && kMathOfB == Math::kE4m3)
+    RL_WGMMA("k32.f32.e4m3.e4m3", RL_SIGNS, RL_FLOATS);
+  else if constexpr (kMath == Math::kE4m3)
+    RL_WGMMA("k32.f32.e4m3.e5m2", RL_SIGNS, RL_FLOATS);
+  else if constexpr (kMathOfB == Math::kE4m3)
+    RL_WGMMA("k32.f32.e5m2.e4m3", RL_SIGNS, RL_FLOATS);
+  else if constexpr (kIsFloat8)
+    RL_WGMMA("k32.f32.e5m2.e5m2", RL_SIGNS, RL_FLOATS);
+  else if constexpr (is_float16<T>)
+    RL_WGMMA("k16.f32.f16.f16", RL_TRANSPOSES, RL_FLOATS);
   else
-    RL_WGMMA("bf16");
+    RL_WGMMA("k16.f32.bf16.bf16", RL_TRANSPOSES, RL_FLOATS);
 }
+
+constexpr int kWgmmaK = 32 / sizeof(T);
 
 inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -55,10 +75,11 @@ template <int pending> void wgmma_wait() {
 }
 
 // Keeps the compiler from reading the accumulators before this point.
-inline void settle(Accumulators& sums) {
-  UNROLL for (auto& slab : sums.values) {
-    UNROLL for (float& value : slab) asm volatile("" : "+f"(value)::"memory");
-  }
+inline void settle(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+inline void settle(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class Item, int count> void settle(Item (&items)[count]) {
+  UNROLL for (Item& item : items) settle(item);
 }
 
 // Describes a factor in a stage. Its lines are swizzled over 128 bytes, in groups of eight. A
@@ -74,7 +95,7 @@ template <bool transposed> class Descriptor {
 
   // The part that starts `rows` further down (a multiple of 64) and `k` further along.
   uint64_t at(int rows, int k) const {
-    return kUpperHalf |
-           (lower_half_ + (rows * kLineBytes + k * (transposed ? kLineBytes : 2)) / 16);
+    return kUpperHalf | (lower_half_ +
+                         (rows * kLineBytes + k * (transposed ? kLineBytes : int(sizeof(T)))) / 16);
   }
 };

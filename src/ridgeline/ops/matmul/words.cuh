@@ -2,7 +2,20 @@
 #pragma once
 #include "ridgeline/prototype.cuh"
 
-template <class Element> constexpr bool is_float16 = rl_prototype::same<Element, rl_float16>;
+using rl_prototype::same;
+template <class Element> constexpr bool is_float16 = same<Element, rl_float16>;
+
+// These are only stored. A value that is too large becomes the largest finite one.
+struct E4m3 {
+  uint8_t bits;
+};
+struct E5m2 {
+  uint8_t bits;
+};
+
+template <class Element> struct alignas(2 * sizeof(Element)) Pair {
+  Element first, second;
+};
 
 // An integer type of this many bytes.
 template <int bytes> struct WordOf;
@@ -22,6 +35,13 @@ template <> struct WordOf<16> {
   using type = uint4;
 };
 
+template <class To, class From> To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 template <class Element> uint32_t pack(float first, float second) {
   uint32_t word;
   if constexpr (is_float16<Element>)
@@ -31,13 +51,35 @@ template <class Element> uint32_t pack(float first, float second) {
   return word;
 }
 
-template <class Element, class Word> float unpack(Word word, int position) {
-  if constexpr (rl_prototype::same<Element, rl_bfloat16>) {
+inline int nearest_int(int value) { return value; }
+inline int nearest_int(float value) { return __float2int_rn(value); }
+inline int nearest_int(double value) { return __double2int_rn(value == value ? value : 0); }
+
+// Rounds to nearest. Integers saturate, and take NaN for 0.
+template <class Element, class Value> Element narrow(Value value) {
+  [[maybe_unused]] uint16_t two;
+  if constexpr (same<Element, int32_t>) {
+    return nearest_int(value);
+  } else if constexpr (same<Element, int8_t>) {
+    return min(max(nearest_int(value), -128), 127);
+  } else if constexpr (same<Element, E4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(two) : "f"(float(value)));
+    return {uint8_t(two)};
+  } else if constexpr (same<Element, E5m2>) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(two) : "f"(float(value)));
+    return {uint8_t(two)};
+  } else {
+    return Element(value);
+  }
+}
+
+template <class Element, class Word> Real unpack(Word word, int position) {
+  if constexpr (same<Element, rl_bfloat16>) {
     return __uint_as_float(position ? word & 0xffff0000 : uint32_t(word) << 16);
   } else {
     Element elements[sizeof(Word) / sizeof(Element)];
     memcpy(elements, &word, sizeof word);
-    return float(elements[position]);
+    return Real(elements[position]);
   }
 }
 

@@ -9,10 +9,11 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* address,
 
 enum { RL_MAP_RANK = 5, RL_LINE_ALIGNMENT = 16, RL_SECTOR_BYTES = 32 };
 enum { RL_PROMOTE_128_BYTES = 2, RL_PROMOTE_256_BYTES = 3 };
+enum { RL_MAP_TFLOAT32 = 11 };
 
 // A broadcast axis gets an extent of 1, so the kernel has to pass 0 for it.
 static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, int64_t box_lines,
-                                int64_t box_length, bool transposed, void* map) {
+                                int64_t box_length, bool transposed, bool as_tf32, void* map) {
   uint64_t extents[RL_MAP_RANK], strides[RL_MAP_RANK];
   unsigned box[RL_MAP_RANK] = {box_length, box_lines, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   for (int axis = 0; axis < tensor->rank; ++axis) {
@@ -23,8 +24,8 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
     if (axis == 0 && moves)
       RL_TRY(rl_expect(call, "the stride along a TMA line", tensor->strides[from], 1, NULL));
   }
-  // TMA only moves the elements, so unsigned integers of their size will do.
-  int type = __builtin_ctzl(tensor->element_bytes);
+  // Otherwise TMA only moves the elements, so unsigned integers of their size will do.
+  int type = as_tf32 ? RL_MAP_TFLOAT32 : __builtin_ctzl(tensor->element_bytes);
   int swizzle = __builtin_ctzl(box_length * tensor->element_bytes / RL_LINE_ALIGNMENT);
   // The wider fetches stream weights 2% faster, but cost 10% where lines straddle sectors.
   int promotion = strides[1] % RL_SECTOR_BYTES ? RL_PROMOTE_128_BYTES : RL_PROMOTE_256_BYTES;
@@ -34,9 +35,10 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
 }
 
 static int rl_encode_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
-                         int64_t box_lines, int64_t box_length, bool transposed, void* map) {
+                         int64_t box_lines, int64_t box_length, bool transposed, bool as_tf32,
+                         void* map) {
   bool switched;
   RL_TRY(rl_enter(call, code, &switched));
-  return rl_leave(switched,
-                  rl_encode_in_context(call, tensor, box_lines, box_length, transposed, map));
+  return rl_leave(switched, rl_encode_in_context(call, tensor, box_lines, box_length, transposed,
+                                                 as_tf32, map));
 }

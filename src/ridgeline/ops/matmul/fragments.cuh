@@ -1,0 +1,140 @@
+// The portable kernels' math. A fragment is what a warp holds of a factor's 16 rows, for one round
+// of a step. `multiply` adds 16 x 8 products to a thread's four sums: it takes one `half` of B's.
+#pragma once
+#include "async_loader.cuh"
+
+constexpr int kRounds = kMath == Math::kFloat32 ? 8 : 4;
+
+#define RL_MMA(form, kind)                                                        \
+  asm volatile("mma.sync.aligned.m16n8" form                                      \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : kind(sum[0]), kind(sum[1]), kind(sum[2]), kind(sum[3])           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+template <class Value> void mma(Value* sum, const uint32_t* a, const uint32_t* b) {
+  if constexpr (same<Value, int>)
+    RL_MMA("k32.row.col.satfinite.s32.s8.s8.s32", "+r");
+  else if constexpr (sizeof(T) == 4)
+    RL_MMA("k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (kMath == Math::kE4m3 && kMathOfB == Math::kE4m3)
+    RL_MMA("k32.row.col.f32.e4m3.e4m3.f32", "+f");
+  else if constexpr (kMath == Math::kE4m3)
+    RL_MMA("k32.row.col.f32.e4m3.e5m2.f32", "+f");
+  else if constexpr (kMathOfB == Math::kE4m3)
+    RL_MMA("k32.row.col.f32.e5m2.e4m3.f32", "+f");
+  else if constexpr (kIsFloat8)
+    RL_MMA("k32.row.col.f32.e5m2.e5m2.f32", "+f");
+  else if constexpr (is_float16<T>)
+    RL_MMA("k16.row.col.f32.f16.f16.f32", "+f");
+  else
+    RL_MMA("k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+
+// The tensor cores would just cut off the other bits.
+inline uint32_t nearest_tf32(float value) {
+  uint32_t word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+  return word;
+}
+
+// 32 bytes of K, as four matrices of 8 rows by 16 bytes: mma.sync lays out every type alike. It
+// wants those of A down first, and those of B along K first.
+template <Math math, bool of_a> struct Fragment {
+  uint32_t words[4];
+
+  void load(uint32_t factor, int row, int round) {
+    constexpr bool kTransposed = of_a ? A_TRANSPOSED : B_TRANSPOSED;
+    const int low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
+    const int k = 16 * round + (of_a ? high : low);  // in pairs of bytes
+    row += of_a ? low : high;
+    const uint32_t line =
+        kTransposed ? (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8)
+                    : row * kLineBytes + swizzled(lane() % 8, k / 8);
+    load_matrices<kTransposed>(factor + line, words);
+    if constexpr (math == Math::kTf32) {
+      UNROLL for (uint32_t& word : words) word = nearest_tf32(__uint_as_float(word));
+    }
+  }
+
+  template <class Value> void multiply(Value* sum, const Fragment<math, false>& b, int half) const {
+    mma(sum, words, &b.words[2 * half]);
+  }
+};
+
+// Each float is the sum of two TF32 values. The product of the two small ones is left out.
+template <bool of_a> struct Fragment<Math::kTripleTf32, of_a> {
+  uint32_t large[4], small[4];
+
+  void load(uint32_t factor, int row, int round) {
+    Fragment<Math::kHalf, of_a> whole;
+    whole.load(factor, row, round);
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const float value = __uint_as_float(whole.words[j]);
+      large[j] = nearest_tf32(value);
+      small[j] = nearest_tf32(value - __uint_as_float(large[j]));
+    }
+  }
+
+  // The tensor cores round their sums towards 0, so the long sum is kept outside them.
+  template <class Value, class B> void multiply(Value* sum, const B& b, int half) const {
+    Value part[4] = {};
+    mma(part, small, &b.large[2 * half]);
+    mma(part, large, &b.small[2 * half]);
+    mma(part, large, &b.large[2 * half]);
+    UNROLL for (int i = 0; i < 4; ++i) sum[i] += part[i];
+  }
+};
+
+template <class Value> Value load_shared(uint32_t address) {
+  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+}
+
+// No tensor core multiplies whole floats. A thread loads four of K for each of its rows or columns.
+template <bool of_a> struct Fragment<Math::kFloat32, of_a> {
+  float4 lines[of_a ? 2 : 4];
+
+  void load(uint32_t factor, int row, int round) {
+    UNROLL for (int j = 0; j < (of_a ? 2 : 4); ++j) {
+      const int eight = of_a ? j : j / 2, line = of_a ? lane() / 4 : lane() % 4 * 2 + j % 2;
+      lines[j] =
+          load_shared<float4>(factor + (row + 8 * eight) * kLineBytes + swizzled(line, round));
+    }
+  }
+
+  template <class Value, class B> void multiply(Value* sum, const B& b, int half) const {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float4 left = lines[i / 2], right = b.lines[2 * half + i % 2];
+      sum[i] += left.x * right.x, sum[i] += left.y * right.y;
+      sum[i] += left.z * right.z, sum[i] += left.w * right.w;
+    }
+  }
+};
+
+// A thread has one of K, in two rows. A round takes two pieces of a line that are 64 bytes apart,
+// since neighbours would meet in the same banks.
+template <bool of_a> struct Fragment<Math::kFloat64, of_a> {
+  double rows[2];
+
+  void load(uint32_t factor, int row, int round) {
+    const uint32_t place = swizzled(lane() / 4, lane() % 4 / 2 * 4 + round) + lane() % 2 * 8;
+    UNROLL for (int j = 0; j < 2; ++j) {
+      rows[j] = load_shared<double>(factor + (row + 8 * j) * kLineBytes + place);
+    }
+  }
+
+  template <class Value, class B> void multiply(Value* sum, const B& b, int half) const {
+#if __CUDA_ARCH__ >= 900  // where the smaller shape runs at half the rate
+    asm volatile(
+        "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
+        : "d"(rows[0]), "d"(rows[1]), "d"(b.rows[half]));
+#else
+    UNROLL for (int j = 0; j < 2; ++j) {
+      asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                   : "+d"(sum[2 * j]), "+d"(sum[2 * j + 1])
+                   : "d"(rows[j]), "d"(b.rows[half]));
+    }
+#endif
+  }
+};

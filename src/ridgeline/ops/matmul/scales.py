@@ -1,0 +1,124 @@
+"""The scales of 8-bit factors. Those that change along K go into the main loop, and the others
+into the epilogue."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...arrays.library import Library, is_array
+from ...arrays.plan import Array
+from ...errors import ArgumentTypeError, ArgumentValueError
+from ...fusion.graph import Graph, Node
+from ..operands import check_array, check_number
+from .arithmetic import BYTES, FLOAT8S
+from .job import Job, Matrix
+from .shapes import Shape, check_broadcasts
+
+BLOCK = 128
+
+
+class Scale(NamedTuple):
+    name: str
+    factor: int  # 0 for A
+    value: Any  # a number, an array, or once it is folded a matrix of (rows, blocks of K)
+    sharers: int = 0  # the rows of a block, or 0 if it is not by blocks
+
+
+def blocks(extent: int) -> int:
+    return (extent + BLOCK - 1) // BLOCK
+
+
+def _rows_and_k(shape: Shape, k_is_last: bool) -> Shape:
+    return shape[-2:] if k_is_last else shape[:-3:-1]
+
+
+def checked_scale(op: str, scale: Scale, factor: Array, k_is_last: bool) -> Scale:
+    """With `sharers` filled in. A vector has one for each row of A, or each column of B."""
+    name, value = scale.name, scale.value
+    if factor.dtype not in BYTES:
+        raise ArgumentTypeError(
+            f"{op}: {name}: expected None, since the factors are {factor.dtype} and not 8-bit: "
+            "use alpha"
+        )
+    if not isinstance(value, Array):
+        check_number(op, name, value)
+        return scale
+    check_array(op, name, value, dtypes=("float32",))
+    rows, k = _rows_and_k((1, *factor.shape), k_is_last)
+    down, along = (
+        _rows_and_k(value.shape, k_is_last) if value.shape[1:] else (*value.shape, 1, 1)[:2]
+    )
+    is_by_rows = down == 1 or down == rows
+    if not ((is_by_rows or down == blocks(rows)) and (along == 1 or along == blocks(k))):
+        raise ArgumentValueError(
+            f"{op}: {name}.shape: expected 1, {rows} or {blocks(rows)} along "
+            f"{'N' if scale.factor else 'M'} and 1 or {blocks(k)} along K, in the order of its "
+            f"factor's axes, got {list(value.shape)}"
+        )
+    check_broadcasts(op, name, (*value.shape[:-2], 1, 1), (*factor.shape[:-2], rows, k))
+    if is_by_rows and along == 1:
+        return scale
+    if factor.dtype not in FLOAT8S:
+        raise ArgumentValueError(
+            f"{op}: {name}.shape: expected one scale in all or for each row or column, since only "
+            f"float8 has scales by blocks, got {list(value.shape)}"
+        )
+    return scale._replace(sharers=1 if down == rows else BLOCK)
+
+
+def check_alike(op: str, scales: Sequence[Scale]) -> None:
+    """The two halves of a pair share a main loop."""
+    pair = [scale for scale in scales if scale.factor]
+    if pair[1:] and pair[0].sharers != pair[1].sharers:
+        raise ArgumentValueError(f"{op}: {pair[1].name}: expected the blocks of {pair[0].name}")
+
+
+def times_scale(library: Library, rows_by_k: Any, scale: Any, sharers: int, k_is_last: bool) -> Any:
+    """On a CPU. `scale` lies as its factor did."""
+    if not is_array(scale):
+        return rows_by_k * scale
+    if scale.ndim < 2:
+        scale = scale.reshape(-1, 1)
+    elif not k_is_last:
+        scale = scale.swapaxes(-1, -2)
+    rows, k = rows_by_k.shape[-2:]
+    if sharers > 1 and scale.shape[-2] > 1:
+        scale = scale[..., library.arange(rows, scale) // BLOCK, :]
+    if scale.shape[-1] != 1:
+        scale = scale[..., library.arange(k, scale) // BLOCK]
+    return rows_by_k * scale
+
+
+@cache
+def _scaled(graph: Graph, scales: tuple[tuple[str, int], ...]) -> Graph:
+    """With a first input for each of `scales`, which multiplies its factor's accumulators."""
+    nodes: list[Node] = [("input", (), name) for name, _ in scales]
+    moved: list[int] = []
+    for operation, operands, detail in graph.nodes:
+        nodes.append((operation, tuple(moved[at] for at in operands), detail))
+        for position, (_, factor) in enumerate(scales):
+            if operation == "accumulator" and factor in (0, detail + 1):
+                nodes.append(("multiply", (len(nodes) - 1, position), None))
+        moved.append(len(nodes) - 1)
+    return Graph(tuple(nodes), tuple((moved[at], dtype) for at, dtype in graph.results))
+
+
+def with_scales(job: Job, scales: Sequence[Scale]) -> Job:
+    """`scales` are folded."""
+    forms, late = list(job.forms), [scale for scale in scales if not scale.sharers]
+    for scale in scales:
+        if scale.sharers:
+            form = forms[side := min(scale.factor, 1)]
+            forms[side] = form._replace(scales=(*form.scales, scale.value), sharers=scale.sharers)
+
+    def as_input(scale: Scale) -> Any:
+        if not isinstance(scale.value, Matrix):
+            return scale.value
+        lying = scale.value.transposed() if scale.factor else scale.value
+        return lying._replace(shape=job.shape)
+
+    return job._replace(
+        graph=_scaled(job.graph, tuple((scale.name, scale.factor) for scale in late)),
+        inputs=(*map(as_input, late), *job.inputs),
+        forms=(forms[0], forms[1]),
+    )
