@@ -90,7 +90,8 @@ class EagerAdapter(Adapter):
         self, function: Callable[..., Sequence[Any]], args: Sequence[Any], targets: Sequence[Any]
     ) -> None:
         for target, result in zip(targets, function(*args), strict=True):
-            self.copy(target, result, -1)
+            if result is not target:
+                self.copy(target, result, -1)
 
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
         """A conversion, for an array that TVM-FFI cannot take as it is."""

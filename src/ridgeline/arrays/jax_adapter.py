@@ -76,7 +76,7 @@ def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
             source = jax.numpy.swapaxes(values[step.source.slot], step.swapped_axis, -1)
             values[step.target.slot] = jax.numpy.broadcast_to(source, step.target.shape)
         elif isinstance(step, Compute):
-            given = (values[arg.slot] if isinstance(arg, Array) else arg for arg in step.args)
+            given = (values.get(arg.slot) if isinstance(arg, Array) else arg for arg in step.args)
             slots = (target.slot for target in step.targets)
             values.update(zip(slots, step.function(*given), strict=True))
     return as_result([array and values[array.slot] for array in plan.results])

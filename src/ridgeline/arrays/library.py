@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from ..spec.dtypes import dtype_name
+
 _ROOT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(8 / math.pi), 0.044715
 
 
 class Library:
     """NumPy's, which JAX shares. Functions that all frameworks spell alike come from `module`."""
+
+    writes_in_place = True
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -29,6 +33,42 @@ class Library:
 
     def reduce(self, name: str, x: Any, axes: Any, keepdims: bool) -> Any:
         return getattr(self.module, name)(x, axis=axes, keepdims=keepdims)
+
+    def known(self, count: Any) -> int | None:
+        """The value of a scalar on the CPU, unless it is only being traced."""
+        return int(count)
+
+    def arange(self, count: int, example: Any) -> Any:
+        return self.module.arange(count)
+
+    def zeros(self, shape: Sequence[int], example: Any) -> Any:
+        return self.module.zeros(shape, "float32")
+
+    def empty(self, shape: Sequence[int], example: Any, dtype: str) -> Any:
+        return self.module.empty(shape, dtype)
+
+    def take(self, x: Any, rows: Any) -> Any:
+        return x[rows]
+
+    def true_first(self, flags: Any) -> Any:
+        """The indices that sort them so, and otherwise keep their order."""
+        return self.module.argsort(~flags, kind="stable")
+
+    def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
+        """With `rest` in the rows that are not kept."""
+        keeps = keeps.reshape(-1, *[1] * (x.ndim - 1))
+        return self.module.where(keeps, x, self.module.asarray(rest, x.dtype))
+
+    def scaled(self, x: Any, factor: Any, dtype: str) -> Any:
+        return self.cast(x * factor, dtype)
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        return x @ weight.T if bias is None else x @ weight.T + bias
+
+    def wide_product(self, a: Any, b: Any, total: Any, adds: bool) -> Any:
+        """`a @ b` in float32, or with `adds`, `total` plus that. It may overwrite `total`."""
+        result = self.cast(a, "float32") @ self.cast(b, "float32")
+        return total + result if adds else result
 
     def erfc(self, x: Any) -> Any:
         dtype = self.module.result_type(x)
@@ -67,6 +107,18 @@ class Library:
 
 
 class JaxLibrary(Library):
+    writes_in_place = False
+
+    def known(self, count: Any) -> int | None:
+        return None if isinstance(count, sys.modules["jax"].core.Tracer) else int(count)
+
+    def true_first(self, flags: Any) -> Any:
+        return self.module.argsort(~flags, stable=True)
+
+    def wide_product(self, a: Any, b: Any, total: Any, adds: bool) -> Any:
+        result = self.module.matmul(a, b, preferred_element_type="float32")
+        return total + result if adds else result
+
     def erfc(self, x: Any) -> Any:
         return sys.modules["jax"].lax.erfc(x)
 
@@ -94,6 +146,41 @@ class TorchLibrary(Library):
             return x
         function = getattr(self.module, {"max": "amax", "min": "amin"}.get(name, name))
         return function(x, tuple(range(x.ndim)) if axes is None else axes, keepdims)
+
+    def known(self, count: Any) -> int | None:
+        return None if count.is_meta else int(count)
+
+    def arange(self, count: int, example: Any) -> Any:
+        return self.module.arange(count, device=example.device)
+
+    def zeros(self, shape: Sequence[int], example: Any) -> Any:
+        return example.new_zeros(shape, dtype=self.module.float32)
+
+    def empty(self, shape: Sequence[int], example: Any, dtype: str) -> Any:
+        return example.new_empty(shape, dtype=getattr(self.module, dtype))
+
+    def take(self, x: Any, rows: Any) -> Any:
+        return x.index_select(0, rows)
+
+    def true_first(self, flags: Any) -> Any:
+        return (~flags).argsort(stable=True)
+
+    def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
+        return self.module.where(keeps.view(-1, *[1] * (x.ndim - 1)), x, rest)
+
+    def scaled(self, x: Any, factor: Any, dtype: str) -> Any:
+        return self.module.mul(x, factor, out=self.empty(x.shape, x, dtype))
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        return self.module.nn.functional.linear(x, weight, bias)
+
+    def wide_product(self, a: Any, b: Any, total: Any, adds: bool) -> Any:
+        if total is None:
+            total = self.empty((len(a), b.shape[1]), a, "float32")
+        if a.is_meta:
+            return total
+        widening = {} if a.dtype == total.dtype else {"out_dtype": total.dtype}
+        return self.module.addmm(total, a, b, **widening, beta=int(adds), out=total)
 
     def _tensors(self, a: Any, b: Any) -> tuple[Any, Any]:
         """In any order."""
@@ -159,18 +246,23 @@ def may_need_gradient(value: Any) -> bool:
     return is_array(value) and getattr(value, "requires_grad", True)
 
 
+def autocast_dtype(array: Any) -> str | None:
+    """What PyTorch's autocast makes of the factors of a product on this array's device."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return None
+    device = array.device.type
+    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return None
+    return dtype_name(torch.get_autocast_dtype(device))
+
+
 def autocast(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     """The factors of a product, as PyTorch's autocast would have them."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(arrays[0], torch.Tensor):
+    if not (name := autocast_dtype(arrays[0])):
         return arrays
-    device = arrays[0].device.type
-    if device not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
-        return arrays
-    eligible, dtype = (
-        (torch.float16, torch.bfloat16, torch.float32),
-        torch.get_autocast_dtype(device),
-    )
+    torch = sys.modules["torch"]
+    eligible, dtype = (torch.float16, torch.bfloat16, torch.float32), getattr(torch, name)
     return tuple(
         [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in eligible else x for x in arrays]
     )

@@ -4,18 +4,41 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import dynamo_is_tracing
+
 BY_NAME: dict[str, Callable[..., Any]] = {}
 
 
-def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What to call in its place while Dynamo traces. It takes tensors, constants and tuples."""
+def _named(function: Callable[..., Any]) -> str:
     name = f"{function.__module__}.{function.__name__}"
     BY_NAME[name] = function
+    return name
+
+
+def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo puts a call of it in its graph. It takes tensors, constants and tuples."""
+    name = _named(function)
 
     def call(*args: Any) -> Any:
+        if not dynamo_is_tracing():
+            return function(*args)
         from .torch_dynamo import call_by_name
 
         return call_by_name(name, *args)
+
+    return call
+
+
+def constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo runs it once, on constants, and keeps the result."""
+    name = _named(function)
+
+    def call(*args: Any) -> Any:
+        if not dynamo_is_tracing():
+            return function(*args)
+        from .torch_dynamo import constant_by_name
+
+        return constant_by_name(name, *args)
 
     return call
 

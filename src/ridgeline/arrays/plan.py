@@ -95,7 +95,11 @@ class Inspect(NamedTuple):
 
 
 class Compute(NamedTuple):
-    """Fills `targets` with what `function` makes of the arguments by the framework's own ops."""
+    """Fills `targets` with what `function` makes of the arguments by the framework's own ops.
+
+    A target may be an argument too, for the function to fill in place and return. It arrives as
+    None where the framework cannot do that.
+    """
 
     function: Callable[..., Sequence[Any]]
     args: tuple[Any, ...]

@@ -116,7 +116,7 @@ class TorchAdapter(EagerAdapter):
     def compute(
         self, function: Callable[..., Sequence[Any]], args: Sequence[Any], targets: Sequence[Any]
     ) -> None:
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(targets[0].device.type, enabled=False), torch.no_grad():
             super().compute(function, args, targets)
 
     def reusable(self, array: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..arrays import dynamo_is_tracing
 from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineError
-from .graph import Result
-from .values import OUTSIDE, Value
+from .graph import Graph, Result
+from .values import OUTSIDE, TILE, Tape, Value
 
 MAX_RESULTS = 8
 
@@ -59,3 +59,11 @@ def results_of(op: str, returned: Any, accumulator: Value) -> tuple[Result, ...]
             )
         results.append((value.position, value.stored_as))
     return tuple(results)
+
+
+def graph_of(function: Callable[..., Any], accumulators: int, inputs: Sequence[str]) -> Graph:
+    """For a function of ours, whose numbers are constants. It returns a tuple."""
+    tape = Tape(trusts_numbers=True)
+    sums = [tape.add(("accumulator", (), index), TILE) for index in range(accumulators)]
+    returned = function(*sums, *map(tape.input, inputs))
+    return Graph(tuple(tape.nodes), tuple((value.position, value.stored_as) for value in returned))

@@ -1,5 +1,6 @@
 """The built-in ops. Each is written once, with no framework in it."""
 
+from .linear_loss.op import linear_cross_entropy
 from .matmul.config import GemmConfig
 from .matmul.gemm import gemm, linear
 from .rows.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
@@ -18,6 +19,7 @@ __all__ = [
     "gemm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "rms_norm",
     "rotary",

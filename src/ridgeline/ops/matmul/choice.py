@@ -8,6 +8,7 @@ from typing import Any
 
 from ... import settings
 from ...fusion.source import instructions
+from ...system import Device, cuda
 from ...system.cuda import Gpu
 from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from .estimate import Problem, microseconds, resident_clusters
@@ -62,6 +63,12 @@ PORTABLE_MENU = tuple(
     GemmConfig(kind="portable", tile_m=m, tile_n=n, split_mode="parallel")
     for m, n in ((128, 256), (128, 128), (64, 128), (64, 64))
 )
+
+
+def is_tuned_for(device: Device) -> bool:
+    """Where it is not, code that has the choice multiplies by the framework's own product."""
+    is_hopper = device.type == "cuda" and cuda.gpu(device.ordinal).capability == 90
+    return is_hopper and not settings.portable()
 
 
 def thin_configs(rows: int, swap: bool) -> list[GemmConfig]:

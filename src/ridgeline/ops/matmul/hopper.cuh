@@ -54,6 +54,7 @@ struct Loaders {
 
 inline void produce(const Maps& maps, const Params& params, Shared& shared) {
   const Scheduler scheduler(params);
+  if (kIsLimited && !scheduler.jobs()) return;
   const unsigned rank = rank_in_tiles();
   unsigned job = blockIdx.x / kCluster;
   Tile tile = scheduler.tile(job, rank);
@@ -197,6 +198,7 @@ __global__ void __launch_bounds__(THREADS, 1)
   }
   __syncthreads();
   if constexpr (kCluster > 1) publish_barriers_to_cluster();
+  if constexpr (kIsLimited) rl_wait_for_previous_kernel();  // the scheduler reads the limit
 
   if (warp >= kMathWarps) {
     if constexpr (kMovesRegisters) keep_registers<24>();

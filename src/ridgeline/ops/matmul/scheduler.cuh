@@ -2,6 +2,16 @@
 #pragma once
 #include "tile.cuh"
 
+// With a limit, only the device knows where the rows or K end. `input` is its place, or -1.
+template <int input> unsigned limited(const Params& params, int64_t extent) {
+  if constexpr (input < 0)
+    return extent;
+  else
+    return min(unsigned(extent), *static_cast<const unsigned*>(params.arrays[input].data));
+}
+
+constexpr bool kIsLimited = ROW_LIMIT >= 0 || K_LIMIT >= 0;
+
 // Jobs run along a band of rows, and back in the next one, so that the blocks that run together
 // share their factors in L2. They take a band in strips of STRIP columns, row by row: neighbouring
 // blocks run in one group of SMs, which asks L2 only once for what several of them want.
@@ -19,13 +29,13 @@ class Scheduler {
 
  public:
   explicit Scheduler(const Params& params)
-      : down_((unsigned(params.m) + kOutM * CLUSTER_M - 1) / (kOutM * CLUSTER_M)),
+      : down_((limited<ROW_LIMIT>(params, params.m) + kOutM * CLUSTER_M - 1) / (kOutM * CLUSTER_M)),
         across_((unsigned(params.n) + kOutN * CLUSTER_N - 1) / (kOutN * CLUSTER_N)),
         inner_(params.inner),
         band_(params.band),
         splits_(kSplit == Split::kNone ? 1 : params.splits),
-        steps_((unsigned(params.k) + kTileK - 1) / kTileK),
-        tiles_(unsigned(params.outer) * inner_ * down_ * across_) {}
+        steps_((limited<K_LIMIT>(params, params.k) + kTileK - 1) / kTileK),
+        tiles_(K_LIMIT >= 0 && !steps_ ? 0 : unsigned(params.outer) * inner_ * down_ * across_) {}
 
   unsigned jobs() const { return tiles_ * splits_; }
 

@@ -21,6 +21,11 @@ from .skeleton import TILE_K, Side, Skeleton
 FOLDER = Path(__file__).parent
 HALVES = ("float16", "bfloat16")
 
+# Inputs of these names are int32 scalars on the device, for the scheduler of a persistent kernel
+# that is not swapped. It skips the tiles past so many rows, or the steps past so much of K; with
+# none of K left it writes nothing. Other kernels do all the work.
+ROW_LIMIT, K_LIMIT = "row limit", "k limit"
+
 _OUTER, _INNER, _M, _N, _K, _SPLITS, _BAND, _BLOCKS = (
     Var(name, "int64") for name in ("outer", "inner", "m", "n", "k", "splits", "band", "blocks")
 )
@@ -141,6 +146,14 @@ def _constants(skeleton: Skeleton) -> dict[str, int]:
     }
 
 
+def _limits(skeleton: Skeleton, graph: Graph, readers: Sequence[Reader | None]) -> dict[str, int]:
+    arrays = [name for name, reader in zip(graph.inputs, readers, strict=True) if reader]
+    return {
+        constant: arrays.index(name) if name in arrays and skeleton.source == "hopper" else -1
+        for constant, name in (("ROW_LIMIT", ROW_LIMIT), ("K_LIMIT", K_LIMIT))
+    }
+
+
 @cache
 def gemm_kernel(
     skeleton: Skeleton,
@@ -227,6 +240,7 @@ def gemm_kernel(
         ),
         constants={
             **_constants(skeleton),
+            **_limits(skeleton, graph, readers),
             "CHUNK": chunk,
             "SPARE_REGISTERS": max(0, skeleton.spare_registers - 8 * max(0, len(arrays) - 2)),
             "FREED_REGISTERS": graph.accumulators * chunk // 2 * has_factors,

@@ -26,7 +26,7 @@ def bounds_kernel() -> Kernel:
     return row.kernel("find_outside", "bounds", operands, {}, teams=1)
 
 
-def _record_check(plan: Plan, what: str, indices: Array, length: int, ignored: Any) -> None:
+def record_check(plan: Plan, what: str, indices: Array, length: int, ignored: Any) -> None:
     def check(found: list[Any]) -> None:
         if found[0]:
             within = f"0 to {length - 1}" if length else "an index into an axis that is empty"
@@ -52,8 +52,8 @@ def within_bounds(
     if not indices or plan.device.type != "cpu":
         yield
     elif out in plan.args:
-        _record_check(plan, what, indices, length, ignored)
+        record_check(plan, what, indices, length, ignored)
         yield
     else:
         yield
-        _record_check(plan, what, indices, length, ignored)
+        record_check(plan, what, indices, length, ignored)

@@ -62,19 +62,19 @@ def cross_entropy(
     return loss
 
 
-def check_loss_options(smoothing: Any, z_loss: Any, softcap: Any) -> None:
+def check_loss_options(smoothing: Any, z_loss: Any, softcap: Any, op: str = _NAME) -> None:
     """A plan never sees the value of a float."""
-    check_number(_NAME, "label_smoothing", smoothing)
-    check_number(_NAME, "z_loss", z_loss)
+    check_number(op, "label_smoothing", smoothing)
+    check_number(op, "z_loss", z_loss)
     if not 0 <= smoothing <= 1:
-        raise ArgumentValueError(f"{_NAME}: label_smoothing: expected 0 to 1, got {smoothing}")
+        raise ArgumentValueError(f"{op}: label_smoothing: expected 0 to 1, got {smoothing}")
     if not 0 <= z_loss < math.inf:
-        raise ArgumentValueError(f"{_NAME}: z_loss: expected a finite 0 or more, got {z_loss}")
+        raise ArgumentValueError(f"{op}: z_loss: expected a finite 0 or more, got {z_loss}")
     if softcap is not None:
-        check_number(_NAME, "softcap", softcap)
+        check_number(op, "softcap", softcap)
         if not 1e-30 < softcap < 1e30:
             raise ArgumentValueError(
-                f"{_NAME}: softcap: expected None or a finite number above 0, got {softcap}"
+                f"{op}: softcap: expected None or a finite number above 0, got {softcap}"
             )
 
 
@@ -214,7 +214,7 @@ _forward = Routine(
 _saving = Routine(
     _NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11], resized=other_layouts
 )
-_backward = Routine(
+logit_gradient = Routine(
     f"{_NAME}_backward",
     [
         *("logits", "dloss", "target", "weight", "saved", "divisors", "ignore_index"),
@@ -227,11 +227,20 @@ _backward = Routine(
 )
 
 
+def row_statistics(
+    logits: Any, target: Any, weight: Any, ignore_index: int, smoothing: Any, cap: Any
+) -> tuple[Any, Any]:
+    """Each row's loss, and its `row_saved` of loss_terms.h, which `logit_gradient` takes."""
+    options = ignore_index, "none", smoothing, 0.0, cap, False
+    losses, saved, _ = _saving(logits, target, weight, *options, None, None, None)
+    return losses, saved
+
+
 def _gradients(ctx: Context, dloss: Any) -> Any:
     if ctx.needs_grad[2]:
         raise UnsupportedError(f"{_NAME}: weight has no gradient; pass one that needs none")
     logits, *others = ctx.saved
-    return _backward(logits, dloss, *others), None, None
+    return logit_gradient(logits, dloss, *others), None, None
 
 
 class CrossEntropy(Op):

@@ -1,5 +1,6 @@
 // Rotary embedding: turns pairs of columns by the angles in two tables, and copies the rest.
 // A pair is two neighbours with INTERLEAVED, and else the same column of two halves.
+// With WHOLE_TABLES, the second half has entries of its own.
 #include <math.h>
 
 #include "skeleton.h"
@@ -28,9 +29,12 @@ typedef struct {
   floats first, second;
 } pairs;
 
-INLINE pairs turned(pairs x, floats cos, floats sin) {
-  if (BACKWARD) sin = -sin;
-  if (!INTERLEAVED) return (pairs){x.first * cos - x.second * sin, x.second * cos + x.first * sin};
+INLINE pairs turned(pairs x, pairs cosines, pairs sines) {
+  if (BACKWARD) sines = (pairs){-sines.second, -sines.first};
+  const floats cos = cosines.first, sin = sines.first;
+  if (!INTERLEAVED)
+    return (pairs){x.first * cos - x.second * sin,
+                   x.second * cosines.second + x.first * sines.second};
   const floats a = x.first, b = x.second;  // two vectors of neighbours
   const floats signs = {-1, 1, -1, 1, -1, 1, -1, 1};
 #define SWAPPED(v) ((floats){v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]})
@@ -64,7 +68,9 @@ INLINE pairs turned(pairs x, floats cos, floats sin) {
         __builtin_prefetch(x + a + 512), __builtin_prefetch(x + b + 512);                          \
         __builtin_prefetch(y + a + 512), __builtin_prefetch(y + b + 512);                          \
         const pairs given = {FOR_TYPE(load, x)(x + a, in_a), FOR_TYPE(load, x)(x + b, in_b)};      \
-        const pairs result = turned(given, LOAD(cos), LOAD(sin));                                  \
+        const int64_t second = WHOLE_TABLES ? half : 0;                                            \
+        const pairs result = turned(given, (pairs){LOAD(cos), LOAD(cos + second)},                 \
+                                    (pairs){LOAD(sin), LOAD(sin + second)});                       \
         FOR_TYPE(store, y)(y + a, in_a, result.first);                                             \
         FOR_TYPE(store, y)(y + b, in_b, result.second);                                            \
       });                                                                                          \

@@ -1,5 +1,6 @@
 // Rotary embedding: turns pairs of columns by the angles in two tables, and copies the rest.
 // A pair is two neighbours with INTERLEAVED, and else the same column of two halves.
+// With WHOLE_TABLES, the second half has entries of its own.
 #include "skeleton.cuh"
 
 using namespace rows;
@@ -54,8 +55,13 @@ void rotate(const Grid& grid, uint32_t team, const Rows<const X>& xs, const Rows
   const Floats<VEC> first = first_pack.floats();
 #if !INTERLEAVED
   const Floats<VEC> second = second_pack.floats();
-  store(y, first * cos - second * sin);
-  store(y + half, second * cos + first * sin);
+  auto second_cos = cos, second_sin = sin;
+  if (WHOLE_TABLES) {
+    second_cos = load<VEC>(tables.cosines[at] + half + angle).floats();
+    second_sin = load<VEC>(tables.sines[at] + half + angle).floats() * (BACKWARD ? -1.0f : 1.0f);
+  }
+  store(y, first * cos - second * (BACKWARD ? second_sin : sin));
+  store(y + half, second * second_cos + first * (BACKWARD ? sin : second_sin));
 #elif VEC > 1
   Floats<VEC> turned;
 #pragma unroll

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
@@ -55,6 +55,13 @@ def rotary(
     return turned
 
 
+def rotate_halves(query: Any, key: Any, cos: Any, sin: Any, out_dtype: Any) -> tuple[Any, Any]:
+    """As transformers has it: the tables span the rotated width, so each half has its own."""
+    args = (query, key, cos, sin, None, False, False, out_dtype, out_dtype, None, None)
+    turned: tuple[Any, Any] = _whole.call(args, _whole_op)
+    return turned
+
+
 class Form(NamedTuple):
     """The constants of rotary.cuh and rotary.c."""
 
@@ -62,13 +69,15 @@ class Form(NamedTuple):
     has_positions: bool
     interleaved: bool
     backward: bool
+    whole_tables: bool = False
 
 
 @cache
 def rotary_kernel(config: RowConfig | None, form: Form) -> Kernel:
     query, key = RowSignature(config), RowSignature(config, "key_", is_flat=not form.has_key)
     angles = max(1, config.vec // (1 + form.interleaved)) if config else 1
-    half = Var("half", "int64", divisibility=angles)
+    length = Var("half", "int64", divisibility=angles * (1 + form.whole_tables))
+    half = length // 2 if form.whole_tables else length
     skipped = 0 if form.interleaved or not config else half
     key_width = key.width - skipped if form.has_key else 0
     operands = [
@@ -78,8 +87,8 @@ def rotary_kernel(config: RowConfig | None, form: Form) -> Kernel:
         Operand(None, key.grid(key_width)),
         key.rows("key", "K", present=form.has_key),
         key.rows("key_out", "L", "write", form.has_key),
-        query.table("cos", "C", half, angles),
-        query.table("sin", "S", half, angles),
+        query.table("cos", "C", length, angles),
+        query.table("sin", "S", length, angles),
         query.per_row("positions", "T", present=form.has_positions, broadcasts=True),
         scalar("length", "int64"),
         Operand(None, half),
@@ -101,7 +110,7 @@ def _check_broadcast(name: str, shape: Sequence[int], x_name: str, x: Array) -> 
         )
 
 
-def _outputs(names: Sequence[str], *args: Any) -> dict[int, Layout]:
+def _outputs(names: Sequence[str], whole_tables: bool, *args: Any) -> dict[int, Layout]:
     cos, sin, positions, interleaved = args[2:6]
     check_rows(_NAME, "cos", cos)
     check_array(_NAME, "sin", sin, cos.shape)
@@ -115,7 +124,12 @@ def _outputs(names: Sequence[str], *args: Any) -> dict[int, Layout]:
     layouts = {}
     for index, (name, x) in enumerate(zip(names, args, strict=False)):
         check_rows(_NAME, name, x)
-        if 2 * cos.shape[-1] > x.shape[-1]:
+        if whole_tables and (cos.shape[-1] % 2 or cos.shape[-1] > x.shape[-1]):
+            raise ArgumentValueError(
+                f"{_NAME}: cos.shape[-1]: expected an even width of at most {x.shape[-1]}, "
+                f"got {cos.shape[-1]}"
+            )
+        if not whole_tables and 2 * cos.shape[-1] > x.shape[-1]:
             raise ArgumentValueError(
                 f"{_NAME}: cos.shape[-1]: expected half the rotated width, so at most "
                 f"{x.shape[-1] // 2} for {name}, got {cos.shape[-1]}"
@@ -140,23 +154,23 @@ def _broadcastable(plan: Plan, array: Array, x: Array, row_axes: int) -> Array:
     return expanded
 
 
-def _config(arrays: Sequence[Array], tables: Sequence[Array], interleaved: bool) -> RowConfig:
+def _config(arrays: Sequence[Array], tables: Sequence[Array], form: Form) -> RowConfig:
     """Heads are narrow, so where they are not aligned, shorter vectors beat ragged ones."""
     if GENERAL.get():
         return rotary_config(ANY_WIDTH, 1)
-    half, columns = tables[0].shape[-1], 1 + interleaved
+    half, columns = tables[0].shape[-1] // (1 + form.whole_tables), 1 + form.interleaved
     sizes = [
         *(size for x in arrays for size in (x.shape[-1], *row_strides(x))),
         *(size * columns for table in tables for size in (half, *row_strides(table))),
     ]
     aligned = all(array.aligned for array in (*arrays, *tables))
     vec = math.gcd(full_length(*arrays), *sizes) if aligned else 1
-    width = max(x.shape[-1] for x in arrays) - (0 if interleaved else half)
+    width = max(x.shape[-1] for x in arrays) - (0 if form.interleaved else half)
     return rotary_config(width, vec)
 
 
 def _record_launch(plan: Plan, pairs: Sequence[tuple[Array, Array]], *shared: Any) -> None:
-    cos, sin, positions, interleaved, backward = shared
+    cos, sin, positions, *switches = shared
     x = pairs[0][0]
     if positions:
         positions = _broadcastable(plan, positions, x, row_axes=0)
@@ -164,12 +178,12 @@ def _record_launch(plan: Plan, pairs: Sequence[tuple[Array, Array]], *shared: An
     else:
         cos, sin = (_broadcastable(plan, table, x, row_axes=1) for table in (cos, sin))
     arrays = [array for x, y in pairs for array in (as_rows(plan, x), y)]
-    config = _config(arrays, (cos, sin), interleaved) if plan.device.type == "cuda" else None
-    kernel = rotary_kernel(config, Form(len(pairs) == 2, bool(positions), interleaved, backward))
-    launch(plan, kernel, *arrays, cos, sin, positions, cos.shape[0])
+    form = Form(len(pairs) == 2, bool(positions), *switches)
+    config = _config(arrays, (cos, sin), form) if plan.device.type == "cuda" else None
+    launch(plan, rotary_kernel(config, form), *arrays, cos, sin, positions, cos.shape[0])
 
 
-def _record(plan: Plan, query: Array, key: Array | None, *rest: Any) -> None:
+def _record(whole_tables: bool, plan: Plan, query: Array, key: Array | None, *rest: Any) -> None:
     shared, (out, key_out) = rest[:5], rest[7:]
     cos, _, positions = shared[:3]
     with (
@@ -180,18 +194,18 @@ def _record(plan: Plan, query: Array, key: Array | None, *rest: Any) -> None:
         are_alike = not key or query.shape[:-LEADING_AXES] == key.shape[:-LEADING_AXES]
         together = are_alike or max(len(x.shape) for x, _ in pairs) <= LEADING_AXES + 1
         for group in [pairs] if together else [pairs[:1], pairs[1:]]:
-            _record_launch(plan, group, *shared)
+            _record_launch(plan, group, *shared, whole_tables)
 
 
-def _define(names: Sequence[str]) -> tuple[Routine, Op]:
+def _define(names: Sequence[str], whole_tables: bool = False) -> tuple[Routine, Op]:
     routine = Routine(
         _NAME,
         [
             *(names[0], "x[1]", "cos", "sin", "positions", "interleaved", "backward"),
             *("out_dtype", "key_dtype", "out", "key_out"),
         ],
-        lambda *args: _outputs(names, *args),
-        _record,
+        partial(_outputs, names, whole_tables),
+        partial(_record, whole_tables),
         results=range(9, 9 + len(names)),
     )
 
@@ -210,3 +224,4 @@ def _define(names: Sequence[str]) -> tuple[Routine, Op]:
 
 _one, _one_op = _define(["x"])
 _two, _two_op = _define(["x[0]", "x[1]"])
+_whole, _whole_op = _define(["x[0]", "x[1]"], whole_tables=True)

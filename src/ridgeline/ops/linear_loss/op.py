@@ -1,0 +1,159 @@
+"""The op: its arguments, its routine and its derivative.
+
+For a mean or a sum the forward also takes the gradients, while it has each chunk's logits, and
+keeps them in float32. The backward only scales and rounds them. Losses that are not reduced each
+get a gradient of their own, so there the backward makes the logits again.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from ...arrays.adapter import Context
+from ...arrays.library import autocast_dtype, may_need_gradient
+from ...arrays.opaque import opaque
+from ...arrays.plan import Array, Compute, Layout, Number, Plan
+from ...arrays.routine import Routine
+from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from ...kernel import Op
+from ...spec.dtypes import dtype_name
+from ..matmul.choice import is_tuned_for
+from ..operands import INDICES, check_array, check_choice, check_integer, check_rows
+from ..rows.bounds import record_check
+from ..rows.loss import check_loss_options
+from .chunks import Request, loss_and_gradients
+from .products import scaled
+from .shards import name_of_group
+
+ArrayT = TypeVar("ArrayT")
+
+_NAME = "linear_cross_entropy"
+
+
+def linear_cross_entropy(
+    x: ArrayT,
+    linear_weight: Any,
+    target: Any,
+    *,
+    bias: Any = None,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    group: Any = None,
+) -> ArrayT:
+    """`cross_entropy(x @ linear_weight.T + bias, target, ...)`, a chunk of tokens at a time.
+
+    With `group`, each rank holds consecutive classes of `linear_weight`, `bias` and `weight`.
+    """
+    check_loss_options(label_smoothing, z_loss, softcap, _NAME)
+    options = ignore_index, reduction, label_smoothing, z_loss, softcap
+    settings = autocast_dtype(x), name_of_group(_NAME, group, x)
+    loss: ArrayT = _differentiable(x, linear_weight, bias, weight, target, *options, *settings)
+    return loss
+
+
+def _check_arrays(x: Any, matrix: Any, bias: Any, weight: Any, target: Any, cast: Any) -> None:
+    check_rows(_NAME, "x", x)
+    check_array(_NAME, "linear_weight", matrix)
+    if len(matrix.shape) != 2 or matrix.shape[1] != x.shape[-1] or matrix.shape[0] == 0:
+        raise ArgumentValueError(
+            f"{_NAME}: linear_weight.shape: expected [classes, {x.shape[-1]}] with at least one "
+            f"class, got {list(matrix.shape)}"
+        )
+    if not cast and matrix.dtype not in (x.dtype, "float32"):
+        raise ArgumentTypeError(
+            f"{_NAME}: linear_weight.dtype: expected {x.dtype}, like x, "
+            f"{'or float32, ' * (x.dtype != 'float32')}got {matrix.dtype}"
+        )
+    for name, vector in (("bias", bias), ("weight", weight)):
+        if vector is not None:
+            check_array(_NAME, name, vector, matrix.shape[:1])
+    check_array(_NAME, "target", target, x.shape[:-1], INDICES)
+
+
+def _outputs(*args: Any) -> dict[int, Layout]:
+    request = Request(*args[: len(Request._fields)])
+    _check_arrays(*request[:5], request.cast)
+    check_integer(_NAME, "ignore_index", request.ignore_index)
+    check_choice(_NAME, "reduction", request.reduction, ("mean", "sum", "none"))
+    x, matrix = request.x.shape, request.linear_weight.shape
+    shapes = (x[:-1] if request.reduction == "none" else (), (), x, matrix, matrix[:1])
+    wanted = (True, any(request.wanted), *request.wanted)
+    return {
+        position: Layout(shape, "float32")
+        for position, shape, is_wanted in zip(_RESULTS, shapes, wanted, strict=True)
+        if is_wanted
+    }
+
+
+def _record(plan: Plan, *args: Any) -> None:
+    request, results = Request(*args[: _RESULTS.start]), args[_RESULTS.start :]
+    if plan.device.type == "cpu" and not request.group:
+        classes = request.linear_weight.shape[0]
+        record_check(plan, f"{_NAME}: target", request.target, classes, request.ignore_index)
+    compute = partial(_compute, plan.device.type == "cuda", is_tuned_for(plan.device))
+    plan.steps.append(Compute(compute, (*request, results[3]), tuple(filter(None, results))))
+    if plan.is_listing and not request.group and (torch := sys.modules.get("torch")):
+        # Only a run shows which kernels it calls. One on tensors with no data tells the pack.
+        compute(*(_without_data(torch, arg) for arg in (*request, results[3])))
+
+
+def _without_data(torch: Any, arg: Any) -> Any:
+    if isinstance(arg, Array):
+        return torch.empty(arg.shape, dtype=getattr(torch, arg.dtype), device="meta")
+    return arg.type(1) if isinstance(arg, Number) else arg
+
+
+def _compute(on_gpu: bool, is_tuned: bool, *args: Any) -> list[Any]:
+    results = loss_and_gradients(Request(*args[:-1]), on_gpu, is_tuned, args[-1])
+    return [result for result in results if result is not None]
+
+
+_TOTALS = ("loss", "unit", "dx", "dlinear_weight", "dbias")
+_RESULTS = range(len(Request._fields), len(Request._fields) + len(_TOTALS))
+_routine = Routine(_NAME, (*Request._fields, *_TOTALS), _outputs, _record, results=_RESULTS)
+
+
+def _run(args: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> Any:
+    # A plan never sees the value of a float, and these decide which kernels run.
+    options = [option or None for option in args[7:9]]
+    return _routine(*args[:7], *options, *args[9:], dloss, tuple(wanted), *[None] * len(_TOTALS))
+
+
+@opaque
+def _rounded(totals: Sequence[Any], factor: Any, dtypes: Sequence[str | None]) -> tuple[Any, ...]:
+    pairs = zip(totals, dtypes, strict=True)
+    return tuple([scaled(total, factor, dtype) for total, dtype in pairs if dtype])
+
+
+class LinearCrossEntropy(Op):
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        if args[6] == "none":
+            return self.forward(*args), (False, *args)
+        wanted = [bool(may_need_gradient(arg)) for arg in args[:3]]
+        loss, unit, *totals = _run(args, wanted)
+        return loss, (True, unit, *totals, *_dtypes(args, wanted))
+
+
+def _dtypes(args: Sequence[Any], wanted: Sequence[bool]) -> list[str | None]:
+    return [dtype_name(x.dtype) if flag else None for x, flag in zip(args, wanted, strict=False)]
+
+
+def _gradients(ctx: Context, dloss: Any) -> Any:
+    if ctx.needs_grad[3]:
+        raise UnsupportedError(f"{_NAME}: weight has no gradient; pass one that needs none")
+    has_totals, *saved = ctx.saved
+    if has_totals:
+        factor, totals, dtypes = saved[0] * dloss, saved[1:4], saved[4:]
+    else:
+        _, factor, *totals = _run(saved, ctx.needs_grad[:3], dloss)
+        dtypes = _dtypes(saved, ctx.needs_grad[:3])
+    found = iter(_rounded(tuple(totals), factor, tuple(dtypes)))
+    return [next(found) if dtype else None for dtype in dtypes]
+
+
+_differentiable = LinearCrossEntropy(_NAME, lambda *args: _run(args)[0], _gradients)

@@ -1,0 +1,112 @@
+"""A chunk's three products: by our GEMM where that is tuned, and else by the framework's."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from ...arrays.library import Library, library_of
+from ...fusion.functions import where
+from ...fusion.tracing import graph_of
+from ..matmul.config import GemmConfig
+from ..matmul.product import Options, product, run
+from ..matmul.signature import K_LIMIT, ROW_LIMIT
+from .terms import Terms
+
+_LINE = 64  # elements; rows of logits start on a line of the cache, whatever the vocabulary
+_BIAS_COLUMNS = 8  # the fewest that TMA reads
+
+# These are pinned, so that no batch size compiles another kernel. The vocabulary supplies many
+# waves of tiles to two of the products, and a long K to split to the third.
+LOGITS_CONFIG = GemmConfig(kind="pingpong", tile_m=128, tile_n=192, cluster=(2, 1))
+WEIGHT_CONFIG = GemmConfig(kind="pingpong", tile_m=128, tile_n=128, strip=4, band=8)
+_INPUT_TILE, _INPUT_JOBS, _MOST_SPLITS = (128, 256), 512, 64
+
+
+def input_config(rows: int, width: int) -> GemmConfig:
+    tile_m, tile_n = _INPUT_TILE
+    tiles = max(1, -(-rows // tile_m) * -(-width // tile_n))
+    splits = min(max(2, _INPUT_JOBS // tiles), _MOST_SPLITS)
+    return GemmConfig(tile_m=tile_m, tile_n=tile_n, split_k=splits, strip=2)
+
+
+_LOGITS = graph_of(lambda acc, _: [acc], 1, [ROW_LIMIT])
+_BIASED_LOGITS = graph_of(lambda acc, _, bias: [acc + bias], 1, [ROW_LIMIT, "bias"])
+_INPUT_GRADIENT = graph_of(lambda acc, _, factors: [acc * factors], 1, [ROW_LIMIT, "factors"])
+_ACCUMULATED = graph_of(
+    lambda acc, _, keeps, total: [acc + where(keeps, total, 0)], 1, [K_LIMIT, "keeps", "total"]
+)
+_SCALED = graph_of(lambda total, factor: [total * factor], 0, ["total", "factor"])
+
+
+def scaled(total: Any, factor: Any, dtype: str) -> Any:
+    """In one pass, and with one rounding."""
+    if getattr(total, "is_cpu", False):
+        return library_of([total]).scaled(total, factor, dtype)
+    return run(_SCALED, Options(out_dtype=dtype), tuple(total.shape), total, factor)[0]
+
+
+class Products(ABC):
+    def __init__(self, library: Library, weight: Any, bias: Any, dtype: str, on_gpu: bool) -> None:
+        self.library, self.bias, self.dtype, self._on_gpu = library, bias, dtype, on_gpu
+        self.weight = self.factor(weight)
+
+    def factor(self, array: Any) -> Any:
+        """As in `gemm`, a CPU multiplies in float32."""
+        rounded = self.library.cast(array, self.dtype)
+        return rounded if self._on_gpu else self.library.cast(rounded, "float32")
+
+    @abstractmethod
+    def logits(self, x: Any, limit: Any) -> Any: ...
+
+    @abstractmethod
+    def input_gradient(self, terms: Terms, limit: Any) -> Any: ...
+
+    @abstractmethod
+    def _add(self, gradient: Any, right: Any, limit: Any, total: Any, is_first: bool) -> Any:
+        """`total + gradient.T @ right`. The first call disregards what `total` holds."""
+
+    def add_weight_gradient(
+        self, terms: Terms, x: Any, limit: Any, total: Any, is_first: bool
+    ) -> Any:
+        if terms.factors is not None:
+            x = self.library.scaled(x, terms.factors[:, None], self.dtype)
+        return self._add(terms.gradient, x, limit, total, is_first)
+
+    def add_bias_gradient(self, terms: Terms, limit: Any, total: Any) -> Any:
+        """It is the gradient of a weight whose inputs are ones."""
+        ones = self.factor(self.library.zeros((len(terms.gradient), _BIAS_COLUMNS), limit) + 1)
+        return self.add_weight_gradient(terms, ones, limit, total, total is None)
+
+
+class FrameworkProducts(Products):
+    def logits(self, x: Any, limit: Any) -> Any:
+        bias = None if self.bias is None else self.factor(self.bias)
+        return self.library.linear(x, self.weight, bias)
+
+    def input_gradient(self, terms: Terms, limit: Any) -> Any:
+        return self.library.wide_product(terms.gradient, self.weight, None, False)
+
+    def _add(self, gradient: Any, right: Any, limit: Any, total: Any, is_first: bool) -> Any:
+        return self.library.wide_product(gradient.T, right, total, not is_first)
+
+
+class OwnProducts(Products):
+    def room_for_logits(self, x: Any) -> Any:
+        classes = len(self.weight)
+        return self.library.empty((len(x), classes + -classes % _LINE), x, self.dtype)[:, :classes]
+
+    def logits(self, x: Any, limit: Any) -> Any:
+        graph, bias = (_LOGITS, []) if self.bias is None else (_BIASED_LOGITS, [self.bias])
+        routine = product(graph, Options("linear", self.dtype, config=LOGITS_CONFIG)).routine
+        return routine(x, self.weight, limit, *bias, self.room_for_logits(x))
+
+    def input_gradient(self, terms: Terms, limit: Any) -> Any:
+        config = input_config(len(terms.gradient), self.weight.shape[1])
+        factors = 1.0 if terms.factors is None else terms.factors[:, None]
+        options = Options(out_dtype="float32", config=config)
+        return run(_INPUT_GRADIENT, options, terms.gradient, self.weight, limit, factors)[0]
+
+    def _add(self, gradient: Any, right: Any, limit: Any, total: Any, is_first: bool) -> Any:
+        if total is None:
+            total = self.library.empty((len(self.weight), right.shape[1]), right, "float32")
+        routine = product(_ACCUMULATED, Options(out_dtype="float32", config=WEIGHT_CONFIG)).routine
+        return routine(gradient.T, right, limit, float(not is_first), total, total)
