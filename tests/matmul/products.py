@@ -16,18 +16,27 @@ def coarse(*shape, device="cpu", dtype=torch.bfloat16):
     return (torch.randint(-4, 5, shape) / 4).to(device, dtype)
 
 
+def whole(*shape, device="cpu"):
+    return torch.randint(-128, 128, shape, dtype=torch.int8).to(device)
+
+
+def short(config):
+    return "-".join(str(value) for value in vars(config).values()).replace(" ", "")
+
+
 def scaled(*shape, device="cpu", dtype=torch.bfloat16):
     return random_rows(shape, dtype, device, scales=(1e-3, 1e1))
 
 
 def laid_out(tensor, layout):
-    """The same values in another layout, with NaN in the gaps."""
+    """The same values in another layout, with NaN in the gaps, or 99 for integers."""
     if "columns" in layout:
         return laid_out(tensor.mT, layout.replace("columns", "rows")).mT
     *leading, width = tensor.shape
-    pitch = {"padded rows": width + -width % 8 + 8, "spread": 2 * width + 1}.get(layout, width)
+    pitch = {"padded rows": width + -width % 16 + 16, "spread": 2 * width + 1}.get(layout, width)
     start = int(layout == "misaligned")
-    memory = tensor.new_full((start + torch.Size(leading).numel() * pitch,), torch.nan)
+    gap = torch.nan if tensor.is_floating_point() else 99
+    memory = tensor.new_full((start + torch.Size(leading).numel() * pitch,), gap)
     view = memory[start:].view(*leading, pitch)[..., :: 1 + (layout == "spread")][..., :width]
     return view.copy_(tensor)
 

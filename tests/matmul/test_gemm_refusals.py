@@ -95,8 +95,8 @@ def test_an_invalid_config_says_why(device, fields, message):
 @pytest.mark.gpu
 def test_what_only_a_gpu_refuses():
     a, memory = draw(64, 64, device="cuda"), draw(65, 64, device="cuda")
-    with pytest.raises(NotImplementedError, match="float16 or bfloat16 on a GPU"):
-        rl.gemm(a.float(), a.float())
+    with pytest.raises(ValueError, match="kind: expected 'portable' for this dtype"):
+        rl.gemm(a.float(), a.float(), config=Config())
     with pytest.raises(ValueError, match=r"bias\.device"):
         rl.gemm(a, a, bias=a[0].cpu())
     with pytest.raises(ValueError, match="out: expected none of the elements of"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from products import LAYOUTS, check_product, coarse, draw, laid_out, scaled, untouched
+from products import LAYOUTS, check_product, coarse, draw, laid_out, scaled, short, untouched
 
 import ridgeline as rl
 from ridgeline import GemmConfig as Config
@@ -24,10 +24,6 @@ SPLITS = [
     Config(split_k=5, kind="portable", split_mode="parallel", tile_m=64, tile_n=64),
 ]
 OTHERS = [Config(cluster=(2, 2)), Config(cluster=(4, 1), swap=True), Config(tile_n=8, stages=2)]
-
-
-def short(config):
-    return "-".join(str(value) for value in vars(config).values()).replace(" ", "")
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

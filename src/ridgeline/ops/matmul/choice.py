@@ -10,6 +10,7 @@ from ... import settings
 from ...fusion.source import instructions
 from ...system import Device, cuda
 from ...system.cuda import Gpu
+from .arithmetic import Math
 from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from .estimate import Problem, microseconds, resident_clusters
 from .job import Job, Matrix
@@ -109,10 +110,19 @@ def _fitted(config: GemmConfig, a: Side, b: Side, shared_bytes: int) -> Skeleton
         return None
 
 
+def _would_spill(skeleton: Skeleton, matrices: int) -> bool:
+    promotes = skeleton.a.math.is_float8 or skeleton.a.math is Math.TRIPLE_TF32
+    if promotes and skeleton.source == "portable":
+        return skeleton.accumulators > 32
+    has_column_scales = skeleton.b.scales % skeleton.out_tile[1] > 0
+    if has_column_scales and skeleton.busy_registers > 160:
+        return True
+    return skeleton.accumulators > 128 and matrices > 2
+
+
 def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None:
     skeleton = _fitted(config, problem.a, problem.b, gpu.block_shared_bytes)
-    # Beside more than 128 accumulators, the matrices of such an epilogue would spill.
-    return None if skeleton and skeleton.accumulators > 128 and problem.matrices > 2 else skeleton
+    return None if skeleton and _would_spill(skeleton, problem.matrices) else skeleton
 
 
 @cache

@@ -62,31 +62,34 @@ template <Math math, bool of_a> struct Fragment {
 };
 
 // Each float is the sum of two TF32 values. The product of the two small ones is left out.
-template <bool of_a> struct Fragment<Math::kTripleTf32, of_a> {
-  uint32_t large[4], small[4];
-
-  void load(uint32_t factor, int row, int round) {
-    Fragment<Math::kHalf, of_a> whole;
-    whole.load(factor, row, round);
+template <bool of_a> struct Fragment<Math::kTripleTf32, of_a> : Fragment<Math::kHalf, of_a> {
+  void split(uint32_t (&large)[4], uint32_t (&small)[4]) const {
     UNROLL for (int j = 0; j < 4; ++j) {
-      const float value = __uint_as_float(whole.words[j]);
-      large[j] = nearest_tf32(value);
-      small[j] = nearest_tf32(value - __uint_as_float(large[j]));
+      large[j] = (this->words[j] + 0x1000) & 0xffffe000;  // a NaN lives on in the small one
+      small[j] = __float_as_uint(__uint_as_float(this->words[j]) - __uint_as_float(large[j]));
     }
   }
 
   // The tensor cores round their sums towards 0, so the long sum is kept outside them.
   template <class Value, class B> void multiply(Value* sum, const B& b, int half) const {
+    uint32_t large[4], small[4], b_large[4], b_small[4];
+    split(large, small), b.split(b_large, b_small);  // the compiler does each only once
     Value part[4] = {};
-    mma(part, small, &b.large[2 * half]);
-    mma(part, large, &b.small[2 * half]);
-    mma(part, large, &b.large[2 * half]);
+    mma(part, small, &b_large[2 * half]);
+    mma(part, large, &b_small[2 * half]);
+    mma(part, large, &b_large[2 * half]);
     UNROLL for (int i = 0; i < 4; ++i) sum[i] += part[i];
   }
 };
 
-template <class Value> Value load_shared(uint32_t address) {
-  return *static_cast<const Value*>(__cvta_shared_to_generic(address));
+inline void load_shared(uint32_t address, float4& four) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(address));
+}
+
+inline void load_shared(uint32_t address, double& one) {
+  asm volatile("ld.shared.f64 %0, [%1];" : "=d"(one) : "r"(address));
 }
 
 // No tensor core multiplies whole floats. A thread loads four of K for each of its rows or columns.
@@ -96,8 +99,8 @@ template <bool of_a> struct Fragment<Math::kFloat32, of_a> {
   void load(uint32_t factor, int row, int round) {
     UNROLL for (int j = 0; j < (of_a ? 2 : 4); ++j) {
       const int eight = of_a ? j : j / 2, line = of_a ? lane() / 4 : lane() % 4 * 2 + j % 2;
-      lines[j] =
-          load_shared<float4>(factor + (row + 8 * eight) * kLineBytes + swizzled(line, round));
+      const uint32_t piece = (factor + swizzled(line, 0)) ^ 16 * round;
+      load_shared(piece + (row + 8 * eight) * kLineBytes, lines[j]);
     }
   }
 
@@ -118,7 +121,7 @@ template <bool of_a> struct Fragment<Math::kFloat64, of_a> {
   void load(uint32_t factor, int row, int round) {
     const uint32_t place = swizzled(lane() / 4, lane() % 4 / 2 * 4 + round) + lane() % 2 * 8;
     UNROLL for (int j = 0; j < 2; ++j) {
-      rows[j] = load_shared<double>(factor + (row + 8 * j) * kLineBytes + place);
+      load_shared(factor + (row + 8 * j) * kLineBytes + place, rows[j]);
     }
   }
 
