@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         geglu,
         gelu_and_mul,
         gemm,
+        grouped_gemm,
         layer_norm,
         linear,
         linear_cross_entropy,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         rotary,
         silu_and_mul,
         softmax,
+        split_k_reduce,
         swiglu,
     )
     from .swap import Mode, kernel_report, kernelize, restore
@@ -50,6 +52,7 @@ __all__ = [
     "geglu",
     "gelu_and_mul",
     "gemm",
+    "grouped_gemm",
     "kernel_report",
     "kernelize",
     "layer_norm",
@@ -62,6 +65,7 @@ __all__ = [
     "silu_and_mul",
     "softmax",
     "spec",
+    "split_k_reduce",
     "swiglu",
 ]
 
@@ -72,6 +76,7 @@ _HOMES = {
     **dict.fromkeys(("softmax", "log_softmax", "cross_entropy", "rotary"), ".ops"),
     **dict.fromkeys(("swiglu", "geglu", "silu_and_mul", "gelu_and_mul"), ".ops"),
     **dict.fromkeys(("gemm", "linear", "linear_cross_entropy", "GemmConfig"), ".ops"),
+    **dict.fromkeys(("grouped_gemm", "split_k_reduce"), ".ops"),
     "epilogue": ".fusion.once",
     **dict.fromkeys(("Mode", "kernel_report", "kernelize", "restore"), ".swap"),
 }

@@ -69,3 +69,16 @@ def check_near(result, expected, tolerance=2e-5):
     check_close(
         result, Reference(expected, slack=torch.full_like(expected, tolerance * (1 + largest)))
     )
+
+
+def check_with_gradients(ours, stock, tensors, tolerance=2e-5):
+    """Against `stock` in float64. The incoming gradients are coarse too."""
+    leaves, exact = (
+        [x.detach().requires_grad_() for x in xs] for xs in (tensors, widened(*tensors))
+    )
+    results, expected = ([y] if torch.is_tensor(y) else y for y in (ours(*leaves), stock(*exact)))
+    incoming = [coarse(*y.shape, device=y.device, dtype=y.dtype) for y in results]
+    found = torch.autograd.grad(results, leaves, incoming, materialize_grads=True)
+    wanted = torch.autograd.grad(expected, exact, widened(*incoming), materialize_grads=True)
+    for result, reference in zip([*results, *found], [*expected, *wanted], strict=True):
+        check_near(result, reference, tolerance)

@@ -174,7 +174,7 @@ def test_folded_views_hold_the_same_elements(data):
     a, b, jobs = operand(rows, 4), operand(4, 5), []
     c = coarse(*(a @ b).shape[-2:])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(product.Product, "_launch", lambda self, plan, job: jobs.append(job))
+        patch.setattr(product, "launch", lambda plan, given, *_: jobs.extend(given))
         (plan,) = plans_of(lambda: rl.gemm(a, b, c))
     (job,), arrays = jobs, {0: a, 1: b, 3: c}
     for step in plan.steps:

@@ -55,6 +55,21 @@ class Library:
     def take(self, x: Any, rows: Any) -> Any:
         return x[rows]
 
+    def put_rows(self, target: Any, index: Any, rows: Any) -> Any:
+        """Where the framework cannot write in place, `target` is None, and is made of NaN."""
+        target[..., index, :] = rows
+        return target
+
+    def sum_rows(self, x: Any, index: Any, count: int) -> Any:
+        """Row r of the result is the sum of the rows whose index is r."""
+        total = self.module.zeros((*x.shape[:-2], count, x.shape[-1]), x.dtype)
+        self.module.add.at(total, (..., index, slice(None)), x)
+        return total
+
+    def order(self, values: Any) -> Any:
+        """The indices that sort them. Equal values keep their order."""
+        return self.module.argsort(values, stable=True)
+
     def true_first(self, flags: Any) -> Any:
         """The indices that sort them so, and otherwise keep their order."""
         return self.module.argsort(~flags, kind="stable")
@@ -117,6 +132,15 @@ class JaxLibrary(Library):
     def known(self, count: Any) -> int | None:
         return None if isinstance(count, sys.modules["jax"].core.Tracer) else int(count)
 
+    def put_rows(self, target: Any, index: Any, rows: Any) -> Any:
+        is_float = self.module.issubdtype(rows.dtype, self.module.floating)
+        missing = self.module.full_like(rows, math.nan if is_float else 0)
+        return missing.at[..., index, :].set(rows, mode="drop", wrap_negative_indices=False)
+
+    def sum_rows(self, x: Any, index: Any, count: int) -> Any:
+        total = self.module.zeros((*x.shape[:-2], count, x.shape[-1]), x.dtype)
+        return total.at[..., index, :].add(x, mode="drop", wrap_negative_indices=False)
+
     def true_first(self, flags: Any) -> Any:
         return self.module.argsort(~flags, stable=True)
 
@@ -171,6 +195,9 @@ class TorchLibrary(Library):
 
     def take(self, x: Any, rows: Any) -> Any:
         return x.index_select(0, rows)
+
+    def sum_rows(self, x: Any, index: Any, count: int) -> Any:
+        return x.new_zeros(*x.shape[:-2], count, x.shape[-1]).index_add_(-2, index, x)
 
     def true_first(self, flags: Any) -> Any:
         return (~flags).argsort(stable=True)
@@ -258,6 +285,11 @@ def allows_tf32(array: Any) -> bool:
     if torch is None or not isinstance(array, torch.Tensor) or array.dtype is not torch.float32:
         return False
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def is_column_major(array: Any) -> bool:
+    """Of a PyTorch tensor, whose gradient autograd would copy into the same layout."""
+    return hasattr(array, "stride") and bool(array.stride(-2) < array.stride(-1))
 
 
 def may_need_gradient(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from .linear_loss.op import linear_cross_entropy
 from .matmul.config import GemmConfig
-from .matmul.gemm import gemm, linear
+from .matmul.gemm import gemm, grouped_gemm, linear, split_k_reduce
 from .rows.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from .rows.loss import cross_entropy
 from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -17,6 +17,7 @@ __all__ = [
     "geglu",
     "gelu_and_mul",
     "gemm",
+    "grouped_gemm",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
@@ -25,5 +26,6 @@ __all__ = [
     "rotary",
     "silu_and_mul",
     "softmax",
+    "split_k_reduce",
     "swiglu",
 ]

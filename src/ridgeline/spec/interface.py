@@ -75,7 +75,8 @@ class Interface:
     def __init__(self, name: str, params: Sequence[Param], args: Sequence[Arg] | None) -> None:
         self.name = check_name(name, "Kernel")
         declared = check_params(params)
-        if len(declared) - sum(isinstance(param, View) for param in declared) > MAX_PARAMS:
+        is_built_in = any(isinstance(param, View) for param in declared)
+        if len(declared) > MAX_PARAMS and not is_built_in:
             raise self._invalid(f"expected at most {MAX_PARAMS} params, got {len(declared)}")
         self.params = tuple(param for param in declared if not isinstance(param, EnvStream))
         self.tensors = tuple(param for param in declared if isinstance(param, Tensor))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +18,8 @@ from ...spec.dtypes import dtype_name
 from ..operands import check_choice, check_out_dtype
 from .arithmetic import PRECISIONS, wide_dtype
 from .config import MAX_SPLITS, GemmConfig
-from .gradients import ProductOp
+from .gradients import ListOp, ProductOp
+from .lists import product_list, shares
 from .product import Options, product
 
 MAX_ARRAYS, MAX_NUMBERS = 12, 48
@@ -39,7 +40,8 @@ Call: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], Any], Any]
 
 
 # A call's options are a plain tuple, which is quick to make and to hash: the op, `activation`,
-# `out_dtype`, `split_k`, `config`, `precision`, the extras' names, and whether `alpha` counts.
+# `out_dtype`, `split_k`, `config`, `precision`, the extras' names, whether `alpha` counts, and the
+# number of products if they are a list, or else 0.
 
 
 class Trace(NamedTuple):
@@ -95,7 +97,8 @@ def _check_gated(op: str, counts: tuple[int, int], absent: dict[str, Any], epilo
 def trace_call(
     options: tuple[Any, ...], counts: tuple[int, int], epilogue: Any, given: Sequence[Any]
 ) -> Trace:
-    (op, activation, *_, has_alpha), (accumulators, biases) = options, counts
+    (op, activation, *_, has_alpha, products), (accumulators, biases) = options, counts
+    given = given[: len(given) // max(1, products)]
     _check_gated(op, counts, {"c": given[1], "activation": activation}, epilogue)
     count = len(given) - 3 - biases
     if count and epilogue is None:
@@ -150,7 +153,8 @@ class _Traced:
         self._op = ProductOp(self._product)
         self._names, self._as_tuple = names, as_tuple
         count = self._product.inputs.start
-        self._pick = itemgetter(*range(count), *(count + names.index(x) for x in fused.inputs))
+        picked = *range(count), *(count + names.index(x) for x in fused.inputs)
+        self._pick = itemgetter(*picked) if picked[1:] else itemgetter(slice(1))
         self._is_plain = not (self._tail or as_tuple)
         self._takes_out = len(graph.results) == 1 and not (
             self._tail or fused.positions(*REDUCTIONS)
@@ -186,29 +190,51 @@ class _Traced:
             )
         if self._is_plain:
             return results
-        results = results if isinstance(results, tuple) else (results,)
+        return self._returned(factors, given, results if isinstance(results, tuple) else (results,))
+
+    def _returned(
+        self, factors: Sequence[Any], given: Sequence[Any], results: Sequence[Any]
+    ) -> Any:
         if self._tail:
             results = self._finish(self._tail, factors[0], given, results)
         return tuple(results) if self._as_tuple else results[0]
+
+    def call_list(
+        self, count: int, factors: tuple[Any, ...], given: tuple[Any, ...], _: Any
+    ) -> Any:
+        """`factors` and `given` are those of each product in turn."""
+        listed = product_list(self._product.graph, self._product.options, count)
+        calls = list(zip(shares(factors, count), shares(given, count), strict=True))
+        args = tuple([x for leading, rest in calls for x in self._pick((*leading, *rest))])
+        results = listed.routine.call(args + listed.no_outputs, lambda *_: ListOp(listed)(*args))
+        each = shares(results if isinstance(results, tuple) else (results,), count)
+        return [self._returned(*call, own) for call, own in zip(calls, each, strict=True)]
 
 
 _traced = cache(_Traced)
 
 
 def _options(options: tuple[Any, ...]) -> Options:
-    op, _, out_dtype, split_k, config, precision, extras, _ = options
+    op, _, out_dtype, split_k, config, precision, extras, *_ = options
     if config and split_k:
         config = replace(config, split_k=split_k)
     stored = None if out_dtype is None else dtype_name(out_dtype)
     return Options(op, stored, split_k, config, precision, extras)
 
 
+def _joined(
+    options: tuple[Any, ...], given: tuple[Any, ...], captured: tuple[Any, ...]
+) -> tuple[Any, ...]:
+    return tuple([x for own in shares(given, max(1, options[-1])) for x in (*own, *captured)])
+
+
 def prepare(options: tuple[Any, ...], trace: Trace) -> Call:
     graph = Graph(trace.nodes, trace.results)
     traced = _traced(graph, _options(options), trace.names, trace.returns_tuple)
+    call: Call = partial(traced.call_list, options[-1]) if options[-1] else traced.__call__
     if not trace.captured:
-        return traced.__call__
-    return lambda factors, given, out: traced(factors, given + trace.captured, out)
+        return call
+    return lambda factors, given, out: call(factors, _joined(options, given, trace.captured), out)
 
 
 @opaque
@@ -238,7 +264,9 @@ def call_traced(
     trace, config = trace_call(options, counts, epilogue, given), options[4]
     fields = tuple([(name, getattr(config, name)) for name in _CONFIG_FIELDS if config])
     constants = (*options[:4], None, *options[5:])
-    return _call_from_graph(constants, fields, trace[:4], factors, given + trace.captured, out)
+    return _call_from_graph(
+        constants, fields, trace[:4], factors, _joined(options, given, trace.captured), out
+    )
 
 
 _CONFIG_FIELDS = tuple(GemmConfig.__dataclass_fields__)

@@ -1,7 +1,7 @@
 """Picks a config. It is a pure function of the problem and the GPU: nothing is timed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from .estimate import Problem, microseconds, resident_clusters
 from .job import Job, Matrix
 from .repack import sides_of
+from .shapes import Groups
 from .skeleton import Misfit, Side, Skeleton, skeleton_of
 
 _THIN, _FEWEST_STEPS = 32, 4
@@ -52,8 +53,8 @@ MENU = (
 )
 # Swapped, the sizes that are no multiple of 64 divide M instead of N.
 SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
-# Promotion takes registers, which rules out the largest of those.
-FLOAT8_MENU = (_tile(256, 128, 2), _tile(128, 128, 2, (2, 1)), _tile(128, 128, 4))
+# For float8 and groups, whose registers rule out some of those.
+SQUARE_MENU = (_tile(256, 128, 2), _tile(128, 128, 2, (2, 1)), _tile(128, 128, 4))
 SPLIT_MENU = (
     _tile(128, 256, 2),
     _tile(128, 128, 4),
@@ -84,28 +85,40 @@ def thin_configs(rows: int, swap: bool) -> list[GemmConfig]:
     ]
 
 
-def problem_of(job: Job) -> Problem:
+def _usual_sizes(jobs: Sequence[Job]) -> tuple[int, int, int, int]:
+    """The batches, M, N and K. Only the device knows how offsets share them out."""
+    batches = sum(job.batches for job in jobs)
+    sizes = zip(*((*job.shape[2:], job.k) for job in jobs), strict=True)
+    m, n, k = (-(-sum(extents) // len(jobs)) for extents in sizes)
+    if jobs[0].groups is Groups.OF_ROWS:
+        return min(batches, m), -(-m // batches), n, k
+    return batches, m, n, -(-k // batches) if jobs[0].groups is Groups.OF_K else k
+
+
+def problem_of(jobs: Sequence[Job]) -> Problem:
+    job = jobs[0]
     read = [x for x in job.inputs if isinstance(x, Matrix) and all(x.strides[2:])]
     stored = (x for x in job.outputs if isinstance(x, Matrix))
     pitches = (max(x.strides[2:]) * x.element_bytes for x in (*job.left, *job.right))
     return Problem(
-        job.batches,
-        job.shape[2],
-        job.shape[3],
-        job.k,
-        *sides_of(job),
+        *_usual_sizes(jobs),
+        *sides_of(jobs),
         instructions(job.graph),
         len([*read, *job.outputs]),
         # A factor that is repacked gets whole lines.
         not any(pitch % 128 > 0 and pitch % 16 == 0 for pitch in pitches),
         not read and all(x.element_bytes == 2 and x.has_vectors and x.suits_tma for x in stored),
+        job.groups,
+        job.can_swap,
     )
 
 
 @cache
-def _fitted(config: GemmConfig, a: Side, b: Side, shared_bytes: int) -> Skeleton | None:
+def _fitted(
+    config: GemmConfig, a: Side, b: Side, shared_bytes: int, groups: Groups
+) -> Skeleton | None:
     try:
-        return skeleton_of(config, *((b, a) if config.swap else (a, b)), shared_bytes)
+        return skeleton_of(config, *((b, a) if config.swap else (a, b)), shared_bytes, groups)
     except Misfit:
         return None
 
@@ -117,11 +130,13 @@ def _would_spill(skeleton: Skeleton, matrices: int) -> bool:
     has_column_scales = skeleton.b.scales % skeleton.out_tile[1] > 0
     if has_column_scales and skeleton.busy_registers > 160:
         return True
-    return skeleton.accumulators > 128 and matrices > 2
+    return skeleton.accumulators > 128 and (matrices > 2 or skeleton.producer_registers > 24)
 
 
 def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None:
-    skeleton = _fitted(config, problem.a, problem.b, gpu.block_shared_bytes)
+    if config.swap and not problem.can_swap:
+        return None
+    skeleton = _fitted(config, problem.a, problem.b, gpu.block_shared_bytes, problem.groups)
     return None if skeleton and _would_spill(skeleton, problem.matrices) else skeleton
 
 
@@ -161,7 +176,7 @@ def candidates(
         found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
     else:
         found = [*MENU, *SWAPPED_MENU * problem.may_swap, *thin]
-        found += FLOAT8_MENU * problem.a.math.is_float8
+        found += SQUARE_MENU * bool(problem.a.math.is_float8 or problem.groups)
     if split_k is None:
         found += [split for x in (*SPLIT_MENU, *thin) for split in _splits(problem, x, gpu)]
     return [config for config in found if _skeleton(problem, config, gpu)]
@@ -176,7 +191,8 @@ def _portable(problem: Problem, gpu: Gpu, split_k: int | None) -> GemmConfig:
             if tiles >= gpu.multiprocessors and problem.m > config.tile_m // 2:
                 break
     splits = min(2 * gpu.multiprocessors // tiles, problem.steps // _FEWEST_STEPS, MAX_SPLITS)
-    return replace(chosen, split_k=split_k or max(1, splits * (tiles < gpu.multiprocessors)))
+    may_split = tiles < gpu.multiprocessors and not problem.groups
+    return replace(chosen, split_k=split_k or max(1, splits * may_split))
 
 
 @lru_cache(maxsize=4096)
@@ -200,11 +216,18 @@ def _of_any_size(
     return [config for count in counts for config in candidates(problem, gpu, count, is_portable)]
 
 
-def choose(job: Job, gpu: Gpu, split_k: int | None, lists_all: bool = False) -> list[GemmConfig]:
+def choose(
+    jobs: Sequence[Job], gpu: Gpu, split_k: int | None, lists_all: bool = False
+) -> list[GemmConfig]:
     """The best config, or with `lists_all`, those for larger and smaller products too."""
     # A column-major result is stored fastest as the rows of the transposed product.
-    first = next((output for output in job.outputs if isinstance(output, Matrix)), None)
-    flips = bool(first and first.strides[2] == 1 and first.strides[3] > 1)
-    given = problem_of(job.swapped() if flips else job), gpu, split_k, settings.portable()
+    first = next((output for output in jobs[0].outputs if isinstance(output, Matrix)), None)
+    flips = bool(first and first.strides[2] == 1 and first.strides[3] > 1 and jobs[0].can_swap)
+    given = (
+        problem_of([job.swapped() if flips else job for job in jobs]),
+        gpu,
+        split_k,
+        settings.portable(),
+    )
     configs = _of_any_size(*given) if lists_all else [best(*given)]
     return [replace(config, swap=not config.swap) for config in configs] if flips else configs

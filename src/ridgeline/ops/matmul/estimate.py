@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...system.cuda import Gpu
 from .arithmetic import LINE_BYTES
 from .config import GemmConfig
+from .shapes import Groups
 from .skeleton import Side, Skeleton
 
 CLOCK = 1600  # the tensor cores pull it down this far
@@ -48,12 +49,20 @@ class Problem(NamedTuple):
     matrices: int = 1  # that the epilogue reads or writes
     has_whole_lines: bool = True  # the factors' lines start where the cache's do
     may_swap: bool = True  # TMA can store its results transposed, and it reads no matrix
+    groups: Groups = Groups.NONE  # which are the batches; the sizes are then those of a usual one
+    can_swap: bool = True  # at any price
 
     def swapped(self) -> "Problem":
         return self._replace(m=self.n, n=self.m, a=self.b, b=self.a)
 
     def clusters(self, skeleton: Skeleton) -> int:
-        return skeleton.clusters(self.batches, self.m, self.n)
+        """A group of rows leaves half a tile empty, and a small one takes a whole tile."""
+        if self.groups is not Groups.OF_ROWS:
+            return skeleton.clusters(self.batches, self.m, self.n)
+        down = max(1, self.m / (skeleton.out_tile[0] * skeleton.cluster[0]) + 0.5)
+        return math.ceil(self.batches * down) * -(
+            -self.n // (skeleton.out_tile[1] * skeleton.cluster[1])
+        )
 
     @property
     def steps(self) -> int:
@@ -80,7 +89,7 @@ def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
     costs = [
         (TRANSPOSED_LOAD if side.transposed else 1)
         * (1 if problem.has_whole_lines else UNALIGNED_LOAD)
-        * (MULTICAST_LOAD if sharers > 1 else 1)
+        * (MULTICAST_LOAD if sharers > 1 and not side.gathered else 1)
         for side, sharers in zip((problem.a, problem.b), sharing, strict=True)
     ]
     costs[1] *= STRADDLING_LOAD if problem.b.transposed and skeleton.tile_n % 64 else 1

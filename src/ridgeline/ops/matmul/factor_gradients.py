@@ -1,14 +1,31 @@
 """The gradients of a product's factors, from those of its accumulators."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
 from ...fusion.graph import Graph, Node
 from ...spec.dtypes import dtype_name
+from .moving import sum_rows, take_rows
 from .product import Options, run
-from .shapes import Shape, Shapes, broadcast_axes, shapes_of_product
+from .shapes import Groups, Shape, Shapes, broadcast_axes, shapes_of_product
+
+# For each accumulator its gradient, or None, and a number to scale that by.
+Gradients: TypeAlias = Sequence[tuple[Any, Any]]
+
+
+class Forward(NamedTuple):
+    shapes: Shapes
+    a_shape: Shape
+    b_shape: Shape
+    is_linear: bool
+    precision: str | None
+    b_is_column_major: bool
+
+
+def _turned(matrix: Any) -> Any:
+    return None if matrix is None else matrix.swapaxes(-1, -2)
 
 
 @cache
@@ -42,17 +59,16 @@ def _as_matrix(shape: Shape, vector_is_column: bool = False) -> Shape:
     return shape if len(shape) > 1 else (*shape, 1) if vector_is_column else (1, *shape)
 
 
-def factor_gradients(
+def _of_batches(
     shapes: Shapes,
     a_shape: Shape,
     b_shape: Shape,
-    forward: Options,
+    is_linear: bool,
+    options: Options,
     factors: Sequence[Any],
-    gradients: Sequence[tuple[Any, Any]],
+    gradients: Gradients,
     wanted: Sequence[bool],
 ) -> list[Any]:
-    """`gradients` has one for each accumulator, or None, and a number to scale it by."""
-    is_linear, options = forward.op == "linear", Options(precision=forward.precision)
     a_matrix, b_matrix = _as_matrix(a_shape), _as_matrix(b_shape, not is_linear)
     whole = shapes.batch + (shapes.rows or (1,)) + (shapes.columns or (1,))
     found: list[Any] = [None] * len(factors)
@@ -62,11 +78,83 @@ def factor_gradients(
         gradient = given.reshape(whole)
         if wanted[0]:
             b = factors[source].reshape(b_matrix)
-            right = b if is_linear else b.swapaxes(-1, -2)
+            right = b if is_linear else _turned(b)
             found[0] = _multiply(options, gradient, right, alpha, a_matrix, found[0])
         if wanted[source]:
             a = factors[0].reshape(a_matrix)
             left, right = (gradient, a) if is_linear else (a, gradient)
-            found[source] = _multiply(options, left.swapaxes(-1, -2), right, alpha, b_matrix)
+            found[source] = _multiply(options, _turned(left), right, alpha, b_matrix)
     pairs = zip(found, (a_shape, b_shape, b_shape), strict=False)
     return [None if gradient is None else gradient.reshape(shape) for gradient, shape in pairs]
+
+
+def _multiply_groups(
+    options: Options, offsets: Any, left: Any, right: Any, alpha: Any, earlier: Any = None
+) -> Any:
+    graph = _scaled_sum(earlier is not None, (), dtype_name(left.dtype))
+    given = [] if earlier is None else [earlier]
+    return run(graph, options._replace(extras=("offsets",)), left, right, offsets, alpha, *given)[0]
+
+
+def _of_groups(
+    groups: Groups,
+    is_linear: bool,
+    multiply: Callable[..., Any],
+    factors: Sequence[Any],
+    gradients: Gradients,
+    wanted: Sequence[bool],
+) -> list[Any]:
+    """Each kind of groups has the other in its gradients."""
+    a, found = factors[0], list[Any]([None] * len(factors))
+    for source, (gradient, alpha) in enumerate(gradients, 1):
+        if gradient is None:
+            continue
+        if wanted[0]:
+            b = _turned(factors[source]) if is_linear else factors[source]
+            pair = (gradient, _turned(b)) if groups is Groups.OF_ROWS else (b, _turned(gradient))
+            found[0] = multiply(*pair, alpha, found[0])
+        if wanted[source] and is_linear and groups is Groups.OF_ROWS:
+            found[source] = multiply(_turned(gradient), a, alpha)
+        elif wanted[source]:
+            found[source] = multiply(_turned(a), gradient, alpha)
+            found[source] = _turned(found[source]) if is_linear else found[source]
+    return [_turned(found[0]), *found[1:]] if groups is Groups.OF_K else found
+
+
+def factor_gradients(
+    forward: Forward,
+    factors: Sequence[Any],
+    indices: Mapping[str, Any],
+    gradients: Gradients,
+    wanted: Sequence[bool],
+) -> list[Any]:
+    """A gathered factor is treated as a copy of its rows, whose gradients are then added back."""
+    shapes, a_shape, b_shape, is_linear, precision, b_is_column_major = forward
+    gathers = [indices.get("gather_a"), *[indices.get("gather_b")] * (len(factors) - 1)]
+    # Then B's gradient is best made as its transpose.
+    turns = not is_linear and (gathers[1] is not None or b_is_column_major)
+    if turns:
+        factors = [factors[0], *map(_turned, factors[1:])]
+        b_shape = (*b_shape[:-2], b_shape[-1], b_shape[-2])
+    own = [a_shape, *[b_shape] * (len(factors) - 1)]
+    taken = [
+        x if x is None or at is None else take_rows(x, at)
+        for x, at in zip(factors, gathers, strict=True)
+    ]
+    options = Options(precision=precision)
+    if shapes.groups:
+        multiply = partial(_multiply_groups, options, indices["offsets"])
+        found = _of_groups(shapes.groups, is_linear or turns, multiply, taken, gradients, wanted)
+    else:
+        left, right = (
+            shape if at is None else (*shape[:-2], at.shape[0], shape[-1])
+            for shape, at in zip(own[:2], gathers, strict=False)
+        )
+        found = _of_batches(
+            shapes, left, right, is_linear or turns, options, taken, gradients, wanted
+        )
+    found = [
+        x if x is None or at is None else sum_rows(x, at, shape[-2])
+        for x, at, shape in zip(found, gathers, own, strict=True)
+    ]
+    return [found[0], *map(_turned, found[1:])] if turns else found

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...arrays.plan import Array, Copy, Layout, Plan
-from ...fusion.graph import REDUCTIONS, Graph
+from ...fusion.graph import REDUCTIONS
 from .job import Job, Matrix, Reduction
+from .request import Request
 from .scales import Scale, blocks
-from .shapes import Shape, Shapes, reduced_axes
+from .shapes import Groups, Shape, Shapes, reduced_axes
 
 
 class _Operand(NamedTuple):
@@ -53,7 +54,9 @@ def _with_both_axes(shapes: Shapes, values: Sequence[int]) -> tuple[int, ...]:
 
 
 def _like_result(array: Array, shapes: Shapes) -> _Operand:
-    strides = _with_both_axes(shapes, _strides(array, len(shapes.result)))
+    strides = _with_both_axes(
+        shapes, _strides(array, len(shapes.batch + shapes.rows + shapes.columns))
+    )
     return _Operand(array, strides, len(shapes.rows + shapes.columns))
 
 
@@ -106,17 +109,9 @@ def _dense_over_batch(plan: Plan, operand: _Operand, batch: Shape) -> Array:
 
 
 @contextmanager
-def folded(
-    plan: Plan,
-    graph: Graph,
-    shapes: Shapes,
-    linear: bool,
-    factors: Sequence[Array],
-    inputs: Sequence[Any],
-    results: Sequence[Array],
-    scales: Sequence[Scale],
-) -> Iterator[tuple[Job, list[Scale]]]:
+def folded(plan: Plan, request: Request) -> Iterator[tuple[Job, list[Scale]]]:
     """The job and its scales. Afterwards, results that needed a stand-in are copied into place."""
+    graph, shapes, linear, factors, inputs, results, scales, indices, *_ = request
     nodes = [graph.nodes[position] for position, _ in graph.results]
     rank, extents = len(shapes.result), (*shapes.batch, math.prod(shapes.rows))
     axes = {
@@ -124,15 +119,16 @@ def folded(
         for index, node in enumerate(nodes)
         if node[0] in REDUCTIONS
     }
+    shared = shapes.groups is Groups.OF_ROWS  # then the result lacks the batch axis
     reduced = {
-        index: _with_both_axes(shapes, [axis in chosen for axis in range(rank)])
+        index: _with_both_axes(shapes, [axis in chosen for axis in range(-shared, rank)])
         for index, chosen in axes.items()
     }
     stored = [result for index, result in enumerate(results) if index not in reduced]
     arrays = [scale for scale in scales if isinstance(scale.value, Array)]
     read = [*factors, *(x.value for x in arrays), *(x for x in inputs if isinstance(x, Array))]
     sides = [*range(len(factors)), *(scale.factor for scale in arrays)]
-    keeps_rows = any(scale.sharers > 1 and not scale.factor for scale in arrays)
+    keeps_rows = bool(indices) or any(scale.sharers > 1 and not scale.factor for scale in arrays)
 
     def describe(given: Sequence[Array]) -> list[_Operand]:
         scaling = zip(given[len(factors) :], arrays, strict=False)
@@ -148,6 +144,8 @@ def folded(
         return _runs(extents, operands, fixed, list(reduced.values()), keeps_rows)
 
     def stand_in(result: Array) -> Array:
+        if "scatter" in indices:  # which may leave some rows as they are
+            return plan.dense_copy(result)
         return plan.allocate(Layout(result.shape, result.dtype))
 
     operands = describe(
@@ -171,7 +169,7 @@ def folded(
 
     def reduction(index: int) -> Reduction:
         flags = [bool(flag) for flag in reduced[index]]
-        batch = tuple((extents[axis], flags[axis]) for run in runs for axis in run)
+        batch = tuple((extents[axis], flags[axis]) for run in runs for axis in run if not shared)
         over_rows = flags[rows[0] if rows else -2]
         count = math.prod(shapes.result[axis] for axis in axes[index])
         return Reduction(nodes[index][0], results[index], batch, over_rows, flags[-1], count)
@@ -179,6 +177,7 @@ def folded(
     def fold(scale: Scale, operand: _Operand) -> Scale:
         count = n if scale.factor else m
         last = blocks(count) if scale.sharers > 1 else count, blocks(shapes.k)
+        last = last if operand.strides[-1] else (last[0], 1)
         return scale._replace(value=matrix(operand, last))
 
     scaling = iter(operands[len(factors) :])

@@ -1,16 +1,15 @@
-"""`gemm` and `linear`. A warm call finds its traced epilogue by the types of its arguments."""
+"""The products that users call."""
 
 from collections.abc import Callable
-from sys import modules
 from typing import Any
 
-from ...arrays.library import allows_tf32, autocast
 from ...errors import ArgumentTypeError, ArgumentValueError
-from ...fusion.once import Epilogue
-from .calls import Call, call_traced, check_options, prepare, trace_call
+from .calls import check_options
 from .config import GemmConfig
+from .dispatch import arranged, dispatch, listed
 
-_READY_MADE: dict[Any, Call] = {}
+_EXTRAS = ("scale_a", "scale_b", "gather_a", "gather_b", "scatter")
+_SEQUENCES = (tuple, list)
 
 
 def gemm(
@@ -28,6 +27,9 @@ def gemm(
     scale_a: Any = None,
     scale_b: Any = None,
     precision: str | None = None,
+    gather_a: Any = None,
+    gather_b: Any = None,
+    scatter: Any = None,
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
@@ -37,10 +39,11 @@ def gemm(
     `a` and `b` broadcast as in `torch.matmul`. `b` may be a pair, for an epilogue of two products.
     """
     options = "gemm", activation, out_dtype, split_k, config, precision
+    factors = (a, *b) if isinstance(b, _SEQUENCES) else (a, b)
     extras = None
-    if not (scale_a is scale_b is None):
-        extras = {"scale_a": scale_a, "scale_b": scale_b}
-    return _multiply(options, a, b, c, alpha, beta, bias, epilogue, args, out, extras)
+    if not (scale_a is scale_b is gather_a is gather_b is scatter is None):
+        extras = dict(zip(_EXTRAS, (scale_a, scale_b, gather_a, gather_b, scatter), strict=True))
+    return dispatch(arranged(options, factors, c, alpha, beta, bias, args, extras), epilogue, out)
 
 
 def linear(
@@ -58,91 +61,116 @@ def linear(
     scale_a: Any = None,
     scale_b: Any = None,
     precision: str | None = None,
+    gather_a: Any = None,
+    gather_b: Any = None,
+    scatter: Any = None,
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
 ) -> Any:
     """`gemm` of `x` and the transpose of `weight`, for `x` of any rank."""
     options = "linear", activation, out_dtype, split_k, config, precision
+    factors = (x, *weight) if isinstance(weight, _SEQUENCES) else (x, weight)
     extras = None
-    if not (scale_a is scale_b is None):
-        extras = {"scale_a": scale_a, "scale_b": scale_b}
-    return _multiply(options, x, weight, c, alpha, beta, bias, epilogue, args, out, extras)
+    if not (scale_a is scale_b is gather_a is gather_b is scatter is None):
+        extras = dict(zip(_EXTRAS, (scale_a, scale_b, gather_a, gather_b, scatter), strict=True))
+    return dispatch(arranged(options, factors, c, alpha, beta, bias, args, extras), epilogue, out)
 
 
-def _multiply(
-    options: tuple[Any, ...],
+def _for_each_group(bias: Any) -> Any:
+    """As an epilogue's operand, (G, N) would be a matrix like the result."""
+    if isinstance(bias, _SEQUENCES):
+        return [_for_each_group(half) for half in bias]
+    return bias[:, None] if getattr(bias, "ndim", 0) == 2 else bias
+
+
+def _for_each_product(name: str, value: Any, count: int) -> Any:
+    if not isinstance(value, _SEQUENCES):
+        return [value] * count
+    if len(value) != count:
+        raise ArgumentValueError(
+            f"grouped_gemm: {name}: expected one for each of the {count} in a, got {len(value)}"
+        )
+    return value
+
+
+def grouped_gemm(
     a: Any,
     b: Any,
-    c: Any,
-    alpha: Any,
-    beta: Any,
-    bias: Any,
-    epilogue: Any,
-    args: Any,
-    out: Any,
-    extras: dict[str, Any] | None,
+    c: Any = None,
+    *,
+    offsets: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    bias: Any = None,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Any = (),
+    out_dtype: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    precision: str | None = None,
+    gather_a: Any = None,
+    gather_b: Any = None,
+    scatter: Any = None,
+    config: GemmConfig | None = None,
+    out: Any = None,
 ) -> Any:
-    factors = (a, *b) if isinstance(b, (tuple, list)) else (a, b)
-    biases = bias if bias is not None and isinstance(bias, (tuple, list)) else (bias,)
-    if not isinstance(args, (tuple, list)):
-        raise ArgumentTypeError(f"{options[0]}: args: expected a tuple, got {type(args).__name__}")
-    given = (alpha, c, beta, *biases, *args)
-    counts = len(factors) - 1, len(biases)
-    torch = modules.get("torch")
-    is_traced = torch and torch.compiler.is_dynamo_compiling()
-    if is_traced or (torch and torch._C._is_any_autocast_enabled()):
-        factors = autocast(factors)
-    size = getattr(getattr(factors[0], "dtype", None), "itemsize", 2)
-    if size == 4 and not is_traced and options[5] is None and allows_tf32(factors[0]):
-        options = (*options[:5], "tf32")
-    named = _named(options[0], extras, counts[0]) if extras else {}
-    # Without it, the sums of int8 can be stored as they are.
-    has_alpha = size != 1 or type(alpha) not in (float, int) or alpha != 1
-    options += (tuple(named), bool(has_alpha))
-    if named:
-        factors += tuple(named.values())
-    if is_traced:
-        return call_traced(options, counts, epilogue, factors, given, out)
-    key = (options, counts, type(options[3]), *map(type, given))
-    try:
-        call = (
-            _READY_MADE.get(key)
-            if epilogue is None
-            else type(epilogue) is Epilogue and epilogue.kept(key)
+    """Many products in one launch, with the options of `gemm`.
+
+    `a` and `b` are lists, and so is the result. Or `offsets` holds where each of G groups ends: in
+    the rows of `a` if `b` is (G, K, N), or along K if `b` is (K, N), for a result of (G, M, N).
+    """
+    op = "grouped_gemm"
+    options = op, activation, out_dtype, None, config, precision
+    extras = dict(zip(_EXTRAS, (scale_a, scale_b, gather_a, gather_b, scatter), strict=True))
+    if not isinstance(a, _SEQUENCES):
+        if offsets is None:
+            raise ArgumentTypeError(
+                f"{op}: offsets: expected an array, since a is no list, got None"
+            )
+        factors = (a, *b) if isinstance(b, _SEQUENCES) else (a, b)
+        extras["offsets"], bias = offsets, _for_each_group(bias)
+        return dispatch(
+            arranged(options, factors, c, alpha, beta, bias, args, extras), epilogue, out
         )
-    except TypeError:  # an option that cannot be hashed, which is refused next
-        call = None
-    return (call or _trace_and_keep(key, options, counts, epilogue, given))(factors, given, out)
+
+    for name, value in (("offsets", offsets), ("out", out)):
+        if value is not None:
+            raise ArgumentValueError(f"{op}: {name}: expected None, since a is a list")
+    if not isinstance(args, _SEQUENCES):
+        raise ArgumentTypeError(f"{op}: args: expected a tuple, got {type(args).__name__}")
+    named = {"b": b, "c": c, "alpha": alpha, "beta": beta, "bias": bias, **extras}
+    named |= {f"args[{index}]": value for index, value in enumerate(args)}
+    each = [_for_each_product(name, value, len(a)) for name, value in named.items()]
+    calls = []
+    for left, right, *given in zip(a, *each, strict=True):
+        factors = (left, *right) if isinstance(right, _SEQUENCES) else (left, right)
+        own = dict(zip(_EXTRAS, given[4:], strict=False))
+        calls.append(
+            arranged(
+                options, factors, given[0], given[1], given[2], given[3], given[4 + len(own) :], own
+            )
+        )
+    if not calls:
+        check_options(*options)
+        return []
+    return dispatch(listed(calls), epilogue, None)
 
 
-def _named(op: str, extras: dict[str, Any], accumulators: int) -> dict[str, Any]:
-    """The extras that were given. Each of a pair of factors gets a scale."""
-    named = {name: value for name, value in extras.items() if value is not None}
-    if accumulators == 2 and "scale_b" in named:
-        scale = named.pop("scale_b")
-        pair = scale if isinstance(scale, (tuple, list)) else (scale, scale)
-        if len(pair) != 2:
-            raise ArgumentValueError(f"{op}: scale_b: expected one or a pair, got {len(pair)}")
-        named["scale_b[0]"], named["scale_b[1]"] = pair
-    return named
-
-
-def _trace_and_keep(
-    key: tuple[Any, ...],
-    options: tuple[Any, ...],
-    counts: tuple[int, int],
-    epilogue: Any,
-    given: tuple[Any, ...],
-) -> Call:
-    check_options(*options)
-    key += tuple(x for x in given if isinstance(x, bool | str))  # a function may branch on these
-    call: Call | None = epilogue.kept(key) if isinstance(epilogue, Epilogue) else None
-    if call is None:
-        trace = trace_call(options, counts, epilogue, given)
-        call = prepare(options, trace)
-        if epilogue is None:
-            _READY_MADE[key] = call
-        elif isinstance(epilogue, Epilogue):
-            epilogue.keep(key, call, trace.captured)
-    return call
+def split_k_reduce(
+    partials: Any,
+    c: Any = None,
+    *,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    bias: Any = None,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Any = (),
+    out_dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """As `gemm`, with the sum of `partials` over their first axis in place of the product."""
+    options = "split_k_reduce", activation, out_dtype, None, None, None
+    return dispatch(arranged(options, (partials,), c, alpha, beta, bias, args, None), epilogue, out)

@@ -6,20 +6,42 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ...arrays.adapter import Context
-from ...arrays.library import is_array, may_need_gradient
+from ...arrays.library import is_array, is_column_major, library_of, may_need_gradient
+from ...arrays.plan import as_result
 from ...errors import UnsupportedError
 from ...fusion.derivative import Derivative, differentiate, saved_values
 from ...fusion.graph import REDUCTIONS, Graph, Node, Result, extract
 from ...kernel import Op
 from ...spec.dtypes import dtype_name
 from .arithmetic import BYTES, wide_dtype
-from .factor_gradients import factor_gradients
+from .factor_gradients import Forward, factor_gradients
+from .groups import is_per_group
+from .lists import ProductList, run_list, shares
+from .moving import take_rows
 from .product import Options, Product, run
 from .shapes import Shape, Shapes, broadcast_axes, reduced_axes, reduced_shape
 
 
-def _pointwise(graph: Graph, shape: Shape, values: Mapping[str, Any]) -> tuple[Any, ...]:
-    return run(graph, Options(), shape, *(values[name] for name in graph.inputs))
+def _pointwise(
+    graph: Graph, shapes: Shapes, values: Mapping[str, Any], offsets: Any = None
+) -> tuple[Any, ...]:
+    inputs = [values[name] for name in graph.inputs]
+    if any(is_per_group(shapes, operand) for operand in inputs):
+        return run(graph, Options(extras=("offsets",)), shapes.result, offsets, *inputs)
+    return run(graph, Options(), shapes.result, *inputs)
+
+
+def _summed_by_group(terms: Any, offsets: Any, target: "_Described") -> Any:
+    """As a product with a row of ones. The rows past the last offset count to the last group."""
+    library, rows = library_of([terms]), terms.shape[0]
+    groups = offsets.shape[0]
+    ends = library.module.where(library.arange(groups, offsets) == groups - 1, rows, offsets)
+    ones = library.cast(library.zeros((1, rows), terms) + 1, dtype_name(terms.dtype))
+    nodes: list[Node] = [("accumulator", (), 0)]
+    if axes := broadcast_axes(target.shape, (groups, 1, terms.shape[1])):
+        nodes.append(("sum", (0,), (axes, True)))
+    graph = Graph(tuple(nodes), ((len(nodes) - 1, target.dtype),))
+    return run(graph, Options(extras=("offsets",)), ones, terms, ends)[0]
 
 
 class _Described(NamedTuple):
@@ -36,10 +58,11 @@ class _Kept(NamedTuple):
     args: tuple[_Described | None, ...]
     names: tuple[str, ...]
     stand_ins: tuple[tuple[int, str], ...]  # the nodes that were saved, and their names
+    turns_b: bool
 
 
 class ProductOp(Op):
-    """Takes the factors and the inputs of `product.routine`."""
+    """Takes the factors, the extras and the inputs of `product.routine`."""
 
     takes_none = True
 
@@ -51,22 +74,30 @@ class ProductOp(Op):
         self._factors, self._inputs = plain.factors, plain.inputs.start
 
     def _leaves(self, wanted: Sequence[bool]) -> frozenset[int]:
-        sums = zip(self._graph.positions("accumulator"), wanted[1:], strict=False)
+        seconds = wanted[1 : self._factors] or [False]
+        sums = zip(self._graph.positions("accumulator"), seconds, strict=True)
         inputs = zip(self._graph.positions("input"), wanted[self._inputs :], strict=True)
         return frozenset(
             [at for at, flag in sums if flag or wanted[0]] + [at for at, flag in inputs if flag]
         )
 
-    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        graph, count = self._graph, len(self._graph.results)
-        wanted = [may_need_gradient(arg) for arg in args]
-        leaves, dtype = self._leaves(wanted), dtype_name(getattr(args[0], "dtype", None))
-        saved = saved_values(graph, leaves)
-        is_wide = self._plain.options.out_dtype == "float32" or dtype in BYTES
+    def saving(self, first: Any, wanted: Sequence[bool]) -> tuple[Graph, Options]:
+        """The product with further results, which the backward needs."""
+        graph, options = self._graph, self._plain.options
+        saved, dtype = (
+            saved_values(graph, self._leaves(wanted)),
+            dtype_name(getattr(first, "dtype", None)),
+        )
+        is_wide = options.out_dtype == "float32" or dtype in (*BYTES, "int32")
         extra = [(at, wide_dtype(dtype) if exact or is_wide else dtype) for at, exact in saved]
-        results = run(graph._replace(results=(*graph.results, *extra)), self._plain.options, *args)
+        return graph._replace(results=(*graph.results, *extra)), options._replace(saved=len(extra))
 
-        stand_ins = tuple((at, f"saved {at}") for at, _ in saved)
+    def to_save(
+        self, args: Sequence[Any], wanted: Sequence[bool], results: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """`results` are those of `saving`."""
+        graph, count, leaves = self._graph, len(self._graph.results), self._leaves(wanted)
+        stand_ins = tuple((at, f"saved {at}") for at, _ in saved_values(graph, leaves))
         values = {
             **dict(zip(graph.inputs, args[self._inputs :], strict=True)),
             **{f"result {index}": result for index, result in enumerate(results[:count])},
@@ -80,48 +111,55 @@ class ProductOp(Op):
             _Described(tuple(arg.shape), dtype_name(arg.dtype)) if is_array(arg) else None
             for arg in args
         )
-        kept = _Kept(self._plain.shapes(args), described, names, stand_ins)
-        outputs = results[:count] if count > 1 else results[0]
-        return outputs, (kept, *factors, *(values[name] for name in names))
+        shapes = self._plain.shapes(args)
+        kept = _Kept(
+            shapes, described, names, stand_ins, bool(shapes.groups) and is_column_major(args[1])
+        )
+        return (
+            kept,
+            *factors,
+            *args[self._factors : self._inputs],
+            *(values[name] for name in names),
+        )
 
-    def _incoming(self, index: int, gradient: Any, shape: Shape, values: dict[str, Any]) -> None:
-        """Adds what the derivative reads for one result, in shapes that broadcast to `shape`."""
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        wanted = [may_need_gradient(arg) for arg in args]
+        results = run(*self.saving(args[0], wanted), *args)
+        return as_result(results[: len(self._graph.results)]), self.to_save(args, wanted, results)
+
+    def _incoming(self, index: int, gradient: Any, shapes: Shapes, values: dict[str, Any]) -> None:
+        """Adds what the derivative reads for one result, in shapes that broadcast to the result."""
         operation, operands, detail = self._graph.nodes[self._graph.results[index][0]]
         if operation in REDUCTIONS:
-            axes = reduced_axes(self.name, detail[0], len(shape))
-            gradient = gradient.reshape(reduced_shape(shape, axes, True))
-            values[f"count {index}"] = math.prod(shape[axis] for axis in axes)
+            axes = reduced_axes(self.name, detail[0], len(shapes.result))
+            gradient = gradient.reshape(reduced_shape(shapes.result, axes, True))
+            values[f"count {index}"] = math.prod(shapes.result[axis] for axis in axes)
         if operation in ("max", "min") and f"result {index}" in values:
             peak = values[f"result {index}"] = values[f"result {index}"].reshape(gradient.shape)
             pair = {"value": values[f"saved {operands[0]}"], "peak": peak}
-            (values[f"count {index}"],) = _pointwise(_count_of_ties(axes), shape, pair)
+            (values[f"count {index}"],) = _pointwise(_count_of_ties(axes), shapes, pair)
         values[f"gradient {index}"] = gradient
 
-    def _backward(self, ctx: Context, *incoming: Any) -> list[Any]:
-        graph, (kept, *saved) = self._graph, ctx.saved
-        if kept.args[0].dtype in BYTES and any(ctx.needs_grad[: self._inputs]):
-            name = self._plain.routine.names[ctx.needs_grad.index(True)]
-            raise UnsupportedError(
-                f"{self.name}: {name}: 8-bit factors and their scales have no gradient. Detach it, "
-                "and make the backward's products from operands that are scaled for them"
-            )
-        factors, shape = saved[: self._factors], kept.shapes.result
-        values = dict(zip(kept.names, saved[self._factors :], strict=True))
-        given = [
-            i for i, x in enumerate(incoming) if x is not None and graph.results[i][1] != "bool"
-        ]
-        for index in given:
-            self._incoming(index, incoming[index], shape, values)
-        derivative = differentiate(graph, self._leaves(ctx.needs_grad), frozenset(given))
-
-        sums = graph.positions("accumulator")
-        targets = {at: _Described(shape, kept.args[0].dtype) for at in sums}
-        targets |= zip(graph.positions("input"), kept.args[self._inputs :], strict=True)
+    def _of_leaves(
+        self, kept: _Kept, derivative: Derivative, values: Mapping[str, Any], offsets: Any
+    ) -> tuple[dict[int, Any], dict[int, Any]]:
+        """The gradients of the accumulators and inputs, and the numbers that the former lack."""
+        shape, sums = kept.shapes.result, self._graph.positions("accumulator")
+        first, described = kept.args[0], kept.args[self._inputs :]
+        assert first
+        pairs = zip(self._graph.positions("input"), described, strict=True)
+        targets = {at: _Described(shape, first.dtype) for at in sums} | {
+            at: x for at, x in pairs if x
+        }
+        per_group = {at: x for at, x in targets.items() if is_per_group(kept.shapes, x)}
+        targets |= dict.fromkeys(
+            per_group, _Described(shape, "float32" if first.dtype in BYTES else first.dtype)
+        )
         found, alphas = {}, dict.fromkeys(sums, 1.0)
         for leaf, position in derivative.gradients.items():
             # What an incoming gradient already is, up to a number, needs no pass of its own.
             direct, alpha = _as_scaled_input(derivative.nodes, position, values)
-            if direct is None or (alpha is not None and leaf not in sums):
+            if direct is None or (alpha is not None and (leaf not in sums or self._factors == 1)):
                 continue
             if (
                 (tuple(direct.shape), dtype_name(direct.dtype))
@@ -130,16 +168,76 @@ class ProductOp(Op):
             ):
                 found[leaf], alphas[leaf] = direct, 1.0 if alpha is None else alpha
         if rest := {at: targets[at] for at in derivative.gradients if at not in found}:
-            results = _pointwise(_summed(derivative, rest, shape, kept.stand_ins), shape, values)
+            graph = _summed(derivative, rest, shape, kept.stand_ins)
+            results = _pointwise(graph, kept.shapes, values, offsets)
             found |= {at: x.reshape(rest[at].shape) for at, x in zip(rest, results, strict=True)}
-        scaled = [(found.get(at), alphas[at]) for at in sums]
-        a_shape, b_shape = (described.shape for described in kept.args[:2])
-        form = kept.shapes, a_shape, b_shape, self._plain.options
-        return [
-            *factor_gradients(*form, factors, scaled, ctx.needs_grad),
-            *[None] * (self._inputs - self._factors),
-            *map(found.get, graph.positions("input")),
+        for at in sorted(per_group.keys() & found.keys()):
+            found[at] = _summed_by_group(found[at], offsets, per_group[at])
+        return found, alphas
+
+    def _backward(self, ctx: Context, *incoming: Any) -> list[Any]:
+        graph, plain, (kept, *saved) = self._graph, self._plain, ctx.saved
+        if kept.args[0].dtype in BYTES and any(ctx.needs_grad[: self._inputs]):
+            name = plain.routine.names[ctx.needs_grad.index(True)]
+            raise UnsupportedError(
+                f"{self.name}: {name}: 8-bit factors and their scales have no gradient. Detach it, "
+                "and make the backward's products from operands that are scaled for them"
+            )
+        factors, extras = saved[: self._factors], plain.extras(saved)
+        values = dict(zip(kept.names, saved[self._inputs :], strict=True))
+        given = [
+            i for i, x in enumerate(incoming) if x is not None and graph.results[i][1] != "bool"
         ]
+        for index in given:
+            is_scattered, gradient = index in plain.scattered, incoming[index]
+            gradient = take_rows(gradient, extras["scatter"]) if is_scattered else gradient
+            self._incoming(index, gradient, kept.shapes, values)
+        derivative = differentiate(graph, self._leaves(ctx.needs_grad), frozenset(given))
+        found, alphas = self._of_leaves(kept, derivative, values, extras.get("offsets"))
+
+        scaled = [(found.get(at), alphas[at]) for at in graph.positions("accumulator")]
+        if plain.sums_partials:
+            total, shape = scaled[0][0], kept.args[0].shape
+            leading = [
+                None if total is None else library_of([total]).module.broadcast_to(total, shape)
+            ]
+        else:
+            shapes = kept.shapes, kept.args[0].shape, kept.args[1].shape
+            forward = Forward(*shapes, plain.is_linear, plain.options.precision, kept.turns_b)
+            leading = factor_gradients(forward, factors, extras, scaled, ctx.needs_grad)
+        return [*leading, *[None] * len(extras), *map(found.get, graph.positions("input"))]
+
+
+class ListOp(Op):
+    """Takes a `ProductOp`'s arguments for each product in turn. The backward does each alone."""
+
+    takes_none = True
+
+    def __init__(self, plain: ProductList) -> None:
+        super().__init__(
+            plain.routine.title,
+            lambda *args: plain.routine(*args, *plain.no_outputs),
+            self._backward,
+        )
+        self._each, self._count = ProductOp(plain.each), plain.count
+        self._results = len(plain.each.no_outputs)
+
+    def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
+        calls = shares(args, self._count)
+        wanted = [any(map(may_need_gradient, alike)) for alike in zip(*calls, strict=True)]
+        results = shares(
+            run_list(*self._each.saving(args[0], wanted), self._count, *args), self._count
+        )
+        pairs = zip(calls, results, strict=True)
+        saved = [x for call, own in pairs for x in self._each.to_save(call, wanted, own)]
+        return as_result([x for own in results for x in own[: self._results]]), saved
+
+    def _backward(self, ctx: Context, *incoming: Any) -> list[Any]:
+        found: list[Any] = []
+        each = (shares(values, self._count) for values in (*ctx, incoming))
+        for saved, needs_grad, given in zip(*each, strict=True):
+            found += self._each.backward(Context(tuple(saved), tuple(needs_grad)), *given)
+        return found
 
 
 @cache

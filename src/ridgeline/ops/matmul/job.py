@@ -7,6 +7,7 @@ from ...arrays.plan import VECTOR_BYTES, Array, Extents, dense_strides
 from ...fusion.graph import Graph
 from ...spec.dtypes import ELEMENTS
 from .arithmetic import INTEGERS, Math
+from .shapes import Groups
 
 
 class Matrix(NamedTuple):
@@ -32,6 +33,25 @@ class Matrix(NamedTuple):
     def transposed(self) -> "Matrix":
         shape, strides = ((*axes[:2], axes[3], axes[2]) for axes in (self.shape, self.strides))
         return Matrix(self.array, shape, strides)
+
+    def with_rows(self, rows: int) -> "Matrix":
+        return self._replace(shape=(*self.shape[:2], rows, self.shape[3]))
+
+    def first(self) -> "Matrix":
+        """The first matrix, for any place in the batch."""
+        return Matrix(self.array, (1, 1, *self.shape[2:]), (0, 0, *self.strides[2:]))
+
+    def distinct(self) -> "Matrix":
+        """Without the repeats along batch axes."""
+        batch = (
+            n if stride else 1 for n, stride in zip(self.shape[:2], self.strides, strict=False)
+        )
+        return self._replace(shape=(*batch, *self.shape[2:]))
+
+    def like(self, array: Array, shape: tuple[int, ...]) -> "Matrix":
+        """A view of `array`, which is dense in `shape`, with this one's batch axes."""
+        strides = (stride * (n > 1) for n, stride in zip(shape, dense_strides(shape), strict=True))
+        return Matrix(array, self.shape, tuple(strides))
 
     def has_lines(self, alignment: int = VECTOR_BYTES) -> bool:
         """Whether its rows are contiguous, and each starts on a multiple of so many bytes."""
@@ -72,6 +92,7 @@ class Form(NamedTuple):
     math: Math = Math.HALF
     scales: tuple[Matrix, ...] = ()  # for each factor: (rows / sharers, steps)
     sharers: int = 0
+    gather: Array | None = None  # picks the rows
 
 
 class Job(NamedTuple):
@@ -85,6 +106,24 @@ class Job(NamedTuple):
     inputs: tuple[Any, ...]  # matrices and numbers
     outputs: tuple[Matrix | Reduction, ...]
     forms: tuple[Form, Form] = (Form(), Form())
+    groups: Groups = Groups.NONE
+    offsets: Array | None = None
+    scatter: Array | None = None
+    scattered: tuple[int, ...] = ()  # among the outputs
+    partials: Matrix | None = None  # in place of factors: (parts, batch, M, N), to add up
+
+    @property
+    def result(self) -> tuple[int, ...]:
+        """Its shape. Groups of rows share one matrix."""
+        return (1, 1, *self.shape[2:]) if self.groups is Groups.OF_ROWS else self.shape
+
+    @property
+    def indices(self) -> tuple[Array | None, ...]:
+        return self.forms[0].gather, self.forms[1].gather, self.scatter, self.offsets
+
+    @property
+    def can_swap(self) -> bool:
+        return self.groups is not Groups.OF_ROWS and not self.scatter
 
     @property
     def real(self) -> str:

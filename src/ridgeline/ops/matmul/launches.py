@@ -1,57 +1,27 @@
-"""Records the launches of a job on a GPU."""
+"""Records the launches of jobs on a GPU. Several jobs are a list, and share their launches."""
 
 import math
-from typing import Any, Literal
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
 
-from ...arrays.plan import Extents, Layout, Plan
+from ...arrays.plan import Array, Extents, Layout, Plan
 from ...errors import ArgumentValueError
 from ...fusion.graph import extract
 from ...system import cuda
 from . import reduce
-from .arithmetic import BYTES
+from .access import operands_of
+from .choice import choose
 from .config import GemmConfig
 from .estimate import resident_clusters
-from .job import Job, Matrix, Reduction
+from .job import Form, Job, Matrix, Reduction
 from .repack import readable, sides_of
-from .signature import Reader, Writer, gemm_kernel
+from .shapes import Groups
+from .signature import gemm_kernel
 from .skeleton import Misfit, Skeleton, pointwise_skeleton, skeleton_of
 
 _MOST_JOBS = 2**31 - 2**16
-_REDUCERS: dict[str, Literal["Sum", "Max", "Min"]] = {
-    "sum": "Sum",
-    "mean": "Sum",
-    "max": "Max",
-    "min": "Min",
-}
-
-
-def _reader(operand: Any) -> Reader | None:
-    if not isinstance(operand, Matrix):
-        return None
-    size, by_row, by_column = operand.element_bytes, *map(bool, operand.strides[2:])
-    widths = [2, 8][: 1 + (size == 2)] if by_row and by_column else []
-    fitting = (n for n in widths if operand.shape[3] % n == 0 and operand.has_lines(n * size))
-    return Reader(operand.array.dtype, by_row, by_column, max(fitting, default=1))
-
-
-def _writer(output: Matrix | Reduction, skeleton: Skeleton, real: str) -> Writer:
-    if isinstance(output, Reduction):
-        return Writer(real, _REDUCERS[output.operation], output.over_rows, output.over_columns)
-    dtype, size = output.array.dtype, output.element_bytes
-    has_tma, flipped = skeleton.source == "hopper", output.transposed()
-    # A staged row has at least one vector.
-    stages = size > 1 or (dtype in BYTES and skeleton.out_tile[1] // skeleton.warps_n % 16 == 0)
-    if stages and output.has_vectors:
-        return Writer(dtype, "tma" if has_tma and size < 8 and output.suits_tma else "vectors")
-    if (
-        has_tma
-        and size == 2
-        and flipped.has_vectors
-        and flipped.suits_tma
-        and skeleton.out_tile[1] % 16 == 0
-    ):
-        return Writer(dtype, "tma transposed")
-    return Writer(dtype, "lines" if stages and output.has_lines(size) else "elements")
+_MOST_PROBLEMS, _MOST_ARGUMENT_BYTES = 32, 32764
 
 
 def _clusters(job: Job, skeleton: Skeleton) -> int:
@@ -59,67 +29,146 @@ def _clusters(job: Job, skeleton: Skeleton) -> int:
 
 
 def _launch(
-    plan: Plan, job: Job, skeleton: Skeleton, blocks: int, splits: int, band: int, *workspace: Any
+    plan: Plan,
+    jobs: Sequence[Job],
+    skeleton: Skeleton,
+    blocks: int,
+    splits: int,
+    band: int,
+    partials: Matrix | None = None,
+    arrivals: Array | None = None,
 ) -> None:
-    if _clusters(job, skeleton) * splits > _MOST_JOBS:
+    if sum(_clusters(job, skeleton) for job in jobs) * splits > _MOST_JOBS:
         raise ArgumentValueError(f"gemm: expected at most {_MOST_JOBS} tiles, got more")
-    outputs = [
-        reduce.allocate_parts(plan, job, skeleton, x) if isinstance(x, Reduction) else x
-        for x in job.outputs
-    ]
-    writers = tuple(_writer(output, skeleton, job.real) for output in job.outputs)
-    kernel = gemm_kernel(skeleton, job.graph, tuple(map(_reader, job.inputs)), writers, job.real)
-    down = -(-job.shape[2] // (skeleton.out_tile[0] * skeleton.cluster[0]))
-    band = max(1, min(down, band // skeleton.cluster[0]))
-    args: list[Any] = [Extents((*job.shape, job.k, splits, band, blocks))]
-    scales = (*job.forms[0].scales, *job.forms[1].scales) if job.left else ()
-    for arg in (*job.left, *job.right, *scales, *job.inputs, *outputs, *workspace):
-        args += arg.args if isinstance(arg, Matrix) else [arg]
+    args, unfinished = list[Any](), []
+    for job in jobs:
+        outputs = [
+            reduce.allocate_parts(plan, job, skeleton, x) if isinstance(x, Reduction) else x
+            for x in job.outputs
+        ]
+        unfinished += zip(job.outputs, outputs, strict=True)
+        arrays = [*job.inputs, *outputs]
+        if job.groups is Groups.OF_ROWS:
+            arrays = [
+                x.first() if isinstance(x, Matrix) and not (x.shape[1] > 1 and x.strides[1]) else x
+                for x in arrays
+            ]
+        down = -(-job.shape[2] // (skeleton.out_tile[0] * skeleton.cluster[0]))
+        rows = max(1, min(down, band // skeleton.cluster[0]))
+        args.append(Extents((*job.shape, job.k, splits, rows, blocks)))
+        scales = (*job.forms[0].scales, *job.forms[1].scales)
+        for arg in (
+            *job.left,
+            *job.right,
+            *scales,
+            *arrays,
+            *filter(None, (partials, arrivals, *job.indices)),
+        ):
+            args += arg.args if isinstance(arg, Matrix) else [arg]
+    kernel = gemm_kernel(skeleton, jobs[0].graph, operands_of(jobs, skeleton, partials))
     kernel.code.record(plan, *args)
-    for output, parts in zip(job.outputs, outputs, strict=True):
+    for output, parts in unfinished:
         if isinstance(output, Reduction):
             reduce.finish(plan, output, parts)
 
 
-def launch_pointwise(plan: Plan, job: Job, partials: Matrix | None = None) -> None:
+def _launch_pointwise(plan: Plan, job: Job, partials: Matrix | None = None) -> None:
     """The epilogue alone, on the sums of `partials` or on zeros."""
-    skeleton = pointwise_skeleton(job.graph.accumulators, partials is not None, job.forms[0].math)
+    form, has_groups = Form(job.forms[0].math), job.groups is Groups.OF_ROWS
+    alone = job._replace(left=(), right=(), forms=(form, form))
+    alone = alone if has_groups else alone._replace(groups=Groups.NONE, offsets=None)
+    skeleton = pointwise_skeleton(job.graph.accumulators, partials is not None, form.math)
+    skeleton = skeleton._replace(groups=alone.groups)
     splits = partials.shape[0] // job.graph.accumulators if partials else 1
-    alone = job._replace(left=(), right=())
-    workspace = [partials] if partials else []
-    _launch(plan, alone, skeleton, _clusters(job, skeleton), splits, 1, *workspace)
+    _launch(plan, [alone], skeleton, _clusters(job, skeleton), splits, 1, partials)
 
 
 def _without_epilogue(job: Job) -> Job:
     graph = extract(job.graph.nodes, (), keep=job.graph.positions("accumulator"))
-    return job._replace(graph=graph, inputs=(), outputs=())
+    return job._replace(graph=graph, inputs=(), outputs=(), scatter=None, scattered=())
 
 
-def launch_product(plan: Plan, job: Job, config: GemmConfig) -> None:
+def _launch_product(plan: Plan, jobs: Sequence[Job], config: GemmConfig) -> None:
     gpu = cuda.gpu(plan.device.ordinal)
     if config.kind != "portable" and gpu.capability != 90:
         raise Misfit(f"a {config.kind} kernel needs sm_90, and {gpu.name} is {gpu.architecture}")
-    job = job.swapped() if config.swap else job
-    a, b = sides_of(job)
-    skeleton = skeleton_of(config, a, b, gpu.block_shared_bytes)
-    job = job._replace(
-        left=tuple(readable(plan, factor, a) for factor in job.left),
-        right=tuple(readable(plan, factor, b) for factor in job.right),
-    )
+    if config.swap and not jobs[0].can_swap:
+        raise Misfit("swap: expected False beside a scatter or groups of rows, got True")
+    jobs = [job.swapped() if config.swap else job for job in jobs]
+    a, b = sides_of(jobs)
+    skeleton = skeleton_of(config, a, b, gpu.block_shared_bytes, jobs[0].groups)
+    jobs = [
+        job._replace(
+            left=tuple(readable(plan, factor, a) for factor in job.left),
+            right=tuple(readable(plan, factor, b) for factor in job.right),
+        )
+        for job in jobs
+    ]
+    job = jobs[0]  # a list is never split
     splits = min(config.split_k, -(-job.k // a.math.tile_k))
     mode = config.split_mode if config.split_k > 1 else None
-    jobs, size = _clusters(job, skeleton) * splits, math.prod(skeleton.cluster)
+    count, size = sum(_clusters(x, skeleton) for x in jobs) * splits, math.prod(skeleton.cluster)
     is_persistent = skeleton.source == "hopper" and mode != "cluster"
-    blocks = min(jobs, resident_clusters(gpu, size)) * size if is_persistent else jobs
+    blocks = min(count, resident_clusters(gpu, size)) * size if is_persistent else count
     if mode in (None, "cluster"):
-        return _launch(plan, job, skeleton, blocks, splits, config.band)
+        return _launch(plan, jobs, skeleton, blocks, splits, config.band)
 
     m, n = job.shape[2:]
     shape = (splits * job.graph.accumulators, job.batches, m, n + n % 2)
     partials = Matrix.dense(plan.allocate(Layout(shape, a.math.accumulator)), shape)
     if mode == "parallel":
-        _launch(plan, _without_epilogue(job), skeleton, blocks, splits, config.band, partials)
-        return launch_pointwise(plan, job, partials)
+        _launch(plan, [_without_epilogue(job)], skeleton, blocks, splits, config.band, partials)
+        return _launch_pointwise(plan, job, partials)
     warps = _clusters(job, skeleton) * skeleton.warps_m * skeleton.warps_n
     arrivals = plan.allocate(Layout((warps,), "int32"))
-    return _launch(plan, job, skeleton, blocks, splits, config.band, partials, arrivals)
+    return _launch(plan, jobs, skeleton, blocks, splits, config.band, partials, arrivals)
+
+
+def _kind(job: Job) -> Hashable:
+    """Equal for jobs that can share a kernel."""
+    operands = (*job.left, *job.right, *job.inputs, *job.outputs)
+    return (
+        job.graph,
+        tuple(x.array.dtype if isinstance(x, Matrix) else None for x in operands),
+        tuple((x.over_rows, x.over_columns) for x in job.outputs if isinstance(x, Reduction)),
+        tuple(form.sharers for form in job.forms),
+        tuple(index and index.dtype for index in job.indices),
+    )
+
+
+def _most_in_a_launch(job: Job) -> int:
+    """A bound from the sizes of `Params` and `TensorMap` in tile.cuh."""
+    maps = len((*job.left, *job.right, *job.outputs))
+    words = 60 + sum(5 if isinstance(x, Matrix) else 1 for x in job.inputs) + 5 * len(job.outputs)
+    return min(_MOST_PROBLEMS, (_MOST_ARGUMENT_BYTES - 64) // (8 * words + 128 * maps))
+
+
+def _is_left_whole(job: Job, output: Reduction) -> bool:
+    """Whether a reduction has all its work still to do after the kernel."""
+    # How many parts the groups of rows would leave is known only to the device.
+    return job.groups is Groups.OF_ROWS if output.over_rows else not output.over_columns
+
+
+def launch(plan: Plan, jobs: Sequence[Job], config: GemmConfig | None, split_k: int | None) -> None:
+    kinds, unfinished = defaultdict(list), []
+    for job in jobs:
+        outputs = list(job.outputs)
+        for at, output in enumerate(job.outputs):
+            if isinstance(output, Reduction) and _is_left_whole(job, output):
+                outputs[at] = whole = Matrix.dense(
+                    plan.allocate(Layout(job.result, job.real)), job.result
+                )
+                unfinished.append((output, whole))
+        stored = job._replace(outputs=tuple(outputs))
+        if job.k and math.prod(job.shape):
+            kinds[_kind(stored)].append(stored)
+        else:
+            _launch_pointwise(plan, stored, job.partials)
+    for alike in kinds.values():
+        launches = -(-len(alike) // _most_in_a_launch(alike[0]))
+        for share in (alike[start::launches] for start in range(launches)):
+            gpu = cuda.gpu(plan.device.ordinal)
+            for chosen in [config] if config else choose(share, gpu, split_k, plan.is_listing):
+                _launch_product(plan, share, chosen)
+    for output, whole in unfinished:
+        reduce.finish(plan, output, whole)

@@ -1,15 +1,17 @@
 """A product on a CPU: the framework's own, and then the epilogue by its ops."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ...arrays.library import Library, library_of
 from ...arrays.plan import Array, Compute, Plan
 from ...fusion.evaluation import evaluate
-from ...fusion.graph import Graph
 from .arithmetic import FLOAT8S, INTEGERS
-from .scales import Scale, times_scale
-from .shapes import Shapes
+from .groups import group_of_each, is_per_group, multiply_groups
+from .moving import take_on_cpu
+from .request import Request
+from .scales import times_scale
 
 _LARGEST = {"float8_e4m3fn": 448, "float8_e5m2": 57344, "int8": 2**7 - 1, "int32": 2**31 - 1}
 
@@ -25,61 +27,78 @@ def _narrowed(library: Library, value: Any, dtype: str) -> Any:
 
 
 class _Product(NamedTuple):
-    """Takes the factors, the scales and the inputs."""
+    """Takes the factors or the partials, the scales, the indices, the inputs and the targets."""
 
-    graph: Graph
-    shapes: Shapes
-    is_linear: bool
-    scales: Sequence[Scale]
+    request: Request
     summed: str  # the dtype of the product
     real: str  # and that of the epilogue
-    stored: Sequence[str]
 
     def _rows_by_k(
-        self, library: Library, position: int, factor: Any, scales: Sequence[Any]
+        self, position: int, factor: Any, scales: Sequence[Any], indices: Mapping[str, Any]
     ) -> Any:
-        k_is_last = self.is_linear or not position or factor.ndim == 1
+        library, k_is_last = library_of([factor]), self.request.is_linear or not position
         factor = library.cast(factor, self.summed)
-        factor = (
-            factor[None] if factor.ndim == 1 else factor if k_is_last else factor.swapaxes(-1, -2)
-        )
-        for scale, value in zip(self.scales, scales, strict=False):
+        if factor.ndim == 1:
+            factor, k_is_last = factor[None], True
+        factor = factor if k_is_last else factor.swapaxes(-1, -2)
+        for scale, value in zip(self.request.scales, scales, strict=True):
             if scale.factor == position:
                 factor = times_scale(library, factor, value, scale.sharers, k_is_last)
-        return factor
+        index = indices.get("gather_b" if position else "gather_a")
+        return factor if index is None else take_on_cpu(factor, index)
+
+    def _sums(self, library: Library, factors: Sequence[Any], offsets: Any) -> list[Any]:
+        shapes = self.request.shapes
+        if shapes.groups:
+            return [multiply_groups(library, shapes, factors[0], b, offsets) for b in factors[1:]]
+        return [(factors[0] @ b.swapaxes(-1, -2)).reshape(shapes.result) for b in factors[1:]]
+
+    def _by_row(self, library: Library, operand: Any, offsets: Any) -> Any:
+        shapes = self.request.shapes
+        if not is_per_group(shapes, operand):
+            return operand
+        group = group_of_each(library, offsets, shapes.rows[0])
+        return operand[library.module.clip(group, 0, len(operand) - 1), 0]
 
     def __call__(self, *args: Any) -> list[Any]:
-        library, count = library_of(args), self.graph.accumulators and self.graph.accumulators + 1
+        request, library, rest = self.request, library_of(args), iter(args)
+        partials = [next(rest)] if request.partials else []
+        factors, scales, given, inputs = (
+            list(islice(rest, len(part)))
+            for part in (request.factors, request.scales, request.indices, request.inputs)
+        )
+        indices = dict(zip(request.indices, given, strict=True))
+        stored, offsets = [result.dtype for result in request.results], indices.get("offsets")
+        results = tuple(
+            (at, self.real if dtype in _LARGEST else dtype)
+            for (at, _), dtype in zip(request.graph.results, stored, strict=True)
+        )
         with library.allowing(self.summed):
-            factors = [
-                self._rows_by_k(library, *item, args[count:]) for item in enumerate(args[:count])
-            ]
+            factors = [self._rows_by_k(*item, scales, indices) for item in enumerate(factors)]
+            sums = [library.cast(x, self.summed).sum(0) for x in partials]
             sums = [
-                (factors[0] @ b.swapaxes(-1, -2)).reshape(self.shapes.result) for b in factors[1:]
+                library.cast(x, self.real) for x in sums or self._sums(library, factors, offsets)
             ]
-            given = [*(library.cast(x, self.real) for x in sums), *args[count + len(self.scales) :]]
-            results = evaluate(self.graph, given, self.real, self.shapes.result)
-            return [_narrowed(library, *item) for item in zip(results, self.stored, strict=True)]
+            inputs = [self._by_row(library, x, offsets) for x in inputs]
+            graph = request.graph._replace(results=results)
+            values = evaluate(graph, [*sums, *inputs], self.real, request.shapes.result)
+            values = [_narrowed(library, *item) for item in zip(values, stored, strict=True)]
+        for at, target in zip(request.scattered, rest, strict=True):
+            values[at] = library.put_rows(target, indices["scatter"], values[at])
+        return values
 
 
-def record_on_cpu(
-    plan: Plan,
-    graph: Graph,
-    shapes: Shapes,
-    is_linear: bool,
-    factors: Sequence[Array],
-    inputs: Sequence[Any],
-    results: Sequence[Array],
-    scales: Sequence[Scale],
-) -> None:
-    given = (*factors, *(scale.value for scale in scales), *inputs)
-    stored = [result.dtype for result in results]
-    is_wide = any(isinstance(x, Array) and x.dtype == "float64" for x in (*given, *results))
-    real = "float64" if is_wide or "int32" in stored else "float32"
-    summed = "float64" if factors and factors[0].dtype in INTEGERS else real  # in which it is exact
-    pairs = zip(graph.results, stored, strict=True)
-    graph = graph._replace(
-        results=tuple((at, real if x in _LARGEST else x) for (at, _), x in pairs)
+def record_on_cpu(plan: Plan, request: Request) -> None:
+    leading = (request.partials,) if request.partials else request.factors
+    scales = [scale.value for scale in request.scales]
+    given, results = (
+        (*leading, *scales, *request.indices.values(), *request.inputs),
+        request.results,
     )
-    function = _Product(graph, shapes, is_linear, scales, summed, real, stored)
-    plan.steps.append(Compute(function, given, tuple(results)))
+    dtypes = {x.dtype for x in (*given, *results) if isinstance(x, Array)}
+    real = (
+        "float64" if "float64" in dtypes or any(x.dtype == "int32" for x in results) else "float32"
+    )
+    summed = "float64" if leading and leading[0].dtype in INTEGERS else real  # in which it is exact
+    targets = [results[at] for at in request.scattered]
+    plan.steps.append(Compute(_Product(request, summed, real), (*given, *targets), tuple(results)))

@@ -2,9 +2,11 @@
 // A block has one job.
 #pragma once
 #include "fragments.cuh"
+#include "gather_loader.cuh"
+#include "groups.cuh"
 #include "scales.cuh"
-#include "scheduler.cuh"
 #include "split.cuh"
+#include "trim.cuh"
 
 static_assert(STAGES * STAGE_BYTES == SHARED_BYTES && kTileWarps * BUFFER_BYTES <= SHARED_BYTES);
 
@@ -35,13 +37,16 @@ struct Fragments {
   }
 };
 
+template <int rows, int sources, bool transposed, bool gathered, int side>
+using Loader = OneOf<gathered, AsyncLoader<rows, sources, transposed, side>,
+                     GatherLoader<rows, sources, THREADS, side>>;
+
 template <bool edge>
-void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32_t stages,
+void multiply(const Params& params, const Tile& tile, const Patch& patch, char* memory,
               Accumulators& sums) {
-  AsyncLoader<TILE_M, A_SOURCES, A_TRANSPOSED> a(params.factors, tile, tile.row(), params.m,
-                                                 params.k);
-  AsyncLoader<TILE_N, B_SOURCES, B_TRANSPOSED> b(params.factors + A_SOURCES, tile, tile.column(),
-                                                 params.n, params.k);
+  const uint32_t stages = shared_address(memory);
+  Loader<TILE_M, A_SOURCES, A_TRANSPOSED, A_GATHERED, 0> a(params, tile);
+  Loader<TILE_N, B_SOURCES, B_TRANSPOSED, B_GATHERED, 1> b(params, tile);
   auto load = [&](int step, uint32_t stage, int part, int parts) {
     if (step < tile.steps) {
       a.template load<edge>(stage, part, parts);
@@ -54,6 +59,8 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32
   }
   wait_for_copies<STAGES - 2>();
   __syncthreads();
+  // The loaders stop at a group's end by themselves.
+  if (kGroups == Groups::kOfK && tile.k(0) < tile.begin) trim(memory, tile, 0), __syncthreads();
 
   // Each round loads the next one's fragments. The last has to wait for the next stage, so the
   // copies are spread over the others.
@@ -79,19 +86,23 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Problems problems) {
   extern __shared__ __align__(1024) char memory[];
   const int warp = warp_index();
-  const Tile tile = Scheduler(params).tile(blockIdx.x);
+  Tile tile;
+  if (!find_tile(problems, tile)) return;
+  const Params& params = problems.each[tile.problem];
   const Patch patch(params, tile, warp);
   rl_wait_for_previous_kernel();
   rl_release_next_kernel();
 
   Accumulators sums = {};
-  if (patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN || params.k % kTileK)
-    multiply<true>(params, tile, patch, shared_address(memory), sums);
+  const bool ends_short =
+      kHasOffsets ? tile.k(tile.first_step + tile.steps) > tile.end_k(params) : params.k % kTileK;
+  if (patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN || ends_short)
+    multiply<true>(params, tile, patch, memory, sums);
   else
-    multiply<false>(params, tile, patch, shared_address(memory), sums);
+    multiply<false>(params, tile, patch, memory, sums);
 
   Staging staging(memory + warp * BUFFER_BYTES, nullptr);
   if (gather_splits(params, patch, tile, warp, sums)) Epilogue(params, patch).run(staging, sums);

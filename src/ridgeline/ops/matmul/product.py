@@ -1,7 +1,7 @@
 """A product with a fused epilogue, as a routine. With no accumulators it is the epilogue alone."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,24 +12,19 @@ from ...fusion.graph import MASK, REDUCTIONS, Graph
 from ...spec.dtypes import ELEMENTS
 from ...system import cuda
 from ..operands import check_array, check_number, check_out, check_out_dtype
+from . import partials
 from .arithmetic import FACTOR_DTYPES, FLOAT8S, math_of, out_dtypes, wide_dtype
-from .choice import choose
 from .config import GemmConfig
 from .folding import folded
-from .job import Form, Job, Matrix, Reduction
-from .launches import launch_pointwise, launch_product
+from .groups import check_operand, grouped
+from .indices import INDEX_NAMES, check_scale, check_vectors, indexed, record_checks, with_indices
+from .job import Form, Job
+from .launches import launch
 from .on_cpu import record_on_cpu
-from .reduce import finish
+from .request import Request
 from .resizing import other_epilogues, other_products
 from .scales import Scale, check_alike, checked_scale, with_scales
-from .shapes import (
-    Shapes,
-    check_broadcasts,
-    reduced_axes,
-    reduced_shape,
-    shapes_of_product,
-    shapes_of_result,
-)
+from .shapes import Groups, Shapes, reduced_axes, reduced_shape, shapes_of_product, shapes_of_result
 from .skeleton import Side, skeleton_of
 
 MAX_EXTENT = 2**31 - 2**12  # rows and columns are 32-bit, and a cluster's tiles may overhang
@@ -48,6 +43,7 @@ class Options(NamedTuple):
     config: GemmConfig | None = None
     precision: str | None = None  # of float32, which is exact by default
     extras: tuple[str, ...] = ()  # the names of the operands that follow the factors
+    saved: int = 0  # how many of the last results are only for the backward
 
 
 class Product:
@@ -64,6 +60,18 @@ class Product:
             [first, second],
             [first, f"{second}[0]", f"{second}[1]"],
         )[graph.accumulators]
+        self.sums_partials = options.op == partials.OP
+        if self.sums_partials:
+            self._leading = ["partials"]
+        tiles = [
+            i for i, (at, _) in enumerate(graph.results) if graph.nodes[at][0] not in REDUCTIONS
+        ]
+        kept = (i for i in tiles if i < len(graph.results) - options.saved)
+        self.scattered = tuple(kept) if "scatter" in options.extras else ()
+        if "scatter" in options.extras and not self.scattered:
+            raise ArgumentValueError(
+                f"{options.op}: scatter: expected None, since the epilogue returns only reductions"
+            )
         outs = [f"out{index or ''}" for index in range(len(graph.results))]
         names = [*self._leading, *options.extras, *graph.inputs, *outs]
         self.factors = len(self._leading)
@@ -75,23 +83,40 @@ class Product:
         self.routine = Routine(
             options.op,
             names,
-            self._outputs,
+            self.outputs,
             self._record,
             results=range(self.inputs.stop, len(names)),
             # A model multiplies one activation by weights of several shapes.
-            lead=1,
+            lead=0 if self.sums_partials else 1,
             second=0 if graph.accumulators else None,
-            resized=resized if graph.accumulators else other_epilogues,
+            resized=None
+            if self.sums_partials
+            else resized
+            if graph.accumulators
+            else other_epilogues,
         )
 
     def shapes(self, args: Sequence[Any]) -> Shapes:
+        op, indices = self.options.op, self._indices(args)
+        if self.sums_partials:
+            return shapes_of_result(tuple(args[0].shape[1:]))
         if not self.graph.accumulators:
-            return shapes_of_result(tuple(args[0]))
+            shapes = shapes_of_result(tuple(args[0]))
+            return (
+                shapes._replace(batch=tuple(args[1].shape), groups=Groups.OF_ROWS)
+                if indices
+                else shapes
+            )
         a, b = (tuple(factor.shape) for factor in args[:2])
-        return shapes_of_product(self.options.op, self._leading, a, b, self.is_linear)
+        shapes = shapes_of_product(op, self._leading, a, b, self.is_linear)
+        if "offsets" in indices:
+            shapes = grouped(op, self._leading, shapes, a, b, indices["offsets"].shape[0])
+        return indexed(op, self._leading, shapes, (a, b), indices) if indices else shapes
 
     def _check_factors(self, factors: Sequence[Any]) -> None:
         op = self.options.op
+        if self.sums_partials:
+            return partials.check_partials(factors[0])
         for name, factor in zip(self._leading, factors, strict=False):
             check_array(op, name, factor, dtypes=FACTOR_DTYPES)
             if factor.dtype != factors[0].dtype and {factor.dtype, factors[0].dtype} != {*FLOAT8S}:
@@ -101,12 +126,15 @@ class Product:
                 )
         if len(factors) == 3:
             check_array(op, self._leading[2], factors[2], factors[1].shape, [factors[1].dtype])
-        check_out_dtype(op, self.options.out_dtype, out_dtypes(factors[0].dtype))
+        return None
 
     def extras(self, args: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.options.extras, args[self.factors :], strict=False))
 
-    def _scales(self, args: Sequence[Any]) -> list[Scale]:
+    def _indices(self, args: Sequence[Any]) -> dict[str, Any]:
+        return {name: value for name, value in self.extras(args).items() if name in INDEX_NAMES}
+
+    def _scales(self, args: Sequence[Any], shapes: Shapes) -> list[Scale]:
         scales = []
         for name, value in self.extras(args).items():
             if (at := _SCALED_FACTORS.get(name)) is not None:
@@ -114,6 +142,7 @@ class Product:
                 scales.append(
                     checked_scale(self.options.op, Scale(name, at, value), args[at], k_is_last)
                 )
+                check_scale(self.options.op, scales[-1], shapes, self._indices(args))
         check_alike(self.options.op, scales)
         return scales
 
@@ -130,45 +159,79 @@ class Product:
             )
         return Layout(reduced_shape(shape, axes, detail[1]), stored_as or wide_dtype(dtype))
 
-    def _outputs(self, *args: Any) -> dict[int, Layout]:
+    def outputs(self, *args: Any) -> dict[int, Layout]:
         op, dtype = self.options.op, "float32"
         if self.graph.accumulators:
             self._check_factors(args[: self.factors])
             dtype = args[0].dtype
-        shape = self.shapes(args).result
-        self._scales(args)
+            check_out_dtype(op, self.options.out_dtype, out_dtypes(dtype))
+        check_vectors(op, self._indices(args))
+        shapes = self.shapes(args)
+        self._scales(args, shapes)
         for name, given in zip(self.graph.inputs, args[self.inputs], strict=True):
             if isinstance(given, Array):
                 check_array(
                     op, name, given, dtypes=("bool",) if name in self._masks else _INPUT_DTYPES
                 )
-                check_broadcasts(op, name, given.shape, shape)
+                check_operand(op, name, shapes, given)
             else:
                 check_number(op, name, given)
         layouts = {}
         for index, out in enumerate(args[self.inputs.stop :]):
-            layouts[self.inputs.stop + index] = layout = self._result_layout(index, shape, dtype)
+            layout = self._result_layout(index, shapes.result, dtype)
+            layouts[self.inputs.stop + index] = layout
+            if index in self.scattered and len(getattr(out, "shape", ())) == len(layout.shape):
+                layout = layout._replace(
+                    shape=(*layout.shape[:-2], out.shape[-2], layout.shape[-1])
+                )
             check_out(op, out, layout, _INPUT_DTYPES + FLOAT8S)
         return layouts
 
-    def _record(self, plan: Plan, *args: Any) -> None:
-        op, shapes, results = self.options.op, self.shapes(args), args[self.inputs.stop :]
-        factors = args[: self.factors] if self.graph.accumulators else ()
+    def request(self, args: Sequence[Any]) -> Request:
+        shapes, results = self.shapes(args), args[self.inputs.stop :]
         for result in results:
             if not has_distinct_elements(result.shape, result.strides):
                 raise ArgumentValueError(
-                    f"{op}: out: expected distinct elements to write, got strides of "
+                    f"{self.options.op}: out: expected distinct elements to write, got strides of "
                     f"{list(result.strides)}"
                 )
-        operands = factors, args[self.inputs], results, self._scales(args)
-        if plan.device.type != "cuda":
-            return record_on_cpu(plan, self.graph, shapes, self.is_linear, *operands)
-        with folded(plan, self.graph, shapes, self.is_linear, *operands) as (job, scales):
-            if factors:
-                job = job._replace(
-                    forms=(self._form(plan, factors[0]), self._form(plan, factors[1]))
+        return Request(
+            self.graph,
+            shapes,
+            self.is_linear,
+            args[: self.factors] if self.factors > 1 else (),
+            args[self.inputs],
+            results,
+            self._scales(args, shapes),
+            self._indices(args),
+            self.scattered,
+            args[0] if self.sums_partials else None,
+        )
+
+    @contextmanager
+    def job(self, plan: Plan, request: Request) -> Iterator[Job]:
+        """To be launched inside."""
+        with folded(plan, request) as (job, scales):
+            sources = (extent for x in request.factors if request.indices for extent in x.shape)
+            targets = (request.results[at].shape[-2] for at in request.scattered)
+            if (largest := max(*job.shape, job.k, *sources, *targets)) > MAX_EXTENT:
+                raise ArgumentValueError(
+                    f"{self.options.op}: expected extents up to {MAX_EXTENT}, got {largest}"
                 )
-            return self._launch(plan, with_scales(job, scales))
+            if request.partials:
+                job = partials.with_partials(plan, job, request.partials)
+            elif request.factors:
+                a, b = (self._form(plan, factor) for factor in request.factors[:2])
+                job = job._replace(forms=(a, b))
+            yield with_scales(*with_indices(plan, request, job, scales))
+
+    def _record(self, plan: Plan, *args: Any) -> None:
+        request = self.request(args)
+        if plan.device.type != "cuda":
+            record_checks(plan, self.options.op, request)
+            return record_on_cpu(plan, request)
+        with self.job(plan, request) as job:
+            return launch(plan, [job], self.options.config, self.options.split_k)
 
     def _form(self, plan: Plan, factor: Array) -> Form:
         gpu = cuda.gpu(plan.device.ordinal)
@@ -178,29 +241,6 @@ class Product:
                 f"{gpu.name} is {gpu.architecture}"
             )
         return Form(math_of(factor.dtype, self.options.precision))
-
-    def _launch(self, plan: Plan, job: Job) -> None:
-        op, config = self.options.op, self.options.config
-        if (largest := max(*job.shape, job.k)) > MAX_EXTENT:
-            raise ArgumentValueError(f"{op}: expected extents up to {MAX_EXTENT}, got {largest}")
-        # A reduction over batch axes alone has all its work still to do.
-        whole = {
-            index: Matrix.dense(plan.allocate(Layout(job.shape, job.real)), job.shape)
-            for index, output in enumerate(job.outputs)
-            if isinstance(output, Reduction) and not (output.over_rows or output.over_columns)
-        }
-        stored = job._replace(outputs=tuple(whole.get(*item) for item in enumerate(job.outputs)))
-        if not (job.k and math.prod(job.shape)):
-            launch_pointwise(plan, stored)
-        elif config:
-            launch_product(plan, stored, config)
-        else:
-            gpu = cuda.gpu(plan.device.ordinal)
-            for chosen in choose(stored, gpu, self.options.split_k, plan.is_listing):
-                launch_product(plan, stored, chosen)
-        for index, output in enumerate(job.outputs):
-            if isinstance(output, Reduction) and index in whole:
-                finish(plan, output, whole[index])
 
 
 @cache

@@ -86,6 +86,12 @@ struct Barrier {
         : "memory");
   }
 
+  // Arrives once this thread's cp.asyncs so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   // Waits for the end of the phase with this parity.
   void wait(unsigned parity) {
     asm volatile(

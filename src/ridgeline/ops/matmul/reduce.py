@@ -40,7 +40,7 @@ def reduce_kernel(operation: int, real: str, dtype: str) -> Kernel:
 
 def allocate_parts(plan: Plan, job: Job, skeleton: Skeleton, reduction: Reduction) -> Matrix:
     """Along a reduced axis there is a part for each warp's patch. That axis comes first."""
-    outer, inner, m, n = job.shape
+    outer, inner, m, n = job.result
     tile_m, tile_n = skeleton.out_tile
     rows = -(-m // tile_m) * skeleton.warps_m if reduction.over_rows else m
     columns = -(-n // tile_n) * skeleton.warps_n if reduction.over_columns else n

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from ...arrays.plan import VECTOR_BYTES, Layout, Plan, dense_strides
+from ...arrays.plan import VECTOR_BYTES, Layout, Plan
 from ...kernel import Cuda, Kernel
 from ...spec import DType, Tensor, Var, ceil_div, minimum
 from ...spec.interface import Struct
@@ -39,27 +39,31 @@ def repack_kernel(vector: int) -> Kernel:
     )
 
 
-def _side_of(factors: Sequence[Matrix], form: Form) -> Side:
+def _side_of(factors: Sequence[Matrix], sources: int, form: Form) -> Side:
     """The way in which they can be read as they are, or else the way that the first one lies."""
-    side = Side(len(factors), False, form.math, form.sharers)
-    # The tensor cores transpose only 16-bit elements.
-    if form.math is not Math.HALF or all(x.suits_tma for x in factors):
+    side = Side(sources, False, form.math, form.sharers, bool(form.gather))
+    # The tensor cores transpose only 16-bit elements, and a gather takes whole lines.
+    if form.math is not Math.HALF or form.gather or all(x.suits_tma for x in factors):
         return side
     row_stride, k_stride = factors[0].strides[2:]
     fits = all(x.transposed().suits_tma for x in factors)
     return side._replace(transposed=fits or 0 < row_stride < k_stride)
 
 
-def sides_of(job: Job) -> tuple[Side, Side]:
-    return _side_of(job.left, job.forms[0]), _side_of(job.right, job.forms[1])
+def sides_of(jobs: Sequence[Job]) -> tuple[Side, Side]:
+    """For jobs that share a kernel."""
+    left, right = [x for job in jobs for x in job.left], [x for job in jobs for x in job.right]
+    first = jobs[0]
+    return _side_of(left, len(first.left), first.forms[0]), _side_of(
+        right, len(first.right), first.forms[1]
+    )
 
 
 def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:
     lying = factor.transposed() if side.transposed else factor
     if lying.suits_tma:
         return factor
-    batch = zip(lying.shape[:2], lying.strides, strict=False)
-    source = lying._replace(shape=(*(n if stride else 1 for n, stride in batch), *lying.shape[2:]))
+    source = lying.distinct()
     vector, line = VECTOR_BYTES // factor.element_bytes, LINE_BYTES // factor.element_bytes
     multiple = line if source.shape[3] > 4 * line else vector  # a box's line is then the cache's
     padded = (*source.shape[:3], -(-source.shape[3] // multiple) * multiple)
@@ -69,6 +73,5 @@ def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:
     most = max(2, factor.element_bytes) if turns else _BLOCK
     across = min(most, 1 << (padded[3] // vector - 1).bit_length())
     repack_kernel(vector).code.record(plan, *source.args, target, across)
-    strides = (stride * (n > 1) for n, stride in zip(padded, dense_strides(padded), strict=True))
-    packed = Matrix(target, lying.shape, tuple(strides))
+    packed = lying.like(target, padded)
     return packed.transposed() if side.transposed else packed

@@ -29,7 +29,10 @@ class Scheduler {
 
  public:
   explicit Scheduler(const Params& params)
-      : down_((limited<ROW_LIMIT>(params, params.m) + kOutM * CLUSTER_M - 1) / (kOutM * CLUSTER_M)),
+      : Scheduler(params, limited<ROW_LIMIT>(params, params.m)) {}
+
+  Scheduler(const Params& params, unsigned rows)
+      : down_((rows + kOutM * CLUSTER_M - 1) / (kOutM * CLUSTER_M)),
         across_((unsigned(params.n) + kOutN * CLUSTER_N - 1) / (kOutN * CLUSTER_N)),
         inner_(params.inner),
         band_(params.band),
@@ -37,6 +40,9 @@ class Scheduler {
         steps_((limited<K_LIMIT>(params, params.k) + kTileK - 1) / kTileK),
         tiles_(K_LIMIT >= 0 && !steps_ ? 0 : unsigned(params.outer) * inner_ * down_ * across_) {}
 
+  void seek(unsigned) {}  // see groups.cuh
+
+  unsigned jobs_in_matrix() const { return down_ * across_; }
   unsigned jobs() const { return tiles_ * splits_; }
 
   int steps(unsigned job) const { return steps_ / splits_ + (split(job) < steps_ % splits_); }

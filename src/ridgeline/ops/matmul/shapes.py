@@ -1,11 +1,18 @@
 """The shapes of a product, as `torch.matmul` has them. Extents may be symbolic."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from ...errors import ArgumentIndexError, ArgumentValueError
 
 Shape = tuple[int, ...]
+
+
+class Groups(IntEnum):
+    """As in tile.cuh."""
+
+    NONE, OF_ROWS, OF_K, LIST = range(4)
 
 
 class Shapes(NamedTuple):
@@ -15,10 +22,12 @@ class Shapes(NamedTuple):
     rows: Shape  # (M,) or ()
     columns: Shape  # (N,) or ()
     k: int = 0
+    groups: Groups = Groups.NONE  # if there are any, they are the batch
 
     @property
     def result(self) -> Shape:
-        return self.batch + self.rows + self.columns
+        """Groups of rows share one matrix."""
+        return self.batch * (self.groups is not Groups.OF_ROWS) + self.rows + self.columns
 
 
 def shapes_of_result(result: Shape) -> Shapes:

@@ -5,58 +5,30 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 from ...fusion.graph import Graph
-from ...fusion.source import function_source
 from ...kernel import Cuda, Kernel
 from ...spec import DType, Shape, Tensor, Var
-from ...spec.dtypes import ELEMENTS
 from ...spec.expr import IntLike
 from ...spec.interface import Arg, Struct, TensorMap
 from ...spec.params import Access, Param, View
+from .access import Operands, Reader, Writer
 from .arithmetic import FACTOR_DTYPES, FLOAT8S, Math
 from .config import SPLIT_MODES
+from .shapes import Groups
 from .skeleton import Side, Skeleton
+from .source import chunk_of, constants_of, source_of
 
 FOLDER = Path(__file__).parent
 HALVES = ("float16", "bfloat16")
-_STORED_FLOAT8S = dict(zip(FLOAT8S, ("E4m3", "E5m2"), strict=True))
 
 # Inputs of these names are int32 scalars on the device, for the scheduler of a persistent kernel
 # that is not swapped. It skips the tiles past so many rows, or the steps past so much of K; with
 # none of K left it writes nothing. Other kernels do all the work.
 ROW_LIMIT, K_LIMIT = "row limit", "k limit"
 
-_OUTER, _INNER, _M, _N, _K, _SPLITS, _BAND, _BLOCKS = (
-    Var(name, "int64") for name in ("outer", "inner", "m", "n", "k", "splits", "band", "blocks")
-)
-
-
-class Reader(NamedTuple):
-    """An input of inputs.cuh."""
-
-    dtype: str
-    by_row: bool
-    by_column: bool
-    width: int  # the elements of a row that can come in one load: 1, 2 or 8
-
-
-class Writer(NamedTuple):
-    """A storer of storers.cuh. A reducer is named for its reduction."""
-
-    dtype: str
-    storer: Literal["tma", "tma transposed", "vectors", "lines", "elements", "Sum", "Max", "Min"]
-    over_rows: bool = False
-    over_columns: bool = False
-
-    @property
-    def uses_tma(self) -> bool:
-        return self.storer.startswith("tma")
-
-    @property
-    def is_staged(self) -> bool:
-        return self.uses_tma or self.storer in ("vectors", "lines")
+_SIZES = ("outer", "inner", "m", "n", "k", "splits", "band", "blocks")
+_INDICES = ("gather_left", "gather_right", "scatter", "offsets")
 
 
 def view(name: str, shape: Sequence[IntLike | None], dtype: str | DType, access: Access) -> View:
@@ -73,87 +45,12 @@ def _fields(matrices: Sequence[View | None], count: int) -> Iterator[Arg]:
     yield from [None] * 5 * (count - len(matrices))
 
 
-def _reader_type(index: int, reader: Reader, chunk: int) -> str:
-    head = f"{index}, {ELEMENTS[reader.dtype].c_type}"
-    if not reader.by_column:
-        return f"ColumnInput<{head}, {reader.by_row:d}>"
-    if not reader.by_row:
-        return f"RowInput<{head}>"
-    if reader.width == 8 and chunk >= 16:
-        return f"LineInput<{head}>"
-    return f"MatrixInput<{head}, {reader.width > 1:d}>"
-
-
-def _writer_type(index: int, writer: Writer, earlier_maps: int) -> str:
-    element = ELEMENTS[writer.dtype]
-    c_type = _STORED_FLOAT8S.get(writer.dtype, element.c_type)
-    axes = f"{writer.over_rows:d}, {writer.over_columns:d}"
-    return {
-        "tma": f"TmaStorer<{index}, {c_type}, {earlier_maps}, false>",
-        "tma transposed": f"TmaStorer<{index}, {c_type}, {earlier_maps}, true>",
-        "vectors": f"LineStorer<{index}, {c_type}, {16 // element.size}>",
-        "lines": f"LineStorer<{index}, {c_type}, 1>",
-        "elements": f"ElementStorer<{index}, {c_type}>",
-    }.get(writer.storer, f"Reducer<{index}, {writer.storer}<Real>, {axes}>")
-
-
-def _source(
-    skeleton: Skeleton,
-    graph: Graph,
-    readers: Sequence[Reader | None],
-    writers: Sequence[Writer],
-    chunk: int,
-    real: str,
-) -> str:
-    inputs = [_reader_type(*item, chunk) for item in enumerate(filter(None, readers))]
-    outputs = [
-        _writer_type(len(inputs) + i, writer, sum(other.uses_tma for other in writers[:i]))
-        for i, writer in enumerate(writers)
-    ]
-    return "\n".join(
-        [
-            f"using Accumulator = {ELEMENTS[skeleton.a.math.accumulator].c_type};",
-            f"using Real = {ELEMENTS[real].c_type};",
-            '#include "epilogue.cuh"',
-            function_source(graph, [reader is not None for reader in readers]),
-            f"using Epilogue = Fused<Function, List<{', '.join(inputs)}>,",
-            f"                       List<{', '.join(outputs)}>>;",
-            f'#include "{skeleton.source}.cuh"\n',
-        ]
-    )
-
-
 def _factor_maps(factors: Sequence[View], side: Side, rows: int, sharers: int) -> list[TensorMap]:
     box = (
         (side.math.tile_k if side.transposed else rows // side.sources) // sharers,
         side.math.tile_k,
     )
     return [TensorMap(factor, box, side.transposed, side.math is Math.TF32) for factor in factors]
-
-
-def _constants(skeleton: Skeleton) -> dict[str, int]:
-    named = (
-        "tile_m",
-        "tile_n",
-        "warps_m",
-        "warps_n",
-        "split",
-        "stages",
-        "buffers",
-        "pingpong",
-        "strip",
-    )
-    return {
-        **{
-            name.upper(): getattr(skeleton, name)
-            for name in (*named, "threads", "shared_bytes", "stage_bytes", "buffer_bytes")
-        },
-        **{f"A_{name.upper()}": value for name, value in skeleton.a._asdict().items()},
-        **{f"B_{name.upper()}": value for name, value in skeleton.b._asdict().items()},
-        "TILE_K": skeleton.a.math.tile_k,
-        "CLUSTER_M": skeleton.cluster[0],
-        "CLUSTER_N": skeleton.cluster[1],
-    }
 
 
 def _limits(skeleton: Skeleton, graph: Graph, readers: Sequence[Reader | None]) -> dict[str, int]:
@@ -164,117 +61,139 @@ def _limits(skeleton: Skeleton, graph: Graph, readers: Sequence[Reader | None]) 
     }
 
 
-@cache
-def gemm_kernel(
-    skeleton: Skeleton,
-    graph: Graph,
-    readers: tuple[Reader | None, ...],
-    writers: tuple[Writer, ...],
-    real: str,
-) -> Kernel:
-    """`readers` has an item for each input of the graph, and None stands for a number.
+class _Problem:
+    """One of a launch's problems: its parameters, and its fields of `Params` and of `Maps`.
 
-    The parameters are the sizes, the factors, their scales, the inputs,
-     the outputs and the workspaces.
+    The parameters are the sizes, the factors, their scales, the inputs, the outputs, the
+    workspaces and the indices.
     """
-    element, mode = DType("T", FACTOR_DTYPES), (None, *SPLIT_MODES)[skeleton.split]
-    has_factors, shape = skeleton.source != "pointwise", (_OUTER, _INNER, _M, _N)
-    left, right = (
-        [
-            view(name + "2" * source, (_OUTER, _INNER, rows, _K), dtype, "read")
-            for source in range(side.sources * has_factors)
-        ]
-        for name, rows, side, dtype in (
-            ("left", _M, skeleton.a, element),
-            (
-                "right",
-                _N,
-                skeleton.b,
-                DType("U", FLOAT8S) if skeleton.b.math.is_float8 else element,
-            ),
-        )
-    )
-    scales = [
-        view(f"{factor.name}_scale", [None] * 4, "float32", "read") if side.scales else None
-        for factors, side in ((left, skeleton.a), (right, skeleton.b))
-        for factor in factors
-    ]
-    names = [re.sub(r"\W", "", name) for name in graph.inputs]
-    inputs = [
-        view(name, shape, reader.dtype, "read") if reader else Var(name, real)
-        for name, reader in zip(names, readers, strict=True)
-    ]
-    outputs = [
-        view(
-            f"out{index or ''}",
-            (_OUTER, _INNER, None if writer.over_rows else _M, None if writer.over_columns else _N),
-            writer.dtype,
-            "write",
-        )
-        for index, writer in enumerate(writers)
-    ]
-    summed = skeleton.a.math.accumulator
-    partials = [
-        view("partials", (None, None, _M, None), summed, "write" if has_factors else "read")
-    ]
-    partials *= mode in ("serial", "parallel")
-    arrivals = [Tensor("arrivals", [Var("warps", "int64")], "int32", access="scratch", zeroed=True)]
-    arrivals *= mode == "serial"
 
-    arrays = [x for x in (*inputs, *outputs) if isinstance(x, View)]
-    numbers = [x for x in inputs if isinstance(x, Var)]
-    widest = max((ELEMENTS[writer.dtype].size for writer in writers if writer.is_staged), default=2)
-    matrices = sum(bool(x and x.by_row and x.by_column) for x in readers) + len(writers)
-    chunk = min(skeleton.chunk(widest, matrices), 16 if real == "float64" else 64)
-    stored = [
-        TensorMap(output, (16, chunk))
-        if writer.storer == "tma"
-        else TensorMap(output, (chunk, 16), transposed=True)
-        for output, writer in zip(outputs, writers, strict=True)
-        if writer.uses_tma
-    ]
-    maps = (
-        *_factor_maps(left, skeleton.a, skeleton.tile_m, skeleton.cluster[1]),
-        *_factor_maps(right, skeleton.b, skeleton.tile_n, skeleton.cluster[0]),
-        *stored,
+    def __init__(self, skeleton: Skeleton, graph: Graph, operands: Operands, suffix: str) -> None:
+        self._skeleton, self._suffix = skeleton, suffix
+        self.sizes = [Var(name + suffix, "int64") for name in _SIZES]
+        self._outer, self._inner, self._m, self._n, self._k = self.sizes[:5]
+        element = DType("T", FACTOR_DTYPES)
+        of_b = DType("U", FLOAT8S) if skeleton.b.math.is_float8 else element
+        left = self._factors("left", skeleton.a, self._m, element)
+        right = self._factors("right", skeleton.b, self._n, of_b)
+        scales = [
+            view(f"{factor.name}_scale", [None] * 4, "float32", "read") if side.scales else None
+            for factors, side in ((left, skeleton.a), (right, skeleton.b))
+            for factor in factors
+        ]
+        inputs = [
+            self._input(re.sub(r"\W", "", name) + suffix, reader, operands.real)
+            for name, reader in zip(graph.inputs, operands.readers, strict=True)
+        ]
+        outputs = [self._output(*item) for item in enumerate(operands.writers)]
+        partials, arrivals = self._workspaces(operands)
+        indices = [
+            self._index(name + suffix, dtype) if dtype else None
+            for name, dtype in zip(_INDICES, operands.indices, strict=True)
+        ]
+        scattered = [
+            x for x, writer in zip(outputs, operands.writers, strict=True) if writer.scatters
+        ]
+        bounds = [views[0].shape[2] if views else 0 for views in (left, right, scattered)]
+        bounds.append(self._k if skeleton.groups is Groups.OF_K else self._m)
+
+        self.params: list[Param] = [Shape("sizes" + suffix, self.sizes)]
+        for param in (*left, *right, *scales, *inputs, *outputs, partials, arrivals, *indices):
+            if isinstance(param, Tensor | Var):
+                self.params += [param.layout, param] if isinstance(param, View) else [param]
+        arrays = [x for x in (*inputs, *outputs) if isinstance(x, View)]
+        self.fields: list[Arg] = [
+            *self.sizes[:-1],
+            *_fields([*left, *right], 3),
+            *_fields([partials], 1),
+            arrivals,
+            *_fields(arrays, max(1, len(arrays))),
+            *([x for x in inputs if isinstance(x, Var)] or [None]),
+            *_fields(scales, 3),
+        ]
+        for index, bound in zip(indices, bounds, strict=True):
+            self.fields += (
+                [index, *(index.strides or ()), int(index.dtype == "int64"), bound]
+                if index
+                else [None] * 4
+            )
+        chunk = chunk_of(skeleton, operands)
+        self.maps = [
+            *_factor_maps(left, skeleton.a, skeleton.tile_m, skeleton.cluster[1]),
+            *_factor_maps(right, skeleton.b, skeleton.tile_n, skeleton.cluster[0]),
+            *(
+                TensorMap(output, (16, chunk))
+                if writer.storer == "tma"
+                else TensorMap(output, (chunk, 16), transposed=True)
+                for output, writer in zip(outputs, operands.writers, strict=True)
+                if writer.uses_tma
+            ),
+        ]
+
+    def _factors(self, name: str, side: Side, rows: Var, dtype: DType) -> list[View]:
+        shape = self._outer, self._inner, None if side.gathered else rows, self._k
+        count = side.sources * (self._skeleton.source != "pointwise")
+        return [view(name + "2" * i + self._suffix, shape, dtype, "read") for i in range(count)]
+
+    def _input(self, name: str, reader: Reader | None, real: str) -> View | Var:
+        if not reader:
+            return Var(name, real)
+        shape = self._outer, 1 if reader.is_shared else self._inner, self._m, self._n
+        return view(name, shape, reader.dtype, "read")
+
+    def _output(self, index: int, writer: Writer) -> View:
+        groups = self._skeleton.groups
+        shape = (
+            self._outer,
+            1 if groups is Groups.OF_ROWS else self._inner,
+            None if writer.over_rows or writer.scatters else self._m,
+            None if writer.over_columns else self._n,
+        )
+        # A list's results are new, so the launcher need not compare each with every input.
+        access: Access = "scratch" if groups is Groups.LIST else "write"
+        return view(f"out{index or ''}{self._suffix}", shape, writer.dtype, access)
+
+    def _workspaces(self, operands: Operands) -> tuple[View | None, Tensor | None]:
+        skeleton, mode = self._skeleton, (None, *SPLIT_MODES)[self._skeleton.split]
+        if mode not in ("serial", "parallel"):
+            return None, None
+        dtype = operands.single_partials or skeleton.a.math.accumulator
+        access: Access = "read" if skeleton.source == "pointwise" else "write"
+        arrivals = Tensor(
+            "arrivals", [Var("warps", "int64")], "int32", access="scratch", zeroed=True
+        )
+        partials = view("partials", (None, None, self._m, None), dtype, access)
+        return partials, arrivals if mode == "serial" else None
+
+    @staticmethod
+    def _index(name: str, dtype: str) -> Tensor:
+        count, stride = Var(f"{name}_count", "int64"), Var(f"{name}_stride", "int64")
+        return Tensor(name, [count], dtype, strides=[stride])
+
+
+@cache
+def gemm_kernel(skeleton: Skeleton, graph: Graph, operands: Operands) -> Kernel:
+    suffixes = ["", *(f"_of_{number}" for number in range(1, operands.problems))]
+    problems = [_Problem(skeleton, graph, operands, suffix) for suffix in suffixes]
+    maps = Struct("maps", "Maps", tuple(x for problem in problems for x in problem.maps))
+    fields = Struct(
+        "problems", "Problems", tuple(x for problem in problems for x in problem.fields)
     )
-    sizes = Shape("sizes", [*shape, _K, _SPLITS, _BAND, _BLOCKS])
-    fields = (
-        *sizes.dims[:-1],
-        *_fields([*left, *right], 3),
-        *_fields(partials, 1),
-        arrivals[0] if arrivals else None,
-        *_fields(arrays, max(1, len(arrays))),
-        *numbers,
-        *[None] * (not numbers),
-        *_fields(scales, 3),
-    )
-    params: list[Param] = [sizes]
-    for param in (*left, *right, *filter(None, scales), *inputs, *outputs, *partials, *arrivals):
-        params += [param.layout, param] if isinstance(param, View) else [param]
+    *_, splits, _, blocks = problems[0].sizes
+    splits_in_cluster = (None, *SPLIT_MODES)[skeleton.split] == "cluster"
     return Kernel(
         "gemm",
-        params,
-        [Struct("maps", "Maps", maps)] * (skeleton.source == "hopper")
-        + [Struct("params", "Params", fields)],
+        [param for problem in problems for param in problem.params],
+        [maps, fields] if skeleton.source == "hopper" else [fields],
         cuda=Cuda(
-            _source(skeleton, graph, readers, writers, chunk, real),
-            grid=_BLOCKS,
+            source_of(skeleton, graph, operands),
+            grid=blocks,
             block=skeleton.threads,
-            cluster=_SPLITS if mode == "cluster" else math.prod(skeleton.cluster),
+            cluster=splits if splits_in_cluster else math.prod(skeleton.cluster),
             shared_memory=skeleton.shared_bytes,
             pdl=True,
         ),
-        constants={
-            **_constants(skeleton),
-            **_limits(skeleton, graph, readers),
-            "CHUNK": chunk,
-            "SPARE_REGISTERS": max(0, skeleton.spare_registers - 8 * max(0, len(arrays) - 2)),
-            "FREED_REGISTERS": graph.accumulators * chunk // 2 * has_factors,
-            "IS_ROUGH": all(ELEMENTS[writer.dtype].size <= 2 for writer in writers),
-            "ARRAYS": max(1, len(arrays)),
-            "NUMBERS": max(1, len(numbers)),
-            "STORED_BY_TMA": len(stored),
-        },
+        constants=constants_of(skeleton, graph, operands)
+        | _limits(skeleton, graph, operands.readers),
         include_dirs=[FOLDER],
     )

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ...errors import ArgumentValueError
 from .arithmetic import LINE_BYTES, Math
 from .config import MOST_ACCUMULATORS, MOST_STAGES, SPLIT_MODES, GemmConfig
+from .shapes import Groups
 
 _BARRIER_BYTES, _MOST_SHARED_BYTES = 16, 227 * 1024
 
@@ -17,6 +18,7 @@ class Side(NamedTuple):
     transposed: bool = False  # its rows are contiguous, not its K
     math: Math = Math.HALF
     scales: int = 0  # the rows that share a scale, if there is one for each step
+    gathered: bool = False
 
 
 class Skeleton(NamedTuple):
@@ -35,6 +37,16 @@ class Skeleton(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
     pingpong: bool = False
     strip: int = 1
+    groups: Groups = Groups.NONE
+
+    @property
+    def gathers(self) -> bool:
+        return self.a.gathered or self.b.gathered
+
+    @property
+    def producer_registers(self) -> int:
+        """What each thread that loads keeps. The consumers share the rest."""
+        return 56 if self.gathers else 40 if self.groups else 24
 
     @property
     def out_tile(self) -> tuple[int, int]:
@@ -61,14 +73,14 @@ class Skeleton(NamedTuple):
         if self.source != "hopper":
             return 32 * self.math_warps
         needs_registers = self.math_warps == 8 and self.busy_registers > 64
-        return 32 * self.math_warps + (128 if needs_registers else 32)
+        return 32 * self.math_warps + (128 if needs_registers or self.gathers else 32)
 
     @property
     def spare_registers(self) -> int:
         """What a thread can hold of an epilogue's inputs, beside the accumulators."""
         if self.source == "pointwise":
             return 64 - self.accumulators * bool(self.split)
-        return max(0, min(64, 192 - self.busy_registers))
+        return max(0, min(64, 216 - self.producer_registers - self.busy_registers))
 
     @property
     def stage_rows(self) -> int:
@@ -92,9 +104,11 @@ class Skeleton(NamedTuple):
         return self.stages * (self.stage_bytes + _BARRIER_BYTES) + buffers
 
     def clusters(self, batches: int, m: int, n: int) -> int:
-        """How many it takes to cover a result."""
+        """How many it takes to cover a result. With groups of rows, it is the most that it may."""
         rows, columns = self.out_tile
-        return batches * -(-m // (rows * self.cluster[0])) * -(-n // (columns * self.cluster[1]))
+        down = -(-m // (rows * self.cluster[0]))
+        down = min(m, down + batches) if self.groups is Groups.OF_ROWS else batches * down
+        return down * -(-n // (columns * self.cluster[1]))
 
     def chunk(self, widest_bytes: int, matrices: int) -> int:
         """The columns that an epilogue takes at a time: a line of its widest staged output.
@@ -146,7 +160,7 @@ def _hopper_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
         ("tile_m", a, config.cluster[1], 64),
         ("tile_n", b, config.cluster[0], 8),
     ):
-        multiple = max(least, 8 * sharers) * side.sources
+        multiple = max(least, 8 * sharers, 16 * side.gathered) * side.sources
         if side.transposed:
             multiple = 128 if side.sources > 1 else max(least, 16)
         if getattr(config, name) % multiple:
@@ -162,9 +176,17 @@ def _hopper_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
 
 
 def skeleton_of(
-    config: GemmConfig, a: Side, b: Side, shared_bytes: int = _MOST_SHARED_BYTES
+    config: GemmConfig,
+    a: Side,
+    b: Side,
+    shared_bytes: int = _MOST_SHARED_BYTES,
+    groups: Groups = Groups.NONE,
 ) -> Skeleton:
     """`a` and `b` are the kernel's factors, after any swap."""
+    if groups and config.split_k > 1:
+        raise Misfit(f"split_k: expected 1 for groups, got {config.split_k}")
+    if groups is Groups.LIST and config.kind == "pingpong":
+        raise Misfit("kind: expected 'cooperative' or 'portable' for lists, got 'pingpong'")
     is_portable = config.kind == "portable"
     skeleton = (_portable_skeleton if is_portable else _hopper_skeleton)(config, a, b)
     fitting = [
@@ -177,6 +199,7 @@ def skeleton_of(
         raise Misfit(f"it needs {needed} bytes of shared memory, and a block has {shared_bytes}")
     skeleton = skeleton._replace(
         strip=config.strip,
+        groups=groups,
         stages=config.stages or min(fitting[-1], 3 if is_portable else MOST_STAGES),
         split=1 + SPLIT_MODES.index(config.split_mode) if config.split_k > 1 else 0,
     )

@@ -20,7 +20,7 @@ class Staging {
   int next_ = 0;
 
  public:
-  const TensorMap* const maps;  // of the outputs that TMA stores
+  const TensorMap* maps;  // of the outputs that TMA stores
 
   Staging(char* buffers, const TensorMap* maps) : buffers_(buffers), maps(maps) {}
 

@@ -5,10 +5,46 @@
 
 // Each storer has `index`, its place in `Params::arrays`, and takes one chunk at a time.
 
-template <int index, class Element, int map, bool transposed> struct TmaStorer {
+// For contiguous rows, `width` elements a lane.
+template <int index, class Element, int width, bool scatters> struct LineStorer {
   static constexpr int kIndex = index;
 
-  void take(const Params&, const Patch& patch, Staging& staging, Chunk chunk,
+  static void store(const Params& params, const Patch& patch, Staged<Element> staged, Chunk chunk) {
+    using Word = typename WordOf<width * sizeof(Element)>::type;
+    constexpr int kLanesAcross = CHUNK / width < 32 ? CHUNK / width : 32;
+    const Matrix& matrix = params.arrays[index];
+    const int down = lane() / kLanesAcross, across = lane() % kLanesAcross * width;
+    const int top = patch.top(chunk.slab) + down,
+              left = patch.first_column + 2 * chunk.first + across;
+    Element* line = patch.at<Element>(matrix, top, 0) + left;
+    UNROLL for (int row = 0; row < 16; row += 32 / kLanesAcross) {
+      const int target = scatters ? patch.target(chunk.slab, down + row) : 0;
+      if constexpr (scatters) line = patch.at<Element>(matrix, target, 0) + left;
+      UNROLL for (int column = 0; column < CHUNK; column += kLanesAcross * width) {
+        if (down + row >= 16) continue;
+        const Word word = *reinterpret_cast<Word*>(staged.at(down + row, across + column));
+        if ((scatters ? target >= 0 : row < patch.m - top) && column < patch.n - left)
+          *reinterpret_cast<Word*>(line + column) = word;
+      }
+      line += 32 / kLanesAcross * matrix.row_stride;
+    }
+  }
+
+  void take(const Params& params, const Patch& patch, Staging& staging, Chunk chunk,
+            const Values& values) {
+    const Staged<Element> staged{staging.acquire()};
+    staged.write(values);
+    __syncwarp();
+    store(params, patch, staged, chunk);
+    staging.release();
+  }
+};
+
+template <int index, class Element, int map, bool transposed> struct TmaStorer {
+  static constexpr int kIndex = index;
+  static constexpr bool kSharesMatrix = kGroups == Groups::kOfRows;
+
+  void take(const Params& params, const Patch& patch, Staging& staging, Chunk chunk,
             const Values& values) {
     const int slab = chunk.slab, first = chunk.first;
     const Staged<Element> staged{staging.acquire()};
@@ -19,52 +55,29 @@ template <int index, class Element, int map, bool transposed> struct TmaStorer {
     fence_for_bulk_copies();
     __syncwarp();
     const int row = patch.top(slab), column = patch.first_column + 2 * first;
-    const Corner corner = {transposed ? row : column, transposed ? column : row, patch.inner,
-                           patch.outer};
-    if (is_elected()) store_box(staging.maps[map], corner, shared_address(staged.buffer));
-    staging.release();
-  }
-};
-
-// For contiguous rows, `width` elements a lane.
-template <int index, class Element, int width> struct LineStorer {
-  static constexpr int kIndex = index;
-
-  void take(const Params& params, const Patch& patch, Staging& staging, Chunk chunk,
-            const Values& values) {
-    const int slab = chunk.slab, first = chunk.first;
-    using Word = typename WordOf<width * sizeof(Element)>::type;
-    constexpr int kLanesAcross = CHUNK / width < 32 ? CHUNK / width : 32;
-    const Staged<Element> staged{staging.acquire()};
-    staged.write(values);
-    __syncwarp();
-    const Matrix& matrix = params.arrays[index];
-    const int down = lane() / kLanesAcross, across = lane() % kLanesAcross * width;
-    const int top = patch.top(slab) + down, left = patch.first_column + 2 * first + across;
-    Element* line = patch.at<Element>(matrix, top, 0) + left;
-    UNROLL for (int row = 0; row < 16; row += 32 / kLanesAcross) {
-      UNROLL for (int column = 0; column < CHUNK; column += kLanesAcross * width) {
-        if (down + row >= 16) continue;
-        const Word word = *reinterpret_cast<Word*>(staged.at(down + row, across + column));
-        if (row < patch.m - top && column < patch.n - left)
-          *reinterpret_cast<Word*>(line + column) = word;
-      }
-      line += 32 / kLanesAcross * matrix.row_stride;
-    }
+    const Corner corner = {transposed ? row : column, transposed ? column : row,
+                           kSharesMatrix ? 0 : patch.inner, patch.outer};
+    // TMA would run on into the next group's rows.
+    if (kSharesMatrix && row + 16 > patch.m)
+      LineStorer<index, Element, 16 / sizeof(Element), false>::store(params, patch, staged, chunk);
+    else if (is_elected())
+      store_box(staging.maps[map], corner, shared_address(staged.buffer));
     staging.release();
   }
 };
 
 // For any strides and any element type.
-template <int index, class Element> struct ElementStorer {
+template <int index, class Element, bool scatters> struct ElementStorer {
   static constexpr int kIndex = index;
 
   void take(const Params& params, const Patch& patch, Staging&, Chunk chunk, const Values& values) {
     const int slab = chunk.slab, first = chunk.first;
     UNROLL for (int i = 0; i < kChunkValues; ++i) {
-      Element* address =
-          patch.at<Element>(params.arrays[index], patch.row(slab, i), patch.column(first + i));
-      if (patch.has(slab, first + i)) *address = narrow<Element>(values[i]);
+      const int row =
+          scatters ? patch.target(slab, lane() / 4 + i / 2 % 2 * 8) : patch.row(slab, i);
+      Element* address = patch.at<Element>(params.arrays[index], row, patch.column(first + i));
+      if (patch.has(slab, first + i) && !(scatters && row < 0))
+        *address = narrow<Element>(values[i]);
     }
   }
 };

@@ -28,6 +28,12 @@ constexpr int kOutSlabs = kSlabs / A_SOURCES, kOutColumns = kColumns / B_SOURCES
 enum class Split { kNone, kSerial, kParallel, kCluster };
 constexpr Split kSplit = Split(SPLIT);
 
+// Offsets may cut the rows or K into groups, which count as the inner batch axis. Or a launch may
+// have a list of problems.
+enum class Groups { kNone, kOfRows, kOfK, kList };
+constexpr Groups kGroups = Groups(GROUPS);
+constexpr bool kHasOffsets = kGroups == Groups::kOfRows || kGroups == Groups::kOfK;
+
 // A matrix with two batch axes. A broadcast axis has a stride of 0.
 struct Matrix {
   void* data;
@@ -37,6 +43,26 @@ struct Matrix {
     return static_cast<Element*>(data) + outer * outer_stride + inner * inner_stride +
            row * row_stride + column * column_stride;
   }
+};
+
+// A vector of int32 or int64, whose values should lie below `bound`.
+struct Indices {
+  const void* data;
+  int64_t stride, is_wide, bound;
+
+  int64_t at(int i) const {
+    return is_wide ? static_cast<const int64_t*>(data)[i * stride]
+                   : static_cast<const int*>(data)[i * stride];
+  }
+
+  // -1 if it is out of range.
+  int checked(int i) const {
+    const int64_t index = at(i);
+    return uint64_t(index) < uint64_t(bound) ? index : -1;
+  }
+
+  // An offset, which is neither less than the one before nor past the end.
+  int clamped(int i, int least) const { return max(int64_t(least), min(at(i), bound)); }
 };
 
 struct alignas(8) Number {
@@ -53,6 +79,11 @@ struct Params {
   Matrix arrays[ARRAYS];  // the epilogue's inputs, then its outputs
   Number numbers[NUMBERS];
   Matrix scales[3];  // of each factor, for each step
+  Indices gathers[2], scatter, offsets;
+};
+
+struct Problems {
+  Params each[PROBLEMS];
 };
 
 struct alignas(64) TensorMap {
@@ -64,9 +95,19 @@ struct Tile {
   int down, across;  // its place among the tiles of one matrix
   unsigned index;    // among all clusters' tiles
   int split, first_step, steps;
+  int begin = 0, end = 0;  // of its group
+  int problem = 0;
 
-  int row() const { return down * kOutM; }
+  int row() const { return (kGroups == Groups::kOfRows ? begin : 0) + down * kOutM; }
   int column() const { return across * kOutN; }
+  int end_row(const Params& params) const { return kGroups == Groups::kOfRows ? end : params.m; }
+  int end_k(const Params& params) const { return kGroups == Groups::kOfK ? end : params.k; }
+
+  // Where a step starts. A load along K has to start on 16 bytes, which may be before the group.
+  int k(int step) const {
+    constexpr int kMultiple = A_TRANSPOSED && B_TRANSPOSED ? 1 : kTileK / 8;
+    return (kGroups == Groups::kOfK ? begin & -kMultiple : 0) + step * kTileK;
+  }
 };
 
 inline int lane() { return threadIdx.x % 32; }
@@ -83,6 +124,7 @@ struct Patch {
   int first_row, first_column;
   int down, across;  // its place among all warps' patches
   int m, n;
+  int targets[kOutSlabs];  // where a scatter puts the rows: each lane has one of each slab
 
   Patch(const Params& params, const Tile& tile, int warp)
       : outer(tile.outer),
@@ -91,8 +133,16 @@ struct Patch {
         first_column(tile.column() + warp / WARPS_M * kOutColumns),
         down(tile.down * WARPS_M + warp % WARPS_M),
         across(tile.across * WARPS_N + warp / WARPS_M),
-        m(params.m),
-        n(params.n) {}
+        m(tile.end_row(params)),
+        n(params.n) {
+    UNROLL for (int slab = 0; slab < (SCATTERS ? kOutSlabs : 0); ++slab) {
+      const int row = top(slab) + lane() % 16;
+      targets[slab] = row < m ? params.scatter.checked(row) : -1;
+    }
+  }
+
+  // For a whole warp at once. It is -1 for a row that is not stored.
+  int target(int slab, int within) const { return __shfl_sync(~0u, targets[slab], within); }
 
   int top(int slab) const { return first_row + slab * kSlabPitch; }
   int row(int slab, int i) const { return top(slab) + lane() / 4 + i / 2 % 2 * 8; }

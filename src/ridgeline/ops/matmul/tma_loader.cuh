@@ -23,10 +23,10 @@ template <int rows, int sources, int sharers, bool transposed> class TmaLoader {
     }
   }
 
-  void load(int step, uint32_t target, Barrier& full) const {
+  void load(int k, uint32_t target, Barrier& full) const {
     UNROLL for (int source = 0; source < sources; ++source) {
       UNROLL for (int box = 0; box < kBoxes; ++box) {
-        const int row = first_row_ + 64 * box, k = step * kTileK, line = share_ * kBoxLines;
+        const int row = first_row_ + 64 * box, line = share_ * kBoxLines;
         const Corner corner = {transposed ? row : k, (transposed ? k : row) + line, inner_[source],
                                outer_[source]};
         const uint32_t place = target + (source * kSourceRows + 64 * box + line) * kLineBytes;

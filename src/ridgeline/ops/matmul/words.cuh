@@ -17,6 +17,12 @@ template <class Element> struct alignas(2 * sizeof(Element)) Pair {
   Element first, second;
 };
 
+template <int index, class First, class... Rest> struct Picked : Picked<index - 1, Rest...> {};
+template <class First, class... Rest> struct Picked<0, First, Rest...> {
+  using type = First;
+};
+template <int index, class... Types> using OneOf = typename Picked<index, Types...>::type;
+
 // An integer type of this many bytes.
 template <int bytes> struct WordOf;
 template <> struct WordOf<1> {

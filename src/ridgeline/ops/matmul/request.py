@@ -1,0 +1,22 @@
+"""A checked call of a product, as a plan sees it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...arrays.plan import Array
+from ...fusion.graph import Graph
+from .scales import Scale
+from .shapes import Shapes
+
+
+class Request(NamedTuple):
+    graph: Graph
+    shapes: Shapes  # after any gather
+    is_linear: bool
+    factors: Sequence[Array]
+    inputs: Sequence[Any]
+    results: Sequence[Array]
+    scales: Sequence[Scale]
+    indices: Mapping[str, Array]  # any of "offsets", "gather_a", "gather_b" and "scatter"
+    scattered: tuple[int, ...]  # among the results
+    partials: Array | None  # to add up, in place of factors
