@@ -127,8 +127,10 @@ def _would_spill(skeleton: Skeleton, matrices: int) -> bool:
     promotes = skeleton.a.math.is_float8 or skeleton.a.math is Math.TRIPLE_TF32
     if promotes and skeleton.source == "portable":
         return skeleton.accumulators > 32
+    if skeleton.groups is Groups.LIST and skeleton.source == "portable":
+        return skeleton.accumulators > 64
     has_column_scales = skeleton.b.scales % skeleton.out_tile[1] > 0
-    if has_column_scales and skeleton.busy_registers > 160:
+    if (has_column_scales or skeleton.gathers) and skeleton.busy_registers > 160:
         return True
     return skeleton.accumulators > 128 and (matrices > 2 or skeleton.producer_registers > 24)
 

@@ -40,7 +40,7 @@ def _launch(
 ) -> None:
     if sum(_clusters(job, skeleton) for job in jobs) * splits > _MOST_JOBS:
         raise ArgumentValueError(f"gemm: expected at most {_MOST_JOBS} tiles, got more")
-    args, unfinished = list[Any](), []
+    args, unfinished = list[Any](), list[Any]()
     for job in jobs:
         outputs = [
             reduce.allocate_parts(plan, job, skeleton, x) if isinstance(x, Reduction) else x

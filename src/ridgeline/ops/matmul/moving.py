@@ -43,7 +43,7 @@ def move_kernel(dtype: str, length: int, sums: bool) -> Kernel:
             Struct("source", "Source", fields),
             _INDEX,
             _STRIDE,
-            *(starts or [None]),
+            starts[0] if sums else None,
             target,
             rows,
             lines,

@@ -1,8 +1,9 @@
 """A product on a CPU: the framework's own, and then the epilogue by its ops."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...arrays.library import Library, library_of
 from ...arrays.plan import Array, Compute, Plan
@@ -26,7 +27,8 @@ def _narrowed(library: Library, value: Any, dtype: str) -> Any:
     return library.cast(value, dtype)
 
 
-class _Product(NamedTuple):
+@dataclass(frozen=True)
+class _Product:
     """Takes the factors or the partials, the scales, the indices, the inputs and the targets."""
 
     request: Request

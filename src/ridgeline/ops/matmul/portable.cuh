@@ -42,9 +42,8 @@ using Loader = OneOf<gathered, AsyncLoader<rows, sources, transposed, side>,
                      GatherLoader<rows, sources, THREADS, side>>;
 
 template <bool edge>
-void multiply(const Params& params, const Tile& tile, const Patch& patch, char* memory,
+void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32_t stages,
               Accumulators& sums) {
-  const uint32_t stages = shared_address(memory);
   Loader<TILE_M, A_SOURCES, A_TRANSPOSED, A_GATHERED, 0> a(params, tile);
   Loader<TILE_N, B_SOURCES, B_TRANSPOSED, B_GATHERED, 1> b(params, tile);
   auto load = [&](int step, uint32_t stage, int part, int parts) {
@@ -60,7 +59,8 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, char* 
   wait_for_copies<STAGES - 2>();
   __syncthreads();
   // The loaders stop at a group's end by themselves.
-  if (kGroups == Groups::kOfK && tile.k(0) < tile.begin) trim(memory, tile, 0), __syncthreads();
+  if (kGroups == Groups::kOfK && tile.k(0) < tile.begin)
+    trim(static_cast<char*>(__cvta_shared_to_generic(stages)), tile, 0), __syncthreads();
 
   // Each round loads the next one's fragments. The last has to wait for the next stage, so the
   // copies are spread over the others.
@@ -86,6 +86,11 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, char* 
   __syncthreads();
 }
 
+inline bool ends_short(const Params& params, const Tile& tile) {
+  if constexpr (!kHasOffsets) return params.k % kTileK;
+  return tile.k(tile.first_step + tile.steps) > tile.end_k(params);
+}
+
 __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Problems problems) {
   extern __shared__ __align__(1024) char memory[];
   const int warp = warp_index();
@@ -97,12 +102,10 @@ __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Probl
   rl_release_next_kernel();
 
   Accumulators sums = {};
-  const bool ends_short =
-      kHasOffsets ? tile.k(tile.first_step + tile.steps) > tile.end_k(params) : params.k % kTileK;
-  if (patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN || ends_short)
-    multiply<true>(params, tile, patch, memory, sums);
+  if (patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN || ends_short(params, tile))
+    multiply<true>(params, tile, patch, shared_address(memory), sums);
   else
-    multiply<false>(params, tile, patch, memory, sums);
+    multiply<false>(params, tile, patch, shared_address(memory), sums);
 
   Staging staging(memory + warp * BUFFER_BYTES, nullptr);
   if (gather_splits(params, patch, tile, warp, sums)) Epilogue(params, patch).run(staging, sums);

@@ -10,6 +10,7 @@ from ...spec import DType, Tensor, Var, ceil_div, minimum
 from ...spec.interface import Struct
 from .arithmetic import FACTOR_DTYPES, LINE_BYTES, Math
 from .job import Form, Job, Matrix
+from .shapes import Groups
 from .signature import FOLDER, view
 from .skeleton import Side
 
@@ -39,11 +40,11 @@ def repack_kernel(vector: int) -> Kernel:
     )
 
 
-def _side_of(factors: Sequence[Matrix], sources: int, form: Form) -> Side:
+def _side_of(factors: Sequence[Matrix], sources: int, form: Form, is_ragged: bool = False) -> Side:
     """The way in which they can be read as they are, or else the way that the first one lies."""
     side = Side(sources, False, form.math, form.sharers, bool(form.gather))
-    # The tensor cores transpose only 16-bit elements, and a gather takes whole lines.
-    if form.math is not Math.HALF or form.gather or all(x.suits_tma for x in factors):
+    # The tensor cores transpose only 16-bit elements, and only a whole line can start at any row.
+    if form.math is not Math.HALF or form.gather or is_ragged or all(x.suits_tma for x in factors):
         return side
     row_stride, k_stride = factors[0].strides[2:]
     fits = all(x.transposed().suits_tma for x in factors)
@@ -53,10 +54,9 @@ def _side_of(factors: Sequence[Matrix], sources: int, form: Form) -> Side:
 def sides_of(jobs: Sequence[Job]) -> tuple[Side, Side]:
     """For jobs that share a kernel."""
     left, right = [x for job in jobs for x in job.left], [x for job in jobs for x in job.right]
-    first = jobs[0]
-    return _side_of(left, len(first.left), first.forms[0]), _side_of(
-        right, len(first.right), first.forms[1]
-    )
+    job = jobs[0]
+    a = _side_of(left, len(job.left), job.forms[0], job.groups is Groups.OF_ROWS)
+    return a, _side_of(right, len(job.right), job.forms[1])
 
 
 def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:

@@ -102,13 +102,15 @@ class _Problem:
             if isinstance(param, Tensor | Var):
                 self.params += [param.layout, param] if isinstance(param, View) else [param]
         arrays = [x for x in (*inputs, *outputs) if isinstance(x, View)]
+        numbers = [x for x in inputs if isinstance(x, Var)]
         self.fields: list[Arg] = [
             *self.sizes[:-1],
             *_fields([*left, *right], 3),
             *_fields([partials], 1),
             arrivals,
             *_fields(arrays, max(1, len(arrays))),
-            *([x for x in inputs if isinstance(x, Var)] or [None]),
+            *numbers,
+            *[None] * (not numbers),
             *_fields(scales, 3),
         ]
         for index, bound in zip(indices, bounds, strict=True):
