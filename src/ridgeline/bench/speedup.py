@@ -15,9 +15,9 @@ from ..accuracy import check_no_worse, relative_error
 from ..errors import ArgumentValueError
 from ..spec.dtypes import dtype_name
 from ..swap import kernel_report, kernelize, patch
-from ..swap.probe import stand_in
-from ..swap.recipes import SWIGLU_MLP, recipe_for
+from ..swap.recipes import recipe_for
 from ..swap.report import Report
+from ..swap.trials import gated_trials, norm_trials, stand_in
 from . import machine
 from .loading import load
 from .timing import Call, estimate, take_turns, wall_clock
@@ -80,7 +80,7 @@ def _outputs(model: Any, tokens: Tensor, train: bool) -> dict[str, Tensor]:
 
 def _errors(model: Any, tokens: Tensor, train: bool) -> dict[str, Any]:
     """Raises if the kernelized model is more than twice as far from float32 as the stock one."""
-    model.eval()
+    model.eval().training = train  # the fused loss, but no dropout
     ours = _outputs(model, tokens, train)
     with patch.suspended(model):
         stock = _outputs(model, tokens, train)
@@ -120,8 +120,15 @@ def _peak_bytes(model: nn.Module, step: Call, device: torch.device) -> int:
     )
 
 
+def _norms_and_gates(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        found = patch.patch_of(module) and recipe_for(module)
+        if found and found[0].trials in (norm_trials, gated_trials):
+            yield module
+
+
 class _SwappedParts(nn.Module):
-    """Only the work that the swap changes, at the shapes of one step: an MLP without its GEMMs."""
+    """The swapped norms, and the gated MLPs without their GEMMs, at the shapes of one step."""
 
     def __init__(self, model: nn.Module, step: Call, train: bool) -> None:
         super().__init__()
@@ -129,8 +136,7 @@ class _SwappedParts(nn.Module):
         self._train = train
         self._inputs: list[Any] = []
         self._operands: dict[Any, Tensor] = {}
-        swapped = [module for module in model.modules() if patch.patch_of(module)]
-        hooks = [module.register_forward_hook(self._add) for module in swapped]
+        hooks = [module.register_forward_hook(self._add) for module in _norms_and_gates(model)]
         step()
         for hook in hooks:
             hook.remove()
@@ -145,14 +151,14 @@ class _SwappedParts(nn.Module):
         found = recipe_for(module)
         assert found
         recipe, base = found
-        if recipe.layer_name != SWIGLU_MLP:
+        if recipe.trials is norm_trials:
             self.parts.append(module)
             self._inputs.append(self._operand("x", tuple(output.shape), output))
             return
         passing = {"gate_proj": itemgetter(0), "up_proj": itemgetter(1), "down_proj": lambda y: y}
         self.parts.append(stand_in(module, base, act_fn=module.act_fn, **passing))
         patch.install(self.parts[-1], recipe.forward)
-        shape = (*output.shape[:-1], recipe.width(module))
+        shape = (*output.shape[:-1], module.intermediate_size)
         self._inputs.append(tuple(self._operand(role, shape, output) for role in ("gate", "up")))
 
     def forward(self) -> None:
@@ -194,8 +200,8 @@ def run(options: Options, progress: Callable[[str], None]) -> tuple[Report, dict
     peak = {"kernelized": _peak_bytes(model, step, options.device)}
     with patch.suspended(model):
         peak["stock"] = _peak_bytes(model, step, options.device)
-    if any(entry.swapped for entry in swaps):
-        progress("timing the swapped layers")
+    if list(_norms_and_gates(model)):
+        progress("timing the norms and gates")
         parts = _SwappedParts(model, step, options.train)
         times["swapped_layers"] = _compare_times(parts, parts, options)
     return swaps, {

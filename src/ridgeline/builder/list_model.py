@@ -8,13 +8,14 @@ from typing import Any
 from ..errors import ArgumentValueError, RidgelineWarning, SetupError
 from .child import reporting
 
-_BATCH = (2, 16)
+# Few tokens and many take different kernels. With no data, many cost nothing.
+_BATCHES = ((2, 16), (4096, 16))
 
 
-def _steps(model: Any) -> None:
+def _steps(model: Any, batch: tuple[int, int]) -> None:
     import torch
 
-    tokens = torch.zeros(_BATCH, dtype=torch.long, device="meta")
+    tokens = torch.zeros(batch, dtype=torch.long, device="meta")
     with torch.no_grad():
         model.eval()(tokens)
     model.train()(tokens, labels=tokens).loss.backward()
@@ -38,9 +39,10 @@ def main(source: str, dtypes: list[str]) -> None:
     warnings.filterwarnings("error", "kernelize swapped nothing", RidgelineWarning)
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     for dtype in [getattr(torch, name) for name in dtypes] or [config.dtype or torch.float32]:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-        _steps(kernelize(model))
+        for batch in _BATCHES:
+            with torch.device("meta"):
+                model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+            _steps(kernelize(model), batch)
 
 
 if __name__ == "__main__":

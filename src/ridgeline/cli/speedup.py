@@ -66,7 +66,7 @@ def _rows(report: dict[str, Any]) -> list[list[str]]:
     ]
     rows.append(["peak memory", *(f"{report['peak_bytes'][s] / 2**20:.0f} MiB" for s in sides), ""])
     for name, time in report["time"].items():
-        label = "whole model" if name == "model" else "swapped layers"
+        label = "whole model" if name == "model" else "norms and gates"
         figures = (_interval(time[f"{side}_ms"], 1, " ms") for side in sides)
         rows.append([label, *figures, verdict(time["speedup"])])
     return rows

@@ -43,7 +43,7 @@ def kernelize(
     judge = Judge(
         model, Wishes(needs_of(mode), *as_target(device), fallback, _as_patterns(exclude), probes)
     )
-    verdicts = list(judge.verdicts())
+    verdicts = judge.verdicts()
 
     slips = judge.likely_slips()
     declined = [(path or "the model", v) for path, _, v in verdicts if v.declined]

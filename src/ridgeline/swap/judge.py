@@ -1,6 +1,7 @@
 """Gives each layer of a model its verdict, and changes nothing."""
 
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -13,14 +14,19 @@ from torch import nn
 from .. import settings
 from ..errors import AccuracyError, NoBuildError, NotBuiltError, UnsupportedError
 from . import devices, patch, purity
+from .activations import activation_obstacle
 from .functions import modules_and_functions
-from .layers import KERNEL_DTYPES, activation_obstacle
+from .guards import KERNEL_DTYPES
 from .mapping import Miss, current_registry
 from .marks import Mark, mark_of
 from .mode import KernelizeFallback, Mode, spelled
+from .models.families import SWIGLU
+from .models.head import Head, has_usual_loss
+from .models.notes import note_on
 from .package_probe import kind_of_tree
 from .probe import kind_of, run_forward
-from .recipes import RMS_NORM, SWIGLU_MLP, Recipe, recipe_for, recipe_for_mark
+from .recipe import ATTENTION, LAYER_NAMES, SWIGLU_MLP, Recipe, unknown_word
+from .recipes import recipe_for, recipe_for_mark
 from .report import OUTCOME
 from .repositories import Repository
 
@@ -33,6 +39,7 @@ class Verdict(NamedTuple):
     repository: Repository | None = None
     declined: bool = False  # a kernel was meant for it, and something stood in the way
     cause: KernelizeFallback = KernelizeFallback.NONE  # if `kernels` has a name for that
+    failure: "Future[str | None] | None" = None  # of a probe that is still running
 
 
 class Probes(NamedTuple):
@@ -62,7 +69,7 @@ def _identify(module: nn.Module) -> _Layer:
     mark, built_in = mark_of(module), recipe_for(module)
     if mark and not built_in:
         built_in = recipe_for_mark(module, mark)
-    if not mark and built_in and built_in[0].layer_name == SWIGLU_MLP:
+    if not mark and built_in and built_in[0] is SWIGLU:
         mark = Mark(SWIGLU_MLP, built_in[1], is_a_librarys=True)  # it maps the name, unmarked
     return _Layer(module, mark, built_in)
 
@@ -79,6 +86,24 @@ def _forward_obstacle(module: nn.Module, base: type[nn.Module]) -> str | None:
     return None
 
 
+def _failure_of(probe: Callable[..., None], *arguments: Any) -> str | None:
+    try:
+        probe(*arguments)
+    except AccuracyError as error:
+        return f"it failed the check: {error}"
+    except NotBuiltError as error:
+        return f"a kernel is missing: {error}"
+    except Exception as error:  # the code under test is not ours, and may raise anything
+        name = "" if isinstance(error, UnsupportedError) else f"{type(error).__name__}: "
+        return f"{_UNCHECKABLE}: {name}{error}"
+    return None
+
+
+def _settled(verdict: Verdict) -> Verdict:
+    failure = verdict.failure and verdict.failure.result()
+    return _declined(failure) if failure else verdict
+
+
 class Judge:
     """Loads each repository once, and probes once for each kind of layer."""
 
@@ -87,12 +112,19 @@ class Judge:
         self._registry = current_registry()
         self._is_disabled = settings.mapping_disabled()
         self._failures: dict[Hashable, str | None] = {}
+        self._probing: dict[Hashable, Future[str | None]] = {}
+        self._pool = ThreadPoolExecutor()  # so that the probes' kernels compile side by side
         self._loaded: dict[int, type[nn.Module] | Exception] = {}
         self._marks: set[str] = set()
-        self._unused_patterns = [p for p in wishes.patterns if p not in (RMS_NORM, SWIGLU_MLP)]
+        self._unused_patterns = [p for p in wishes.patterns if p not in LAYER_NAMES]
 
-    def verdicts(self) -> Iterator[tuple[str, nn.Module, Verdict]]:
-        """For the modules that may have a kernel, and the leaves outside those."""
+    def verdicts(self) -> list[tuple[str, nn.Module, Verdict]]:
+        """For the modules that may have a kernel, and the leaves outside MLPs."""
+        with self._pool:
+            unsettled = list(self._unsettled())
+        return [(path, module, _settled(verdict)) for path, module, verdict in unsettled]
+
+    def _unsettled(self) -> Iterator[tuple[str, nn.Module, Verdict]]:
         inside: set[nn.Module] = set()
         for path, module in modules_and_functions(self._model):
             _, mark, built_in = layer = _identify(module)
@@ -100,7 +132,7 @@ class Judge:
             is_lone_leaf = module not in inside and not any(True for _ in module.children())
             if built_in or self._is_wanted(mark) or is_lone_leaf or OUTCOME in vars(module):
                 yield path, module, self._verdict(path, layer)
-            if built_in:
+            if built_in and built_in[0].activation:
                 inside.update(module.modules())
 
     @property
@@ -142,7 +174,7 @@ class Judge:
         # A mapping replaces our kernel for a device, in every mode.
         is_taken = miss and miss.cause == KernelizeFallback.NO_COMPATIBLE_MODE
         if built_in and self._registry.has_built_ins and not is_taken:
-            return self._built_in_verdict(module, *built_in)
+            return self._built_in_verdict(path, module, *built_in)
         if miss and self._is_wanted(mark):
             return _declined(*miss)
         return Verdict("not in the mapping" if built_in else "no kernel for this layer")
@@ -176,47 +208,50 @@ class Judge:
         _, device, device_type = self._place_of(module)
         return self._registry.look_up(mark.name, device_type, device, self._wishes.needs)
 
-    def _failure(self, kind: Hashable, probe: Callable[..., None], *arguments: Any) -> str | None:
-        if kind not in self._failures:
-            try:
-                probe(*arguments)
-                self._failures[kind] = None
-            except AccuracyError as error:
-                self._failures[kind] = f"it failed the check: {error}"
-            except NotBuiltError as error:
-                self._failures[kind] = f"a kernel is missing: {error}"
-            except Exception as error:  # the code under test is not ours, and may raise anything
-                name = "" if isinstance(error, UnsupportedError) else f"{type(error).__name__}: "
-                self._failures[kind] = f"{_UNCHECKABLE}: {name}{error}"
-        return self._failures[kind]
-
     def _evidence(self, has_gradients: bool) -> str:
         checked = "output and gradients checked" if has_gradients else "output checked"
         return checked if self._wishes.probes else "not checked"
 
+    def _competing_wish(self, path: str, module: nn.Module, recipe: Recipe) -> str | None:
+        """What the user asked for, and the recipe would pass over."""
+        mark = None
+        if recipe.activation:
+            mark = mark_of(member := getattr(module, recipe.activation[0], module))
+        elif recipe.layer_name == ATTENTION:
+            mark, member = Mark("rotary_pos_emb", type(module), is_a_librarys=True), module
+        if mark and not isinstance(self._look_up(member, mark), Miss):
+            return f"the mapping has a {mark.name}, which a fused kernel would skip"
+        if isinstance(head := recipe.forward, Head):
+            if pattern := self._exclusion(".".join(filter(None, (path, *head.projection)))):
+                return f"its output layer is excluded by {pattern!r}"
+            if head.is_causal and not has_usual_loss(module):
+                return "it has a loss_function of its own"
+        return None
+
     def _built_in_verdict(
-        self, module: nn.Module, recipe: Recipe, base: type[nn.Module]
+        self, path: str, module: nn.Module, recipe: Recipe, base: type[nn.Module]
     ) -> Verdict:
         obstacle = _forward_obstacle(module, base)
-        if recipe.layer_name == SWIGLU_MLP and not obstacle:
-            activation: Any = getattr(module, "act_fn", None)
-            mark = mark_of(activation)
-            if mark and not isinstance(self._look_up(activation, mark), Miss):
-                return Verdict(f"the mapping has a {mark.name}, which a fused kernel would skip")
-            obstacle = activation_obstacle(activation)
+        if not obstacle and (wish := self._competing_wish(path, module, recipe)):
+            return Verdict(wish)
+        if recipe.activation and not obstacle:
+            member, expected = recipe.activation
+            obstacle = activation_obstacle(getattr(module, member, None), expected)
         dtype, device, device_type = self._place_of(module)
         if not obstacle and (dtype not in KERNEL_DTYPES or device_type not in ("cpu", "cuda")):
             obstacle = f"no kernel for {dtype} on {device_type}"
-        probes = self._wishes.probes
-        if not obstacle and (probes or settings.no_compile()):
-            kind, probe = (
-                (kind_of(module), dtype, device),
-                probes.built_in if probes else run_forward,
-            )
-            obstacle = self._failure(kind, probe, module, recipe, base, dtype, device)
         if obstacle:
-            return _declined(obstacle)
-        return Verdict(f"{recipe.layer_name}, {self._evidence(True)}", recipe.forward)
+            return Verdict(obstacle, declined=recipe.insists)
+        if word := unknown_word(recipe, base):
+            return _declined(f"it failed the check: its forward has changed, and uses {word!r}")
+        probes, kind = self._wishes.probes, (kind_of(module), dtype, device)
+        if (probes or settings.no_compile()) and kind not in self._probing:
+            probe = probes.built_in if probes else run_forward
+            arguments = module, recipe, base, dtype, device
+            self._probing[kind] = self._pool.submit(_failure_of, probe, *arguments)
+        note = note_on(module, recipe, device)
+        reason = f"{recipe.layer_name}, {self._evidence(True)}{f'; {note}' * bool(note)}"
+        return Verdict(reason, recipe.forward, failure=self._probing.get(kind))
 
     def _load(self, repository: Repository) -> type[nn.Module] | Exception:
         if id(repository) not in self._loaded:
@@ -243,7 +278,9 @@ class Judge:
         trains = Mode.TRAINING in needs
         arguments = (module, kernel.forward, layer.built_in, dtype, device, trains)
         kind, probes = (kind_of_tree(module), id(kernel), dtype, device), self._wishes.probes
-        if probes and (failure := self._failure(kind, probes.package, *arguments)):
+        if probes and kind not in self._failures:
+            self._failures[kind] = _failure_of(probes.package, *arguments)
+        if failure := self._failures.get(kind):
             remedy = "; check=False swaps it unchecked" * failure.startswith(_UNCHECKABLE)
             return _declined(f"{repository}: {failure}{remedy}")
         return Verdict(f"{repository}, {self._evidence(trains)}", kernel.forward, repository)

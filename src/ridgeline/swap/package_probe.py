@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 from ..accuracy import check_no_worse
 from ..errors import AccuracyError, UnsupportedError
+from .activations import activation_obstacle
 from .guesses import TABLES, Draw, Shape, arguments_for, shapes_for
-from .layers import activation_obstacle
-from .probe import MODULE_INTERNALS, plain_autograd, prepared
-from .recipes import SWIGLU_MLP, Recipe
+from .models.families import SWIGLU
+from .probe import plain_autograd
+from .recipe import Recipe
+from .trials import MODULE_INTERNALS, Forward, gated_trials
 
-Forward: TypeAlias = Callable[..., Any]
 Arguments: TypeAlias = list[tuple[inspect.Parameter, Any]]
 Results: TypeAlias = dict[str, Tensor]
 
@@ -92,9 +93,9 @@ def _subjects(
     module: nn.Module, found: tuple[Recipe, type[nn.Module]] | None, draw: Draw
 ) -> Iterator[tuple[nn.Module, list[Shape]]]:
     """Stand-ins, and the shapes to try. Random weights come first: real ones may be all ones."""
-    if found and found[0].layer_name == SWIGLU_MLP and _has_plain_projections(module):
-        twin, x = prepared(module, *found, draw)
-        yield twin, [tuple(x.shape)]
+    if found and found[0] is SWIGLU and _has_plain_projections(module):
+        trial = next(gated_trials(module, found[1], SWIGLU.forward, draw))
+        yield trial.layer, [tuple(trial.inputs["input"].shape)]
         return
     if (count := sum(weight.numel() for weight in module.parameters())) > WEIGHT_LIMIT:
         raise UnsupportedError(f"it has {count} weights, and the limit is {WEIGHT_LIMIT}")

@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from .functions import modules_and_functions
+from .guards import PATCH
 from .repositories import Repository
 
-# Pickled models hold these attribute names, and the class below.
-_PATCH = "_ridgeline_patch"
+# Pickled models hold this attribute name, and the class below.
 _REPLICATE = "_replicate_for_data_parallel"
+_REBOUND = "_runs_ridgeline_patch"  # on a function, and on any wrapper of it
 
 
 class Patch:
@@ -46,16 +47,24 @@ class Patch:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(self.function, self.module))
+        """`Trainer` and `generate` read it to see what a model takes."""
+        return inspect.signature(MethodType(type(self.module).forward, self.module))
 
     @property
     def __code__(self) -> CodeType:
-        return self.function.__code__
+        return type(self.module).forward.__code__
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """`kernels.use_kernelized_func` takes each forward for a bound method."""
-        return self.function
+        """Accelerate and `kernels` take each forward for a bound method, and bind this anew."""
+
+        def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            patch = getattr(module, PATCH, None)
+            return (patch.function if patch else type(module).forward)(module, *args, **kwargs)
+
+        signature = inspect.signature(type(self.module).forward)
+        vars(forward).update({"__signature__": signature, _REBOUND: True})
+        return forward
 
     def replicate(self) -> nn.Module:
         """A DataParallel replica copies the attributes, and would run on the original's weights."""
@@ -65,14 +74,23 @@ class Patch:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return vars(module).get(_PATCH)
+    return vars(module).get(PATCH)
+
+
+def _is_rebound(module: nn.Module) -> bool:
+    """Whether its forward is a wrapper of `Patch.__func__`, which finds whatever patch it has."""
+    return getattr(module.forward, _REBOUND, False)
+
+
+def _has_original_forward(module: nn.Module) -> bool:
+    is_method = isinstance(module.forward, MethodType)
+    return is_method and getattr(module.forward, "__func__", None) is type(module).forward
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """A wrapper that was removed may leave the original, or our patch, on the instance."""
-    forward = module.forward
-    is_original = getattr(forward, "__func__", None) is type(module).forward
-    return not (is_original or isinstance(forward, Patch) or patch_of(module))
+    is_ours = isinstance(module.forward, Patch) or patch_of(module) or _is_rebound(module)
+    return not (is_ours or _has_original_forward(module))
 
 
 def install(
@@ -80,9 +98,11 @@ def install(
 ) -> None:
     """A patch that is already there stays, since another library may have wrapped it."""
     patch = patch_of(module)
-    if not patch or patch.module is not module:  # a replica starts with its original's
-        patch = Patch(module, function)
-        vars(module).update({"forward": patch, _PATCH: patch, _REPLICATE: patch.replicate})
+    is_new = not patch or patch.module is not module  # a replica starts with its original's
+    patch = Patch(module, function) if is_new or not patch else patch
+    if (is_new and not _is_rebound(module)) or _has_original_forward(module):
+        vars(module)["forward"] = patch
+    vars(module).update({PATCH: patch, _REPLICATE: patch.replicate})
     patch.function, patch.repository = function, repository
 
 
@@ -91,7 +111,7 @@ def remove(module: nn.Module) -> None:
         return
     # Another library may have wrapped the patch since, and still calls it.
     patch.function, patch.repository = type(module).forward, None
-    del vars(module)[_PATCH], vars(module)[_REPLICATE]
+    del vars(module)[PATCH], vars(module)[_REPLICATE]
     if vars(module).get("forward") is patch:
         del vars(module)["forward"]
 

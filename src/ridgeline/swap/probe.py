@@ -1,11 +1,7 @@
-"""Compares a recipe with the forward that it would replace, in output and gradients.
-
-The probe runs on a stand-in with random weights. The real ones may be trivial (all ones), huge,
-sharded or absent, and the real module's hooks must not fire.
-"""
+"""Compares a recipe with the forward that it would replace, in outputs and gradients."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,82 +9,77 @@ import torch
 from torch import Tensor, nn
 
 from ..accuracy import check_no_worse, random_rows
-from .recipes import SWIGLU_MLP, Recipe
-
-_ROWS = 32
-_MLP_HIDDEN = 32
-MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
-
-
-def _settings(module: nn.Module) -> dict[str, Any]:
-    """The attributes that a forward may read, besides parameters and submodules."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name not in MODULE_INTERNALS and not name.startswith("_") and name != "forward"
-    }
+from ..errors import AccuracyError
+from . import patch
+from .recipe import Recipe
+from .trials import UNIT, Draw, Forward, Trial, settings_of
 
 
 def kind_of(module: nn.Module) -> Hashable:
     """Equal for modules that one probe speaks for."""
     plain = (bool, int, float, str, tuple, type(None))
-    settings = [(k, v if isinstance(v, plain) else id(v)) for k, v in _settings(module).items()]
+    settings = [
+        (name, value if isinstance(value, plain) else id(value))
+        for name, value in settings_of(module).items()
+        if name != "layer_idx"
+    ]
     weights = [(name, weight.shape) for name, weight in module.named_parameters(recurse=False)]
-    return type(module), repr(settings), *weights
-
-
-def stand_in(module: nn.Module, base: type[nn.Module], **parts: Any) -> nn.Module:
-    """A `base` with the module's settings, none of its hooks, and `parts` as its members."""
-    twin = base.__new__(base)
-    nn.Module.__init__(twin)
-    vars(twin).update(_settings(module))
-    for name, part in parts.items():
-        setattr(twin, name, part)
-    return twin
-
-
-def prepared(
-    module: Any, recipe: Recipe, base: type[nn.Module], draw: Callable[..., Tensor]
-) -> tuple[nn.Module, Tensor]:
-    """The stand-in, and its input."""
-    if recipe.layer_name != SWIGLU_MLP:
-        shape = getattr(module, "normalized_shape", None) or module.weight.shape
-        weight = None if module.weight is None else nn.Parameter(draw(shape, (1, 1)))
-        x = draw((_ROWS, recipe.width(module)), (1e-3, 1e2)).view(2, _ROWS // 2, *shape)
-        return stand_in(module, base, weight=weight), x
-
-    def projection(inputs: int, outputs: int) -> nn.Linear:
-        linear = nn.Linear(inputs, outputs, bias=False, device="meta")
-        linear.weight = nn.Parameter(draw((outputs, inputs), (inputs**-0.5,) * 2))
-        return linear
-
-    width = recipe.width(module)
-    twin = stand_in(
-        module,
-        base,
-        gate_proj=projection(_MLP_HIDDEN, width),
-        up_proj=projection(_MLP_HIDDEN, width),
-        down_proj=projection(width, _MLP_HIDDEN),
-        act_fn=type(module.act_fn)(),
-    )
-    return twin, draw((2, _ROWS // 2, _MLP_HIDDEN), (0.1, 10))  # float16 has to hold gate * up
-
-
-def _results(
-    forward: Callable[..., Tensor], twin: nn.Module, x: Tensor, dy: Tensor
-) -> list[Tensor]:
-    x = x.detach().requires_grad_()
-    y = forward(twin, x)
-    dx, *dweights = torch.autograd.grad(y, [x, *twin.parameters()], dy.to(y.dtype))
-    return [y.reshape(_ROWS, -1), dx.reshape(_ROWS, -1), *(grad.flatten() for grad in dweights)]
+    return type(module), repr(settings), *weights, *map(type, module.children())
 
 
 @contextmanager
 def plain_autograd(device: torch.device) -> Iterator[None]:
     """Undoes whichever modes the caller of `kernelize` is in."""
     no_autocast = torch.autocast(device.type, enabled=False)
-    with torch.inference_mode(False), torch.enable_grad(), no_autocast, device:
+    # On autograd's own thread, the backward kernels of all probes would compile one by one.
+    in_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast, in_this_thread, device:
         yield
+
+
+def _run(trial: Trial, forward: Forward, is_ours: bool) -> dict[str, Any]:
+    members = [trial.layer.get_submodule(name) for name in trial.swaps]
+    for member, swapped in zip(members, trial.swaps.values(), strict=True):
+        if is_ours:
+            patch.install(member, swapped)
+        else:
+            patch.remove(member)
+    return trial.run(forward, trial.layer, **trial.inputs)
+
+
+def _with_gradients(
+    trial: Trial, results: dict[str, Any], dys: dict[str, Tensor]
+) -> dict[str, Any]:
+    leaves = {**trial.inputs, **dict(trial.layer.named_parameters())}
+    outputs = [results[name] for name in dys]
+    incoming = [dy.to(y.dtype) for dy, y in zip(dys.values(), outputs, strict=True)]
+    gradients = torch.autograd.grad(outputs, [*leaves.values()], incoming, materialize_grads=True)
+    return results | {
+        f"{name} gradient": gradient if name in trial.inputs else gradient.flatten()
+        for name, gradient in zip(leaves, gradients, strict=True)
+    }
+
+
+def _compare(trial: Trial, ours: Forward, theirs: Forward, draw: Draw) -> None:
+    shared = {id(x): x for part in trial.modules() for x in settings_of(part).values()}
+    precise = copy.deepcopy(trial, shared).double()
+    sides = [_run(trial, ours, True), _run(trial, theirs, False), _run(precise, theirs, False)]
+    if sides[0].keys() != sides[1].keys():
+        raise AccuracyError(f"it differs in {min(sides[0].keys() ^ sides[1].keys())}")
+    dys = {name: draw(y.shape, UNIT) for name, y in sides[1].items() if isinstance(y, Tensor)}
+    dys.pop("logits", None)  # their gradient would drown that of the loss
+    sides = [
+        _with_gradients(*pair, dys) for pair in zip((trial, trial, precise), sides, strict=True)
+    ]
+    for name, original in sides[1].items():
+        if not isinstance(original, Tensor):
+            if sides[0][name] != original:
+                raise AccuracyError(f"{name}: expected {original}, got {sides[0][name]}")
+        elif sides[0][name].shape != original.shape:
+            raise AccuracyError(f"{name}: expected shape {list(original.shape)}")
+        else:
+            rows = [side[name].flatten(min(2, original.ndim - 1)) for side in sides]
+            check_no_worse(rows[0], rows[1], rows[2], name)
 
 
 def run_forward(
@@ -99,10 +90,13 @@ def run_forward(
     device: torch.device,
 ) -> None:
     """Checks only that the recipe's kernels are there."""
+
+    def ones(shape: tuple[int, ...], _: Any) -> Tensor:
+        return torch.ones(shape, dtype=dtype)
+
     with plain_autograd(device), torch.no_grad():
-        recipe.forward(
-            *prepared(module, recipe, base, lambda shape, _: torch.ones(shape, dtype=dtype))
-        )
+        for trial in recipe.trials(module, base, recipe.forward, ones):
+            _run(trial, recipe.forward, True)
 
 
 def probe(
@@ -119,16 +113,5 @@ def probe(
         return random_rows(shape, dtype, device, generator, scales)
 
     with plain_autograd(device):
-        twin, x = prepared(module, recipe, base, draw)
-        dy = draw(x.shape, (1, 1))
-        ours = _results(recipe.forward, twin, x, dy)
-        original = _results(base.forward, twin, x, dy)
-        precise = copy.deepcopy(twin, {id(value): value for value in _settings(twin).values()})
-        reference = _results(base.forward, precise.double(), x.double(), dy)
-    names = [
-        "output",
-        "input gradient",
-        *(f"{name} gradient" for name, _ in twin.named_parameters()),
-    ]
-    for name, *results in zip(names, ours, original, reference, strict=True):
-        check_no_worse(results[0], results[1], results[2], name)
+        for trial in recipe.trials(module, base, recipe.forward, draw):
+            _compare(trial, recipe.forward, base.forward, draw)

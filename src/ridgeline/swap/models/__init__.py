@@ -1,0 +1,1 @@
+"""Recipes that reach across the layers of transformers models."""

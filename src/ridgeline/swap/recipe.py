@@ -1,0 +1,47 @@
+"""A recipe: a forward to swap in, and how to tell whether it fits a layer."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .trials import Forward, Trial
+
+RMS_NORM, SWIGLU_MLP, LINEAR_LOSS = "RMSNorm", "SwiGLUMLP", "LinearLoss"
+LAYER_NORM, GEGLU_MLP, GELU_MLP = "LayerNorm", "GeGLUMLP", "GeluMLP"
+ATTENTION, RESIDUAL = "Attention", "Residual"
+LAYER_NAMES = (
+    *(RMS_NORM, LAYER_NORM, SWIGLU_MLP, GEGLU_MLP, GELU_MLP),
+    *(ATTENTION, RESIDUAL, LINEAR_LOSS),
+)
+
+
+class Recipe(NamedTuple):
+    layer_name: str
+    forward: Forward
+    # Takes the layer, the class that the recipe is for, its forward, and a `Draw`.
+    trials: Callable[..., Iterator[Trial]]
+    activation: tuple[str, tuple[str, ...]] | None = None  # the member, and what it may be
+    # All the names and strings that the original may use. A trial cannot take a branch that it
+    # does not know of, but that branch will have a word of its own.
+    words: frozenset[str] | None = None
+    # Whether a layer that the user has customised is worth a warning, or only a line in the report.
+    insists: bool = False
+
+
+def words_of(base: type[nn.Module]) -> set[str]:
+    function: Any = inspect.unwrap(base.forward)
+    code = function.__code__
+    # Longer strings are prose.
+    strings = (x for c in code.co_consts for x in (c if isinstance(c, tuple) else [c]))
+    names = (x for x in strings if isinstance(x, str) and x.isidentifier())
+    return {
+        *code.co_names,
+        *code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount],
+        *names,
+    }
+
+
+def unknown_word(recipe: Recipe, base: type[nn.Module]) -> str | None:
+    return min(words_of(base) - recipe.words, default=None) if recipe.words else None
