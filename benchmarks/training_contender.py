@@ -4,6 +4,7 @@ Nothing here imports Ridgeline before the first step, which has to pay for that 
 """
 
 import gc
+import math
 import tempfile
 import time
 import traceback
@@ -166,6 +167,7 @@ class Contender:
                 save_strategy="no",
                 report_to="none",
                 disable_tqdm=True,
+                logging_nan_inf_filter=False,
             )
             rows = [{"input_ids": row, "labels": row} for row in self.batch.cpu()]
             trainer = transformers.Trainer(self.model, arguments, train_dataset=rows)
@@ -173,6 +175,8 @@ class Contender:
             self._peak_gib()
             result = {"loss": trainer.train().training_loss, "peak_gib": self._peak_gib()}
             trainer.optimizer.state.clear()
+        if not math.isfinite(result["loss"]):
+            raise ValueError(f"the loss is {result['loss']}")
         return result
 
 
