@@ -87,11 +87,12 @@ def learn(plan: Plan, device: torch.device) -> dict[str, list[float]]:
     }
 
 
-def gaps(curves: dict[str, list[float]]) -> dict[str, list[float]]:
-    """From stock bfloat16, at each step."""
+def gaps(curves: dict[str, list[float]], base: str = BF16) -> dict[str, list[float]]:
+    """Of the other runs from `base`, at each step."""
     return {
-        name: [abs(a - b) for a, b in zip(curves[name], curves[BF16], strict=True)]
-        for name in (FP32, OURS)
+        name: [abs(a - b) for a, b in zip(curves[name], curves[base], strict=True)]
+        for name in curves
+        if name != base
     }
 
 
@@ -134,6 +135,7 @@ def main() -> None:
     }
     for name, gap in summary.items():
         print(f"{name:20} from {BF16}: mean {gap['mean']:.2e}, largest {gap['largest']:.2e}")
+    print(f"{OURS:20} from {FP32}: mean {fmean(gaps(curves, FP32)[OURS]):.2e}")
     if options.json:
         about = {"format": 1, "kind": "learning", "machine": machine.describe(device)}
         report = {**about, "plan": asdict(plan), "gaps": summary, "losses": curves}
