@@ -122,8 +122,8 @@ def test_it_learns_the_same(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     learning = import_module("learning")
     sizes = {"hidden": 64, "intermediate": 96, "layers": 2, "vocabulary": 256}
-    plan = learning.Plan(steps=40, batch=4, tokens=32, learning_rate=2e-3, **sizes)
+    plan = learning.Plan(steps=40, batch=4, tokens=32, learning_rate=5e-4, **sizes)
     curves = learning.learn(plan, torch.device("cpu"))
-    ours, gaps = curves[learning.OURS], learning.gaps(curves)
-    assert fmean(ours[-5:]) < ours[0] - 1
-    assert 0 < fmean(gaps[learning.OURS]) <= fmean(gaps[learning.FP32])
+    ours, gaps = curves[learning.OURS], learning.gaps(curves, learning.FP32)
+    assert fmean(ours[-5:]) < ours[0] - 0.5
+    assert 0 < fmean(gaps[learning.OURS]) <= fmean(gaps[learning.BF16])

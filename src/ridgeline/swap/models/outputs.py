@@ -1,7 +1,6 @@
 """The output of a language model, with logits that may be pending."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,35 +9,57 @@ from transformers import modeling_outputs
 from .lazy_logits import PendingLogits
 
 
-class _Finishing:
+class _Finishing(modeling_outputs.ModelOutput):  # type: ignore[misc]
     """A compiled graph can return `PendingLogits` but no lazy tensor, so a look at it makes one."""
 
-    def _finish(self: Any) -> None:
-        pending = self.__dict__.get("logits")
-        if isinstance(pending, PendingLogits) and not torch.compiler.is_compiling():
-            self.__dict__["logits"] = logits = pending.lazily()
-            OrderedDict.__setitem__(self, "logits", logits)
+    def _finished(self) -> Any:
+        logits = OrderedDict.__getitem__(self, "logits")
+        if not isinstance(logits, PendingLogits):
+            return logits
+        if torch.compiler.is_compiling():
+            return logits.now()
+        OrderedDict.__setitem__(self, "logits", logits := logits.lazily())
+        return logits
 
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("logits", "items", "values", "get", "copy"):
-            _Finishing._finish(self)
-        found = super().__getattribute__(name)
+    def _finish(self) -> None:
+        if not torch.compiler.is_compiling() and "logits" in self:
+            self._finished()
+
+    # The base class keeps each value as an item and as an attribute. Here only the item counts.
+    logits = property(_finished, lambda self, value: None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "logits":
+            OrderedDict.__setitem__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
         return found.now() if isinstance(found, PendingLogits) else found
 
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
 
-@dataclass
+    def items(self) -> Any:
+        self._finish()
+        return super().items()
+
+    def values(self) -> Any:
+        self._finish()
+        return super().values()
+
+
 class CausalLMOutputWithPast(_Finishing, modeling_outputs.CausalLMOutputWithPast):
     pass
 
 
-@dataclass
 class CausalLMOutputWithCrossAttentions(
     _Finishing, modeling_outputs.CausalLMOutputWithCrossAttentions
 ):
     pass
 
 
-@dataclass
 class MaskedLMOutput(_Finishing, modeling_outputs.MaskedLMOutput):
     pass
 
