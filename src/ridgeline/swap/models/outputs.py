@@ -13,7 +13,7 @@ class _Finishing(modeling_outputs.ModelOutput):  # type: ignore[misc]
     """A compiled graph can return `PendingLogits` but no lazy tensor, so a look at it makes one."""
 
     def _finished(self) -> Any:
-        logits = OrderedDict.__getitem__(self, "logits")
+        logits = super().get("logits")
         if not isinstance(logits, PendingLogits):
             return logits
         if torch.compiler.is_compiling():
@@ -22,17 +22,17 @@ class _Finishing(modeling_outputs.ModelOutput):  # type: ignore[misc]
         return logits
 
     def _finish(self) -> None:
-        if not torch.compiler.is_compiling() and "logits" in self:
+        if not torch.compiler.is_compiling():
             self._finished()
 
     # The base class keeps each value as an item and as an attribute. Here only the item counts.
     logits = property(_finished, lambda self, value: None)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "logits":
-            OrderedDict.__setitem__(self, name, value)
-        else:
+        if name != "logits":
             super().__setattr__(name, value)
+        elif value is not None:
+            OrderedDict.__setitem__(self, name, value)
 
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
