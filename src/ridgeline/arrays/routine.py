@@ -23,6 +23,7 @@ from .executable import MISS, Executable
 from .plan import Array, Launch, Layout, Plan
 
 MAX_PLANS = 1024
+_SPARE_ATTEMPTS = 3
 
 # Compiled graphs name the routine that they call. A token is never reused, or a graph that was
 # traced for one kernel would serve its redefinition.
@@ -80,6 +81,8 @@ class Routine:
         self._lead, self._second = lead, second
         self.executables: dict[Hashable, Executable] = {}
         self._attempts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+        # Earlier ones for the same shape, as when two kinds of layer take turns.
+        self._spares: dict[Hashable, list[Callable[[Sequence[Any]], Any]]] = {}
         self.token = f"{name}.{next(_serials[name])}"
         BY_TOKEN[self.token] = self
 
@@ -103,16 +106,22 @@ class Routine:
     def forget(self) -> None:
         self.executables.clear()
         self._attempts.clear()
+        self._spares.clear()
+
+    def _shape_key(self, args: Sequence[Any]) -> Hashable:
+        shape: Hashable = args[self._lead].shape
+        return shape if self._second is None else (shape, args[self._second].shape)
 
     def remember(self, key: Hashable, args: Sequence[Any], executable: Executable) -> None:
         if len(self.executables) >= MAX_PLANS:
             self.forget()
         self.executables[key] = executable
         if executable.attempt and args and adapter_of(args[self._lead]):
-            shape, second = args[self._lead].shape, self._second
-            self._attempts[shape if second is None else (shape, args[second].shape)] = (
-                executable.attempt
-            )
+            shape = self._shape_key(args)
+            earlier = self._attempts.get(shape, executable.attempt)
+            if earlier is not executable.attempt:
+                self._spares[shape] = [earlier, *self._spares.get(shape, ())][:_SPARE_ATTEMPTS]
+            self._attempts[shape] = executable.attempt
 
     def __call__(self, *args: Any) -> Any:
         return self.call(args, self._call_cold)
@@ -122,6 +131,13 @@ class Routine:
             from .torch_dynamo import call_by_token, call_outside_graph
 
             return (call_by_token if self.written else call_outside_graph)(self.token, *args)
+        try:
+            spares = self._spares[self._shape_key(args)]
+        except (LookupError, AttributeError, TypeError, RuntimeError):
+            spares = []
+        for attempt in spares:
+            if (result := attempt(args)) is not MISS:
+                return result
         adapter = common_adapter(self.title, self.names, args) or adapter_named("numpy")
         return adapter.call(self, args)
 

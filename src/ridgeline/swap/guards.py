@@ -69,14 +69,23 @@ def swapped_forward(module: Any) -> Callable[..., Any] | None:
     return patch.function if is_direct else None  # type: ignore[union-attr]
 
 
-def has_plain_weights(layer: Any) -> bool:
-    """Quantised and sharded weights are subclasses, which have to see their own product."""
-    weight, bias = layer.weight, layer.bias
+def has_usual_kind(tensor: Any) -> bool:
+    """Quantised and sharded tensors are subclasses, which have to see their own ops."""
     return (
-        type(weight) in (nn.Parameter, Tensor)
-        and (bias is None or type(bias) in (nn.Parameter, Tensor))
-        and weight.dtype in KERNEL_DTYPES
+        type(tensor) in (nn.Parameter, Tensor)
+        and tensor.dtype in KERNEL_DTYPES
+        and (tensor.is_cuda or tensor.is_cpu or tensor.is_meta)
     )
+
+
+def has_plain_weights(layer: Any) -> bool:
+    bias = layer.bias
+    return has_usual_kind(layer.weight) and (bias is None or has_usual_kind(bias))
+
+
+def takes_own_backward(x: Tensor) -> bool:
+    """A backward that is written by hand spares autograd's nodes and sums, as compiling would."""
+    return x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
 def is_plain_linear(layer: Any) -> bool:

@@ -19,7 +19,7 @@ from .terms import IGNORED, Chunk, Options, Terms
 
 # Each chunk reads and writes the weight's float32 gradient, which its arithmetic has to hide.
 GPU_ROWS, CPU_ROWS = (1024, 4096), (128, 1024)
-GPU_CHUNKS, CPU_CHUNKS = 4, 8  # while their rows stay between those bounds
+GPU_CHUNKS, CPU_CHUNKS = 2, 8  # while their rows stay between those bounds
 _GPU_ROW_MULTIPLE = 256
 _FLOAT16_PEAK = 1024  # of the logits' gradient, whose other entries would otherwise underflow
 

@@ -1,10 +1,11 @@
 """A chunk's three products: by our GEMM where that is tuned, and else by the framework's."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from ...arrays.library import Library, library_of
-from ...fusion.functions import where
 from ...fusion.tracing import graph_of
 from ..matmul.config import GemmConfig
 from ..matmul.product import Options, product, run
@@ -17,23 +18,35 @@ _BIAS_COLUMNS = 8  # the fewest that TMA reads
 # These are pinned, so that no batch size compiles another kernel. The vocabulary supplies many
 # waves of tiles to two of the products, and a long K to split to the third.
 LOGITS_CONFIG = GemmConfig(kind="pingpong", tile_m=128, tile_n=192, cluster=(2, 1))
-WEIGHT_CONFIG = GemmConfig(kind="pingpong", tile_m=128, tile_n=128, strip=4, band=8)
-_INPUT_TILE, _INPUT_JOBS, _MOST_SPLITS = (128, 256), 512, 64
+WEIGHT_CONFIG = GemmConfig(kind="pingpong", tile_m=192, tile_n=128, cluster=(1, 2), band=8)
+_INPUT_CONFIG = GemmConfig(tile_m=256, tile_n=128, cluster=(1, 2), band=8, strip=2)
+_MULTIPROCESSORS, _MOST_SPLITS = 132, 64
+_SPLIT_COST, _COST_OF_EACH_SPLIT = 1.03, 0.003  # blocks that split K share no loads
 
 
+@cache
 def input_config(rows: int, width: int) -> GemmConfig:
-    tile_m, tile_n = _INPUT_TILE
-    tiles = max(1, -(-rows // tile_m) * -(-width // tile_n))
-    splits = min(max(2, _INPUT_JOBS // tiles), _MOST_SPLITS)
-    return GemmConfig(tile_m=tile_m, tile_n=tile_n, split_k=splits, strip=2)
+    """K is split where that fills the waves of SMs better."""
+    down, across = -(-rows // _INPUT_CONFIG.tile_m), -(-width // _INPUT_CONFIG.tile_n)
+
+    def cost(splits: int) -> float:
+        tiles = down * (across if splits > 1 else across + across % 2)
+        waves = -(-tiles * splits // _MULTIPROCESSORS) / splits
+        return waves * (_SPLIT_COST + _COST_OF_EACH_SPLIT * splits if splits > 1 else 1)
+
+    splits = min(range(1, _MOST_SPLITS + 1), key=cost)
+    return (
+        replace(_INPUT_CONFIG, cluster=(1, 1), strip=4, split_k=splits)
+        if splits > 1
+        else _INPUT_CONFIG
+    )
 
 
 _LOGITS = graph_of(lambda acc, _: [acc], 1, [ROW_LIMIT])
 _BIASED_LOGITS = graph_of(lambda acc, _, bias: [acc + bias], 1, [ROW_LIMIT, "bias"])
 _INPUT_GRADIENT = graph_of(lambda acc, _, factors: [acc * factors], 1, [ROW_LIMIT, "factors"])
-_ACCUMULATED = graph_of(
-    lambda acc, _, keeps, total: [acc + where(keeps, total, 0)], 1, [K_LIMIT, "keeps", "total"]
-)
+_FIRST_TERM = graph_of(lambda acc, _: [acc], 1, [K_LIMIT])
+_NEXT_TERM = graph_of(lambda acc, _, total: [acc + total], 1, [K_LIMIT, "total"])
 _SCALED = graph_of(lambda total, factor: [total * factor], 0, ["total", "factor"])
 
 
@@ -108,5 +121,6 @@ class OwnProducts(Products):
     def _add(self, gradient: Any, right: Any, limit: Any, total: Any, is_first: bool) -> Any:
         if total is None:
             total = self.library.empty((len(self.weight), right.shape[1]), right, "float32")
-        routine = product(_ACCUMULATED, Options(out_dtype="float32", config=WEIGHT_CONFIG)).routine
-        return routine(gradient.T, right, limit, float(not is_first), total, total)
+        graph, earlier = (_FIRST_TERM, []) if is_first else (_NEXT_TERM, [total])
+        routine = product(graph, Options(out_dtype="float32", config=WEIGHT_CONFIG)).routine
+        return routine(gradient.T, right, limit, *earlier, total)

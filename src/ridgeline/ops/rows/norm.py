@@ -265,6 +265,15 @@ def _gradients(ctx: Context, dy: Any, dtotal: Any = None) -> Any:
     return dx if copy is None else copy, dx, *sums
 
 
+def rms_norm_gradients(
+    dy: Any, dtotal: Any, x: Any, weight: Any, eps: float, offset: float, wants_weight: bool
+) -> tuple[Any, Any]:
+    """Of `x`, with `dtotal` added if there is one, and of the weight. For a larger backward."""
+    dtypes = None, weight.dtype if wants_weight else None, None
+    found = _backward(dy, dtotal, x, weight, None, eps, offset, *dtypes, None, None, None, None)
+    return found[0], found[2]
+
+
 _rms = Norm("rms_norm", centers=False, adds=False)
 _layer = Norm("layer_norm", centers=True, adds=False)
 _add_rms = Norm("add_rms_norm", centers=False, adds=True)

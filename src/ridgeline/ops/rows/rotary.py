@@ -62,6 +62,15 @@ def rotate_halves(query: Any, key: Any, cos: Any, sin: Any, out_dtype: Any) -> t
     return turned
 
 
+def rotate_halves_gradients(
+    dquery: Any, dkey: Any, cos: Any, sin: Any, query_dtype: Any, key_dtype: Any
+) -> tuple[Any, Any]:
+    found: tuple[Any, Any] = _whole(
+        dquery, dkey, cos, sin, None, False, True, query_dtype, key_dtype, None, None
+    )
+    return found
+
+
 class Form(NamedTuple):
     """The constants of rotary.cuh and rotary.c."""
 

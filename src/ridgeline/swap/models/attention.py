@@ -7,9 +7,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...arrays.library import autocast_dtype
+from ...arrays.library import autocast, autocast_dtype
 from ...ops.rows.rotary import rotate_halves
-from ..guards import has_kernel, original, swapped_forward, warn
+from ...spec.dtypes import dtype_name
+from ..guards import (
+    has_kernel,
+    is_plain_linear,
+    original,
+    swapped_forward,
+    takes_own_backward,
+    warn,
+)
+from .heads import Heads, Settings
+from .norms import form_of
 
 
 @dataclass(frozen=True)
@@ -42,12 +52,43 @@ class Attention:
             return norm(x.view(shape))
         return norm(x.view(shape).transpose(1, 2)).transpose(1, 2)
 
-    def _rotated(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, cached: bool) -> Any:
-        dtype: Any = None
-        if not (self.keeps_dtype or cos.dtype == query.dtype == key.dtype):
-            # Under autocast, attention would round the promoted result at once. A cache keeps it.
-            dtype = (not cached and autocast_dtype(query)) or torch.float32
-        return rotate_halves(query, key, cos.unsqueeze(2), sin.unsqueeze(2), dtype)
+    def _rotated_dtype(self, x: Tensor, cos: Tensor, is_cached: bool) -> Any:
+        """None keeps the heads' own."""
+        if self.keeps_dtype:
+            return None
+        cast = autocast_dtype(x)
+        if cast and not is_cached:  # attention would round a promoted result at once
+            return cast
+        is_alike = dtype_name(cos.dtype) == cast if cast else cos.dtype == x.dtype
+        return None if is_alike else torch.float32
+
+    def _by_members(self, module: Any, x: Tensor, cos: Tensor, sin: Tensor, dtype: Any) -> Any:
+        shape = (*x.shape[:-1], -1, module.head_dim)
+        query, key, value = self._projected(module, x)
+        if self.norms:
+            query, key = (
+                self._heads(query, module.q_norm, shape),
+                self._heads(key, module.k_norm, shape),
+            )
+        else:
+            query, key = query.view(shape), key.view(shape)
+        query, key = rotate_halves(query, key, cos, sin, dtype)
+        return query.transpose(1, 2), key.transpose(1, 2), value.view(shape).transpose(1, 2)
+
+    def _as_one_node(self, module: Any, x: Tensor, cos: Tensor, sin: Tensor, dtype: Any) -> Any:
+        """None if a member has to be called."""
+        if self.is_joined or not takes_own_backward(x):
+            return None
+        layers = module.q_proj, module.k_proj, module.v_proj
+        norms = (module.q_norm, module.k_norm) if self.norms else ()
+        forms: Any = tuple(map(form_of, norms))
+        if not (all(forms) and all(map(is_plain_linear, layers))):
+            return None
+        settings = Settings(
+            (*x.shape[:-1], -1, module.head_dim), forms, self.norms == "tokens", dtype
+        )
+        x, *parts = autocast((x, *[m.weight for m in layers], *[m.bias for m in layers]))
+        return Heads.apply(settings, x, cos, sin, *parts, *[norm.weight for norm in norms])  # type: ignore[no-untyped-call]
 
     def __call__(
         self,
@@ -65,18 +106,9 @@ class Attention:
             given = hidden_states, position_embeddings, attention_mask, past_key_values
             return original(module, *given, **kwargs)
 
-        tokens = hidden_states.shape[:-1]
-        shape = (*tokens, -1, module.head_dim)
-        query, key, value = self._projected(module, hidden_states)
-        if self.norms:
-            query, key = (
-                self._heads(query, module.q_norm, shape),
-                self._heads(key, module.k_norm, shape),
-            )
-        else:
-            query, key = query.view(shape), key.view(shape)
-        query, key = self._rotated(query, key, cos, sin, past_key_values is not None)
-        key, value = key.transpose(1, 2), value.view(shape).transpose(1, 2)
+        dtype = self._rotated_dtype(hidden_states, cos, past_key_values is not None)
+        inputs = module, hidden_states, cos.unsqueeze(2), sin.unsqueeze(2), dtype
+        query, key, value = self._as_one_node(*inputs) or self._by_members(*inputs)
         if past_key_values is not None:
             key, value = past_key_values.update(key, value, module.layer_idx)
 
@@ -86,7 +118,7 @@ class Attention:
         )
         attended, weights = attend(
             module,
-            query.transpose(1, 2),
+            query,
             key,
             value,
             attention_mask,
@@ -96,4 +128,4 @@ class Attention:
             **{name: getattr(config, name, None) for name in self.config_settings},
             **kwargs,
         )
-        return module.o_proj(attended.reshape(*tokens, -1).contiguous()), weights
+        return module.o_proj(attended.reshape(*hidden_states.shape[:-1], -1).contiguous()), weights

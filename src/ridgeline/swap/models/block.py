@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ...nn.autocast import widened_dtype
 from ...ops import add_layer_norm
-from ..guards import original, swapped_forward
-from ..layers import add_and_norm, can_add, mlp_and_add, torch_layer_norm
+from ..guards import has_usual_kind, original, swapped_forward
+from ..layers import joined_swiglu_mlp, swiglu_mlp, torch_layer_norm
+from .norms import add_and_norm, can_add, norm_beside_input
 from .parameters import Parameters, by_name
 
 
@@ -24,20 +25,23 @@ class DecoderLayer:
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (given := by_name(self.parameters, args, kwargs)) is None:
             return original(module, *args, **kwargs)
-        residual = given.pop("hidden_states")
-        x, _ = module.self_attn(hidden_states=module.input_layernorm(residual), **given)
+        x, residual = norm_beside_input(module.input_layernorm, given.pop("hidden_states"))
+        x, _ = module.self_attn(hidden_states=x, **given)
         if self.after_attention:
             x = getattr(module, self.after_attention)(x)
         x, residual = add_and_norm(getattr(module, self.before_mlp), x, residual)
         if self.after_mlp:
             return residual + getattr(module, self.after_mlp)(module.mlp(x))
-        return mlp_and_add(module.mlp, x, residual)
+        forward = swapped_forward(module.mlp)
+        if forward and (forward is swiglu_mlp or forward is joined_swiglu_mlp):
+            return forward(module.mlp, x, residual)
+        return residual + module.mlp(x)
 
 
 def bert_output(module: Any, hidden_states: Tensor, input_tensor: Tensor) -> Any:
     x, norm = module.dropout(module.dense(hidden_states)), module.LayerNorm
-    is_ours = swapped_forward(norm) is torch_layer_norm and norm.weight is not None
-    if not (is_ours and norm.weight.ndim == 1 and can_add(x, input_tensor, norm.weight)):
+    is_ours = swapped_forward(norm) is torch_layer_norm and has_usual_kind(norm.weight)
+    if not (is_ours and norm.weight.ndim == 1 and can_add(x, input_tensor)):
         return norm(x + input_tensor)
     dtype = widened_dtype("layer_norm", x) or input_tensor.dtype
     return add_layer_norm(x, input_tensor, norm.weight, norm.bias, eps=norm.eps, out_dtype=dtype)[0]

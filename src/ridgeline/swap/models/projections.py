@@ -13,11 +13,11 @@ from torch.autograd.function import once_differentiable
 
 from ...arrays.library import autocast_dtype
 from ...arrays.opaque import constant, opaque
-from ...fusion.graph import Graph
+from ...arrays.routine import Routine
 from ...fusion.tracing import graph_of
 from ...ops import GemmConfig
 from ...ops.matmul.choice import is_tuned_for
-from ...ops.matmul.product import Options, run
+from ...ops.matmul.product import Options, product
 from ...ops.matmul.signature import HALVES
 from ...spec.dtypes import dtype_name
 from ...system import Device
@@ -26,7 +26,7 @@ from ...system import Device
 FEWEST_ROWS, FEWEST_RESULTS = 256, 2**22
 
 FORWARD = Options("linear", config=GemmConfig(kind="pingpong", tile_n=192, cluster=(2, 1)))
-BACKWARD = Options("gemm", config=GemmConfig(kind="pingpong", strip=4))
+BACKWARD = Options("gemm", config=GemmConfig(kind="pingpong", cluster=(2, 1)))
 
 
 @constant
@@ -55,48 +55,48 @@ def _slope(activation: str, x: Any) -> Any:
 
 
 @cache
-def _gating(activation: str, saves: bool) -> Graph:
+def _gating(activation: str, saves: bool) -> Routine:
     def epilogue(gate: Any, up: Any) -> Any:
         return [gate.tape.apply(activation, gate) * up, *[gate, up] * saves]
 
-    return graph_of(epilogue, 2, [])
+    return product(graph_of(epilogue, 2, []), FORWARD).routine
 
 
 @cache
-def _gating_backward(activation: str) -> Graph:
+def _gating_backward(activation: str) -> Routine:
     def epilogue(dgated: Any, gate: Any, up: Any) -> Any:
         opened = gate.tape.apply(activation, gate)
         return opened * up, dgated * up * _slope(activation, gate), dgated * opened
 
-    return graph_of(epilogue, 1, ["gate", "up"])
+    return product(graph_of(epilogue, 1, ["gate", "up"]), BACKWARD).routine
 
 
 @cache
-def _activating(activation: str, saves: bool) -> Graph:
+def _activating(activation: str, saves: bool) -> Routine:
     def epilogue(acc: Any, bias: Any) -> Any:
         total = acc + bias
         return [total.tape.apply(activation, total), *[total] * saves]
 
-    return graph_of(epilogue, 1, ["bias"])
+    return product(graph_of(epilogue, 1, ["bias"]), FORWARD).routine
 
 
 @opaque
-def _gate(activation: str, saves: bool, *arrays: Tensor) -> tuple[Tensor, ...]:
-    return run(_gating(activation, saves), FORWARD, *arrays)
+def _gate(activation: str, saves: bool, *arrays: Tensor) -> Any:
+    return _gating(activation, saves)(*arrays, *[None] * (3 if saves else 1))
 
 
 @opaque
-def _gate_backward(activation: str, *arrays: Tensor) -> tuple[Tensor, ...]:
-    return run(_gating_backward(activation), BACKWARD, *arrays)
+def _gate_backward(activation: str, *arrays: Tensor) -> Any:
+    return _gating_backward(activation)(*arrays, None, None, None)
 
 
 @opaque
-def _activate(activation: str, saves: bool, *arrays: Tensor) -> tuple[Tensor, ...]:
-    return run(_activating(activation, saves), FORWARD, *arrays)
+def _activate(activation: str, saves: bool, *arrays: Tensor) -> Any:
+    return _activating(activation, saves)(*arrays, *[None] * (1 + saves))
 
 
 def _product(a: Tensor, b: Tensor, c: Tensor | None = None, into_c: bool = False) -> Tensor:
-    return a @ b if c is None else c.addmm_(a, b) if into_c else c.addmm(a, b)
+    return a.mm(b) if c is None else c.addmm_(a, b) if into_c else c.addmm(a, b)
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -162,11 +162,11 @@ def gated_projections(activation: str, x: Tensor, residual: Any, *weights: Tenso
     """`residual + (activation(x @ gate.T) * (x @ up.T)) @ down.T`, for matrices of one dtype."""
     if _needs_gradient(x, residual, *weights):
         return _GatedMlp.apply(activation, x, residual, *weights)  # type: ignore[no-untyped-call]
-    return _product(_gate(activation, False, x, *weights[:2])[0], weights[2].T, residual)
+    return _product(_gate(activation, False, x, *weights[:2]), weights[2].T, residual)
 
 
 def gelu_projection(activation: str, *arrays: Tensor) -> Any:
     """`activation(x @ weight.T + bias)`"""
     if _needs_gradient(*arrays):
         return _GeluProjection.apply(activation, *arrays)  # type: ignore[no-untyped-call]
-    return _activate(activation, False, *arrays)[0]
+    return _activate(activation, False, *arrays)

@@ -120,12 +120,13 @@ def attention_trials(module: Any, base: Any, spec: Attention, draw: Draw) -> Ite
         parts: dict[str, Any] = {name: projection(draw, NARROW, n) for name, n in sizes.items()}
         parts["o_proj"] = projection(draw, queries, NARROW)
         for name, whole in (("q_norm", queries), ("k_norm", keys)) if spec.norms else ():
-            parts[name] = Mixer(draw, whole if spec.norms == "tokens" else width)
+            parts[name] = _Norm(draw, whole if spec.norms == "tokens" else width)
         twin = stand_in(module, base, config=config, attention_dropout=0.25, **parts)
         for name in ("cos", "sin"):
             twin.register_buffer(name, draw((*TOKENS, int(width * share)), UNIT))
         x = draw((*TOKENS, NARROW), (0.1, 10))
-        yield Trial(twin.train(not cached), partial(_run_attention, cached), input=x)
+        swaps = {name: layers.llama_rms_norm for name in ("q_norm", "k_norm") if name in parts}
+        yield Trial(twin.train(not cached), partial(_run_attention, cached), swaps, input=x)
 
 
 class _Attending(Mixer):
@@ -151,13 +152,14 @@ def block_trials(module: Any, base: Any, spec: DecoderLayer, draw: Draw) -> Iter
     width = module.self_attn.config.hidden_size
     everything = {name: f"the {name}" for name, _ in (*spec.parameters[1:], ("other", None))}
     for named in (everything, {}):
-        called = ("input_layernorm", spec.after_attention, "mlp", spec.after_mlp)
+        norms = ("input_layernorm", spec.before_mlp)
+        called = (spec.after_attention, "mlp", spec.after_mlp)
         parts: dict[str, Any] = {name: Mixer(draw, width) for name in called if name}
-        parts |= {"self_attn": _Attending(draw, width), spec.before_mlp: _Norm(draw, width)}
+        parts |= {"self_attn": _Attending(draw, width), **{n: _Norm(draw, width) for n in norms}}
         yield Trial(
             stand_in(module, base, **parts),
             partial(_run_block, named),
-            {spec.before_mlp: layers.llama_rms_norm},
+            dict.fromkeys(norms, layers.llama_rms_norm),
             input=draw((*TOKENS, width), (0.1, 10)),
         )
 
