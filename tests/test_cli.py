@@ -10,7 +10,6 @@ import ridgeline as rl
 from ridgeline import cli
 from ridgeline.bench import suites, timing
 from ridgeline.cli.speedup import verdict
-from ridgeline.swap import layers
 
 QUICK = ("--rounds", "2", "--batch", "2", "--tokens", "16")
 
@@ -145,12 +144,12 @@ def test_bad_arguments_get_one_line(ridgeline, arguments, message):
 def test_speedup_on_a_config(ridgeline, device, config_folder, train):
     arguments = ("speedup", config_folder, "--random-weights", "--device", device, *QUICK, *train)
     report = json.loads(ridgeline(*arguments, "--dtype", "bf16", "--json"))
-    assert sum(layer["swapped"] for layer in report["layers"]) == 7
+    assert sum(layer["swapped"] for layer in report["layers"]) == 12
     assert list(report["error"]) == ["logits", "gradient"][: 1 + len(train)]
     assert all(1e-4 < error < 0.05 for error in report["error"]["logits"].values())
     assert list(report["time"]) == ["model", "swapped_layers"]
     assert min(report["peak_bytes"].values()) > 2 * tiny().num_parameters()
-    assert "7 of 18 layers swapped" in ridgeline(*arguments)
+    assert "12 of 23 layers swapped" in ridgeline(*arguments)
 
 
 def test_speedup_says_what_a_folder_lacks(ridgeline, config_folder):
@@ -163,7 +162,7 @@ def test_speedup_refuses_a_model_that_computes_something_else(
     ridgeline, config_folder, monkeypatch
 ):
     monkeypatch.setattr("ridgeline.swap.decide.probe", lambda *_: None)
-    monkeypatch.setattr(layers, "swiglu", lambda gate, up, **_: gate * up)
+    monkeypatch.setattr("ridgeline.swap.models.mlp.swiglu", lambda gate, up, **_: gate * up)
     message = ridgeline("speedup", config_folder, "--random-weights", *QUICK, fails=True)
     assert "the kernelized model's logits" in message
 
@@ -178,7 +177,7 @@ def test_speedup_on_a_real_model(ridgeline):
     except OSError as error:
         pytest.skip(f"the Hub is out of reach: {error}")
     report = json.loads(ridgeline("speedup", model, "--dtype", "float32", *QUICK, "--json"))
-    assert sum(layer["swapped"] for layer in report["layers"]) == 91
+    assert sum(layer["swapped"] for layer in report["layers"]) == 152
     assert 0 < report["error"]["logits"]["kernelized"] < 1e-4
 
 

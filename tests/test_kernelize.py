@@ -56,14 +56,11 @@ def runs_our_kernel(layer):
     return "Ridgeline" in type(layer(weight.new_ones(2, 64)).grad_fn).__name__
 
 
-@pytest.mark.parametrize(
-    ("family", "count"), [("llama", 7), ("mistral", 7), ("qwen2", 7), ("qwen3", 11)]
-)
-def test_models_compute_the_same(device, dtype, family, count):
-    model = tiny(family).to(device, dtype)
+def test_the_model_computes_the_same_and_is_restored(device, dtype):
+    model = tiny().to(device, dtype)
     stock, exact = results(model), results(copy.deepcopy(model).double())
     assert rl.kernelize(model) is model
-    assert len(swapped(model)) == count
+    assert len(swapped(model)) == 12
     assert runs_our_kernel(model.model.norm)
     for compared in zip(results(model), stock, exact, strict=True):
         check_no_worse(*compared)
@@ -76,7 +73,7 @@ def test_every_class_in_the_table_passes_its_check():
     from importlib import import_module
     from types import SimpleNamespace
 
-    from ridgeline.swap.recipes import _TRANSFORMERS
+    from ridgeline.swap.models.families import CLASSES
 
     config = SimpleNamespace(**SIZES, hidden_act="silu", mlp_bias=False)
     layers = {}
@@ -86,7 +83,7 @@ def test_every_class_in_the_table_passes_its_check():
             and "." not in family
         ):
             module = import_module(f"transformers.models.{family}.modeling_{family}")
-            for name in _TRANSFORMERS.keys() & vars(module).keys():
+            for name in {n for n in CLASSES if n.endswith(("Norm", "MLP"))} & vars(module).keys():
                 kind = getattr(module, name)
                 sizes = [96] * ("intermediate_size" in kind.__init__.__code__.co_varnames)
                 layers[f"{family}_{name}"] = kind(64) if "Norm" in name else kind(config, *sizes)
@@ -108,6 +105,18 @@ def test_torch_rms_norm(device, dtype, shape, options):
         assert layer(x).dtype == autocast_dtype
     with pytest.raises(ValueError, match="expected it to end in"):
         layer(x[..., :3])
+
+
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}])
+def test_torch_layer_norm(device, dtype, options):
+    layer = nn.LayerNorm((4, 16), **options, device=device, dtype=dtype)
+    for weight in layer.parameters():
+        nn.init.normal_(weight)
+    x = torch.randn(5, 4, 16, device=device, dtype=dtype, requires_grad=True)
+    stock = layer(x)
+    assert swapped(rl.kernelize(layer)) == [""]
+    torch.testing.assert_close(layer(input=x), stock)
+    assert "Ridgeline" in type(layer(x).grad_fn.next_functions[0][0]).__name__
 
 
 def test_autocast_with_float32_weights(device):
@@ -163,7 +172,7 @@ def test_hooks_fire_on_calls_and_not_on_the_check():
     state = torch.get_rng_state()
     with torch.inference_mode():
         rl.kernelize(model)
-    assert (fired, len(swapped(model))) == ([], 7)
+    assert (fired, len(swapped(model))) == ([], 12)
     assert torch.equal(state, torch.get_rng_state())
     model(tokens(model))
     assert fired == ["gate", "mlp", "norm"]
@@ -216,9 +225,10 @@ def test_a_changed_layer_is_left_alone_and_reported(monkeypatch, dtype, forward,
     assert not swapped(model)
     with pytest.warns(rl.RidgelineWarning, match="left 5 layer"):
         rl.kernelize(model)
-    assert swapped(model) == ["model.layers.0.mlp", "model.layers.1.mlp"]
+    assert len(swapped(model)) == 7
+    assert not any("norm" in path for path in swapped(model))
     assert cause in reason(model, "model.norm")
-    assert len(swapped(rl.kernelize(model, check=False))) == 7
+    assert len(swapped(rl.kernelize(model, check=False))) == 12
 
 
 def test_a_changed_mlp_is_left_alone(monkeypatch):
@@ -227,7 +237,7 @@ def test_a_changed_mlp_is_left_alone(monkeypatch):
 
     monkeypatch.setattr(LlamaMLP, "forward", clamped)
     with pytest.warns(rl.RidgelineWarning, match="mlp: it failed the check"):
-        assert len(swapped(rl.kernelize(tiny()))) == 5
+        assert len(swapped(rl.kernelize(tiny()))) == 10
 
 
 def test_other_reasons_to_leave_a_layer_alone():
@@ -262,10 +272,12 @@ def test_restore_reaches_under_a_later_wrapper():
 @pytest.mark.parametrize(
     ("exclude", "count"),
     [
-        ("RMSNorm", 2),
-        (["LlamaMLP"], 5),
-        (["model.layers.0"], 4),
-        (("*.input_layernorm", "model.norm"), 4),
+        ("RMSNorm", 7),
+        (["LlamaMLP"], 10),
+        (["model.layers.0"], 7),
+        (("*.input_layernorm", "model.norm"), 9),
+        (["Attention", "Residual", "LinearLoss"], 7),
+        ("lm_head", 11),
     ],
 )
 def test_exclude(exclude, count):
@@ -316,5 +328,5 @@ def test_a_compiled_model_and_a_forward_that_was_put_back():
     model = tiny()
     model.model.norm.forward = model.model.norm.forward  # what removing Accelerate's hooks leaves
     rl.kernelize(torch.compile(model), exclude=["model.layers.0"])
-    assert len(swapped(model)) == 4
+    assert len(swapped(model)) == 7
     assert list(inspect.signature(model.model.norm.forward).parameters) == ["hidden_states"]

@@ -17,9 +17,11 @@ from ridgeline.arrays import routine
 from ridgeline.arrays.plan import Array, Copy, Launch
 from ridgeline.arrays.resizing import with_arrays
 from ridgeline.jit import build, loading
+from ridgeline.ops.linear_loss import op as linear_loss
 from ridgeline.ops.matmul import choice, product
 from ridgeline.ops.matmul.estimate import Problem
 from ridgeline.ops.matmul.skeleton import Side, skeleton_of
+from ridgeline.swap.models.projections import gated_projections
 from ridgeline.system import Device, cuda
 
 GPUS = {
@@ -68,6 +70,24 @@ def check_compiles(call, capability=90):
         assert "serialized" not in found
         assert max(found["spill_bytes"], found["stack_bytes"]) == 0, code._constants
     return code, dtypes
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0}, {"z_loss": 0.1}], ids="+".join)
+def test_the_fused_loss_neither_spills_nor_serializes(monkeypatch, options):
+    def call():
+        x, target = draw(2048, 64).requires_grad_(), torch.zeros(2048).long()
+        rl.linear_cross_entropy(x, draw(256, 64).requires_grad_(), target, **options).backward()
+
+    compute = linear_loss._compute
+    monkeypatch.setattr(linear_loss, "_compute", lambda _, __, *args: compute(True, True, *args))
+    check_compiles(call)
+    routine.forget_plans()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_the_fused_mlp_neither_spills_nor_serializes(activation):
+    x = draw(256, 256).requires_grad_()
+    check_compiles(lambda: gated_projections(activation, x, None, x, x, x).backward(x))
 
 
 def swiglu(gate, up):

@@ -160,9 +160,7 @@ def test_a_model_is_packed_from_its_config_and_kernelize_reports_what_is_missing
     """
     settings = {"RIDGELINE_PACK": tmp_path / "pack", "RIDGELINE_NO_COMPILE": 1}
     lines = run_python(code, PATH="/nowhere", CC="", **settings).splitlines()
-    count = lines[0].split()[0]
-    assert int(count) > 0
-    assert lines == [f"{count} 0", f"0 {count}", f"0 {count}"]
+    assert lines == ["12 0", "1 11", "1 11"]  # a CPU takes the fused loss in float32
 
 
 def test_doctor_verifies_a_pack_and_then_needs_no_compiler(pack, tmp_path, ridgeline, monkeypatch):

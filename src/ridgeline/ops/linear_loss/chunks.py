@@ -20,7 +20,7 @@ from .terms import IGNORED, Chunk, Options, Terms
 # Each chunk reads and writes the weight's float32 gradient, which its arithmetic has to hide.
 GPU_ROWS, CPU_ROWS = (1024, 4096), (128, 1024)
 GPU_CHUNKS, CPU_CHUNKS = 2, 8  # while their rows stay between those bounds
-_GPU_ROW_MULTIPLE = 256
+GPU_ROW_MULTIPLE = 256
 _FLOAT16_PEAK = 1024  # of the logits' gradient, whose other entries would otherwise underflow
 
 
@@ -49,7 +49,7 @@ def chunk_ends(tokens: int, on_gpu: bool) -> list[int]:
     count = max(-(-tokens // most), min(usual, -(-tokens // fewest)))
     if not on_gpu:
         return [tokens * (index + 1) // count for index in range(count)]
-    rows = -(-tokens // (count * _GPU_ROW_MULTIPLE)) * _GPU_ROW_MULTIPLE
+    rows = -(-tokens // (count * GPU_ROW_MULTIPLE)) * GPU_ROW_MULTIPLE
     return list(range(rows, tokens + rows, rows))
 
 

@@ -5,7 +5,6 @@ keeps them in float32. The backward only scales and rounds them. Losses that are
 get a gradient of their own, so there the backward makes the logits again.
 """
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from ...arrays.adapter import Context
 from ...arrays.library import autocast_dtype, may_need_gradient
 from ...arrays.opaque import opaque
-from ...arrays.plan import Array, Compute, Layout, Number, Plan
+from ...arrays.plan import Compute, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...kernel import Op
@@ -23,6 +22,7 @@ from ..operands import INDICES, check_array, check_choice, check_integer, check_
 from ..rows.bounds import record_check
 from ..rows.loss import check_loss_options
 from .chunks import Request, loss_and_gradients
+from .listing import list_kernels, other_batches
 from .products import scaled
 from .shards import name_of_group
 
@@ -97,15 +97,8 @@ def _record(plan: Plan, *args: Any) -> None:
         record_check(plan, f"{_NAME}: target", request.target, classes, request.ignore_index)
     compute = partial(_compute, plan.device.type == "cuda", is_tuned_for(plan.device))
     plan.steps.append(Compute(compute, (*request, results[3]), tuple(filter(None, results))))
-    if plan.is_listing and not request.group and (torch := sys.modules.get("torch")):
-        # Only a run shows which kernels it calls. One on tensors with no data tells the pack.
-        compute(*(_without_data(torch, arg) for arg in (*request, results[3])))
-
-
-def _without_data(torch: Any, arg: Any) -> Any:
-    if isinstance(arg, Array):
-        return torch.empty(arg.shape, dtype=getattr(torch, arg.dtype), device="meta")
-    return arg.type(1) if isinstance(arg, Number) else arg
+    if plan.is_listing:
+        list_kernels(compute, request, results[3])
 
 
 def _compute(on_gpu: bool, is_tuned: bool, *args: Any) -> list[Any]:
@@ -115,7 +108,9 @@ def _compute(on_gpu: bool, is_tuned: bool, *args: Any) -> list[Any]:
 
 _TOTALS = ("loss", "unit", "dx", "dlinear_weight", "dbias")
 _RESULTS = range(len(Request._fields), len(Request._fields) + len(_TOTALS))
-_routine = Routine(_NAME, (*Request._fields, *_TOTALS), _outputs, _record, results=_RESULTS)
+_routine = Routine(
+    _NAME, (*Request._fields, *_TOTALS), _outputs, _record, results=_RESULTS, resized=other_batches
+)
 
 
 def _run(args: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> Any:

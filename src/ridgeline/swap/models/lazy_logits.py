@@ -159,7 +159,7 @@ class LazyLogits(Tensor):
         plain, named = tree_map_only(LazyLogits, LazyLogits._value, (args, kwargs))
         result = op(*plain, **named)
         if torch.Tag.inplace_view in op.tags:  # the wrapper's own shape has to follow
-            return return_and_correct_aliasing(op, args, kwargs, result)  # type: ignore[no-untyped-call]
+            return return_and_correct_aliasing(op, args, kwargs, result)
         return result
 
     # PyTorch does these without its dispatcher.
@@ -179,7 +179,7 @@ class LazyLogits(Tensor):
     def untyped_storage(self) -> Any:
         return self._value().untyped_storage()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self._plain().__dlpack__(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -188,7 +188,7 @@ class LazyLogits(Tensor):
     def __deepcopy__(self, memo: Any) -> Any:
         return self._plain().__deepcopy__(memo)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         if self._cell.source:
             return f"LazyLogits(shape={list(self.shape)}, dtype={self.dtype}, not computed yet)"
         return repr(self._plain())

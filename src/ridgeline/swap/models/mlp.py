@@ -27,8 +27,8 @@ def _gated(module: Any, activation: Any, expected: tuple[str, ...], *halves: Ten
         dtype = None if halves[0].dtype == halves[-1].dtype else torch.float32
         if name == "silu":
             return swiglu(*halves, out_dtype=dtype) if halves[1:] else silu_and_mul(*halves)
-        gate = geglu if halves[1:] else gelu_and_mul
-        return gate(*halves, approximate=_approximate(name), out_dtype=dtype)  # type: ignore[operator]
+        op: Any = geglu if halves[1:] else gelu_and_mul
+        return op(*halves, approximate=_approximate(name), out_dtype=dtype)
     gate, up = halves if halves[1:] else halves[0].chunk(2, -1)
     return activation(gate) * up
 
@@ -66,7 +66,7 @@ def gated_mlp(
     return y if residual is None else residual + y
 
 
-def _gelu_of(layer: Any, weight: Tensor | None, activation: Any, x: Tensor) -> Tensor:
+def _gelu_of(layer: Any, weight: Tensor | None, activation: Any, x: Tensor) -> Any:
     """`weight` is that of a plain `layer`, as (outputs, inputs)."""
     name = str(name_of(activation))
     if weight is None or layer.bias is None or not projections.pays_to_fuse(x, weight, len(weight)):

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from transformers import modeling_outputs
+from transformers.utils.generic import ModelOutput
 
 from .lazy_logits import PendingLogits
 
 
-class _Finishing(modeling_outputs.ModelOutput):  # type: ignore[misc]
+class _Finishing(ModelOutput):
     """A compiled graph can return `PendingLogits` but no lazy tensor, so a look at it makes one."""
 
     def _finished(self) -> Any:
@@ -18,8 +19,8 @@ class _Finishing(modeling_outputs.ModelOutput):  # type: ignore[misc]
             return logits
         if torch.compiler.is_compiling():
             return logits.now()
-        OrderedDict.__setitem__(self, "logits", logits := logits.lazily())
-        return logits
+        OrderedDict.__setitem__(self, "logits", lazy := logits.lazily())
+        return lazy
 
     def _finish(self) -> None:
         if not torch.compiler.is_compiling():
@@ -30,12 +31,12 @@ class _Finishing(modeling_outputs.ModelOutput):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "logits":
-            super().__setattr__(name, value)
+            super().__setattr__(name, value)  # type: ignore[no-untyped-call]
         elif value is not None:
             OrderedDict.__setitem__(self, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        found = super().__getitem__(key)
+        found = super().__getitem__(key)  # type: ignore[no-untyped-call]
         return found.now() if isinstance(found, PendingLogits) else found
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -64,7 +65,7 @@ class MaskedLMOutput(_Finishing, modeling_outputs.MaskedLMOutput):
     pass
 
 
-_FINISHING = {
+_FINISHING: dict[str, Any] = {
     kind.__name__: kind
     for kind in (CausalLMOutputWithPast, CausalLMOutputWithCrossAttentions, MaskedLMOutput)
 }

@@ -130,7 +130,7 @@ class _GatedMlp(torch.autograd.Function):
 
 class _GeluProjection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, activation: str, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def forward(ctx: Any, activation: str, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
         with torch.no_grad():
             y, total = _activate(activation, True, x, weight, bias)
         ctx.save_for_backward(x, weight, total)

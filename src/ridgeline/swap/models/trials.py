@@ -125,7 +125,7 @@ def attention_trials(module: Any, base: Any, spec: Attention, draw: Draw) -> Ite
         for name in ("cos", "sin"):
             twin.register_buffer(name, draw((*TOKENS, int(width * share)), UNIT))
         x = draw((*TOKENS, NARROW), (0.1, 10))
-        swaps = {name: layers.llama_rms_norm for name in ("q_norm", "k_norm") if name in parts}
+        swaps = {name: layers.llama_rms_norm for name in parts if name.endswith("_norm")}
         yield Trial(twin.train(not cached), partial(_run_attention, cached), swaps, input=x)
 
 
