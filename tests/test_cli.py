@@ -95,6 +95,13 @@ def test_bench_gemm(ridgeline, device, tmp_path):
         assert message in ridgeline("bench", *arguments, fails=True)
 
 
+@pytest.mark.parametrize(("suite", "count"), [("gemm_types", 6), ("grouped_gemm", 4)])
+def test_bench_the_other_products(ridgeline, device, suite, count):
+    options = ("--shape", "96x48x64", "--device", device, "--rounds", "2", "--json")
+    cases = json.loads(ridgeline("bench", suite, *options))["cases"]
+    assert [case["contenders"]["ridgeline"]["status"] for case in cases] == ["ok"] * count
+
+
 def test_bench(ridgeline, device, tmp_path):
     options = ("--shape", "8X64", "--device", device, "--peers", "eager", "--rounds", "2")
     report = json.loads(ridgeline("bench", *options, "--json", "--plot", tmp_path / "a plot.PNG"))

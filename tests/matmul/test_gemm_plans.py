@@ -19,7 +19,9 @@ from ridgeline.arrays.resizing import with_arrays
 from ridgeline.jit import build, loading
 from ridgeline.ops.linear_loss import op as linear_loss
 from ridgeline.ops.matmul import choice, product
+from ridgeline.ops.matmul.arithmetic import Math
 from ridgeline.ops.matmul.estimate import Problem
+from ridgeline.ops.matmul.shapes import Groups
 from ridgeline.ops.matmul.skeleton import Side, skeleton_of
 from ridgeline.swap.models.projections import gated_projections
 from ridgeline.system import Device, cuda
@@ -139,6 +141,70 @@ def test_the_portable_path_on_each_architecture(capability):
         plans_of(lambda: rl.linear(a, a, config=Config()), capability)
 
 
+def family(name):
+    """One call of each further kind of kernel."""
+    a, weights, index = draw(256, 256), draw(2, 256, 256), torch.randperm(256)
+    offsets, small = torch.tensor([100, 256]), a.to(torch.float8_e4m3fn)
+    scales = {"scale_a": torch.ones(256, 2), "scale_b": torch.ones(2, 2)}
+    return {
+        "float8": lambda: rl.linear(small, small, scale_a=a[0].float(), out_dtype=a.dtype),
+        "blocks": lambda: rl.linear(small, a.to(torch.float8_e5m2), **scales),
+        "int8": lambda: rl.linear(a.to(torch.int8), a.to(torch.int8), out_dtype=torch.int32),
+        "tf32": lambda: rl.gemm(a.float(), a.float(), precision="tf32"),
+        "3xtf32": lambda: rl.linear(a.float(), a.float(), precision="3xtf32"),
+        "float32": lambda: rl.linear(a.float(), a.float()),
+        "float64": lambda: rl.linear(a.double(), a.double(), epilogue=lambda x: (x, x.max(0))),
+        "experts": lambda: rl.grouped_gemm(
+            a, (weights, weights), offsets=offsets, gather_a=index, epilogue=swiglu
+        ),
+        "training": lambda: rl.grouped_gemm(
+            a.requires_grad_(),
+            weights.requires_grad_(),
+            offsets=offsets,
+            gather_a=index,
+            scatter=index,
+        ).backward(a.detach()),
+        "list": lambda: rl.grouped_gemm([a, a[:8]], a),
+        "partials": lambda: rl.split_k_reduce(weights),
+    }[name]
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    [
+        *((90, name) for name in ("float8", "blocks", "int8", "tf32", "3xtf32", "float32")),
+        *((90, name) for name in ("float64", "experts", "training", "list", "partials")),
+        *((80, name) for name in ("int8", "tf32", "float64", "training")),
+        (89, "blocks"),
+        (100, "list"),
+        (120, "experts"),
+    ],
+)
+def test_each_type_and_kind_of_group(capability, name, monkeypatch):
+    best = choice.best
+    monkeypatch.setattr(
+        choice, "best", lambda x, *rest: best(x._replace(m=8192, n=8192, k=8192), *rest)
+    )
+    check_compiles(family(name), capability)
+
+
+def test_float8_needs_sm_89():
+    with pytest.raises(NotImplementedError, match=r"float8_e4m3fn needs sm_89 .* is sm_86"):
+        plans_of(family("float8"), 86)
+
+
+@pytest.mark.parametrize("name", ["float8", "blocks", "int8", "list", "partials"])
+def test_these_are_one_launch(name):
+    assert len(launches(plans_of(family(name)))) == 1
+
+
+def test_a_layer_of_experts_is_one_launch_and_no_copy():
+    x, weight, index = draw(64, 64), draw(4, 256, 64).mT, torch.arange(128) // 2
+    options = {"offsets": torch.tensor([0, 9, 70, 128]), "gather_a": index, "epilogue": swiglu}
+    (plan,) = plans_of(lambda: rl.grouped_gemm(x, weight.chunk(2, -1), **options))
+    assert [type(step).__name__ for step in plan.steps] == ["Allocate", "Launch"]
+
+
 def test_serialized_wgmma_is_noticed():
     source = """__global__ void f(float* y) {
       float sum[4] = {};
@@ -159,12 +225,14 @@ def test_serialized_wgmma_is_noticed():
 
 
 EXTENTS = st.one_of(st.integers(1, 300), st.integers(1, 2**17))
-SIDES = st.builds(Side, st.just(1), st.booleans())
+SIDES = st.sampled_from([Side(), Side(transposed=True)])
+PLAIN = {"groups": st.just(Groups.NONE), "can_swap": st.just(True)}
+SCALES = st.sampled_from([0, 1, 128])
 
 
 @pytest.mark.parametrize("capability", GPUS)
 @given(
-    problem=st.builds(Problem, st.integers(1, 3), EXTENTS, EXTENTS, EXTENTS, SIDES, SIDES),
+    problem=st.builds(Problem, st.integers(1, 3), EXTENTS, EXTENTS, EXTENTS, SIDES, SIDES, **PLAIN),
     gated=st.sampled_from([None, "a", "b"]),
     matrices=st.integers(1, 4),
     split_k=st.sampled_from([None, None, 1, 3, 40]),
@@ -177,6 +245,33 @@ def test_every_problem_gets_a_config_that_fits(capability, problem, gated, matri
     assert skeleton_of(config, seen.a, seen.b, gpu.block_shared_bytes).stages >= 3
     assert (config.kind == "portable") == (capability != 90)
     assert config.split_k == (split_k or config.split_k)
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+@given(
+    problem=st.builds(
+        Problem,
+        st.integers(1, 300),
+        EXTENTS,
+        EXTENTS,
+        EXTENTS,
+        SIDES,
+        SIDES,
+        st.integers(1, 30),
+        st.integers(1, 4),
+    ),
+    kind=st.sampled_from(Math),
+    a=st.builds(Side, st.just(1), st.just(False), scales=SCALES),
+    b=st.builds(Side, st.integers(1, 2), st.just(False), scales=SCALES),
+)
+def test_so_does_every_type_and_kind_of_group(capability, problem, kind, a, b):
+    a, b = (side._replace(math=kind, scales=side.scales * kind.is_float8) for side in (a, b))
+    problem, gpu, groups = problem._replace(a=a, b=b), GPUS[capability], problem.groups
+    config = choice.best(problem, gpu, None, False)
+    seen = problem.swapped() if config.swap else problem
+    assert skeleton_of(config, seen.a, seen.b, gpu.block_shared_bytes, groups).stages >= 3
+    assert (config.kind != "portable") == (capability == 90 and kind.has_wgmma)
+    assert problem.can_swap or not config.swap
 
 
 @given(data=st.data())

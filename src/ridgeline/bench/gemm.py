@@ -14,34 +14,58 @@ from .. import math as fused
 from .. import ops, settings
 from ..errors import ArgumentValueError
 from ..ops.matmul import choice
-from ..ops.matmul.estimate import Problem
-from ..ops.matmul.skeleton import Side
 from ..spec.dtypes import dtype_name
 from ..system import cuda
 from . import gemm_cases, machine
 from .case import failure, large_copy_clock
-from .gemm_cases import LAYOUTS, GemmCase, Kind
+from .family_cases import EXPERTS, FACTORS, ExpertCase, TypeCase
+from .gemm_cases import LAYOUTS, GemmCase, Kind, Layout
 from .ops import FORMAT, parse_shape
 from .suites import OURS
 from .timing import device_clock, estimate, host_clock, take_turns
+
+SUITES = ("gemm", "gemm_types", "grouped_gemm")
 
 _CPU_SHAPE = (512, 512, 512)
 _QUICK_FLOPS = 2**32  # of a product that takes the host about as long as the GPU
 _REST_SECONDS = 0.5  # a card that has just met its power limit is slower for a while
 
 
+def _type_cases(shapes: Sequence[Any], device: torch.device) -> list[GemmCase]:
+    cubes = [(side, side, side) for side in (4096, 8192)]
+    return [
+        TypeCase(kind, shape, "nt", dtype, device)
+        for kind, dtype in FACTORS.items()
+        for shape in shapes or cubes[: 2 if kind in ("float8", "int8", "tf32") else 1]
+    ]
+
+
+def _expert_cases(
+    shapes: Sequence[Any], layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device
+) -> list[GemmCase]:
+    forms: list[tuple[Kind, Layout]] = [*(("gemm", layout) for layout in layouts), ("swiglu", "nt")]
+    return [
+        ExpertCase(kind, shape, layout, dtype, device, groups)
+        for groups, shape in [(EXPERTS[0][0], shape) for shape in shapes] or EXPERTS
+        for kind, layout in forms
+    ]
+
+
 def pick_cases(
-    shapes: Sequence[str], dtype: torch.dtype, device: torch.device, backward: bool
+    suite: str, shapes: Sequence[str], dtype: torch.dtype, device: torch.device, backward: bool
 ) -> list[GemmCase]:
     case, on_gpu = partial(GemmCase, dtype=dtype, device=device), device.type == "cuda"
     if on_gpu and dtype.itemsize != 2:
         raise ArgumentValueError("--dtype: gemm expects bfloat16 or float16 on a GPU, got float32")
     layouts = LAYOUTS if backward else LAYOUTS[:1]
     given: list[Any] = [parse_shape(text, "MxNxK", "4096x4096x1024") for text in shapes]
-    if given or not on_gpu:
-        return [
-            case("gemm", shape, layout) for shape in given or [_CPU_SHAPE] for layout in layouts
-        ]
+    given = given or [_CPU_SHAPE] * (not on_gpu)
+    if suite == "gemm_types":
+        return _type_cases(given, device)
+    if suite == "grouped_gemm":
+        return _expert_cases(given, layouts, dtype, device)
+    if given:
+        return [case("gemm", shape, layout) for shape in given for layout in layouts]
     kinds: tuple[Kind, ...] = ("bias_gelu_tanh", "bias_gelu", "swiglu")
     return [
         *(case("gemm", shape, layout) for shape in gemm_cases.LARGE for layout in layouts),
@@ -75,7 +99,7 @@ def _measure(case: GemmCase, contenders: dict[str, Any], rounds: int) -> dict[st
     for name, samples in take_turns(host_clocks, rounds).items():
         results[name]["host_us"] = estimate(samples).scaled(1e6)
     return {
-        "op": case.kind,
+        "op": case.name,
         "layout": case.layout,
         "shape": list(case.shape),
         "bytes": case.bytes_moved,
@@ -87,10 +111,9 @@ def _configs(case: GemmCase) -> dict[str, Callable[..., Any]]:
     """Every config that `gemm` would consider, compiled side by side."""
     if case.device.type != "cuda":
         raise ArgumentValueError("--sweep: expected a GPU, since a CPU has no configs")
-    sides = Side(1, case.layout == "tn"), Side(1, case.layout != "nt")
     gpu = cuda.gpu(torch.cuda.current_device())
-    configs = choice.candidates(Problem(1, *case.shape, *sides), gpu, None, settings.portable())
-    functions: dict[str, Any] = {repr(x): partial(ops.gemm, config=x) for x in configs}
+    configs = choice.candidates(case.problem, gpu, None, settings.portable())
+    functions: dict[str, Any] = {repr(x): partial(case.contenders[OURS], config=x) for x in configs}
     inputs = case.inputs()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda function: function(*inputs).shape, functions.values()))
@@ -113,16 +136,20 @@ def _first_call_seconds(case: GemmCase) -> float:
         return time.perf_counter() - started
 
 
-def _add_limits(cases: Sequence[dict[str, Any]], device: torch.device) -> dict[str, float]:
+def _add_limits(
+    cases: Sequence[dict[str, Any]], units: Sequence[str], device: torch.device
+) -> dict[str, float]:
     """A case's limit is the longer of its arithmetic at the best rate seen, and of a copy."""
-    timed = [x for case in cases for x in case["contenders"].values() if x["status"] == "ok"]
-    rates = {"best_tflops": max(result["tflops"] for result in timed)}
+    best = dict.fromkeys(units, 0.0)
+    for case, unit in zip(cases, units, strict=True):
+        best[unit] = max(best[unit], *(x.get("tflops", 0) for x in case["contenders"].values()))
+    rates = {"best_tflops": max(best.values())}
     if device.type == "cuda":
         clock, copied = large_copy_clock(device)
         rates["copy_gb_per_s"] = copied / min(clock() for _ in range(20)) / 1e9
-    for case in cases:
+    for case, unit in zip(cases, units, strict=True):
         case["limit_us"] = max(
-            2 * math.prod(case["shape"]) / rates["best_tflops"] / 1e6,
+            2 * math.prod(case["shape"]) / best[unit] / 1e6,
             case["bytes"] / rates.get("copy_gb_per_s", math.inf) / 1e3,
         )
         for result in case["contenders"].values():
@@ -132,21 +159,25 @@ def _add_limits(cases: Sequence[dict[str, Any]], device: torch.device) -> dict[s
 
 
 def run(
-    cases: Sequence[GemmCase], rounds: int, sweeps: bool, progress: Callable[[str], None]
+    suite: str,
+    cases: Sequence[GemmCase],
+    rounds: int,
+    sweeps: bool,
+    progress: Callable[[str], None],
 ) -> dict[str, Any]:
     device, measured = cases[0].device, []
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] {case}")
-        more = _configs(case) if sweeps and case.kind == "gemm" else {}
+        more = _configs(case) if sweeps else {}
         measured.append(_measure(case, {**case.contenders, **more}, rounds))
     report = {
         "format": FORMAT,
-        "kind": "bench gemm",
+        "kind": f"bench {suite}",
         "machine": machine.describe(device),
-        "dtype": dtype_name(cases[0].dtype),
-        **_add_limits(measured, device),
+        "dtype": "each type" if suite == "gemm_types" else dtype_name(cases[0].dtype),
+        **_add_limits(measured, [case.units for case in cases], device),
         "cases": measured,
     }
-    if device.type == "cuda" and not sweeps:
+    if device.type == "cuda" and suite == "gemm" and not sweeps:
         report["first_call_s"] = _first_call_seconds(cases[0])
     return report

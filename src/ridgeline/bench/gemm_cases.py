@@ -14,13 +14,27 @@ from .. import math as fused
 from .. import ops
 from ..accuracy import Reference, check_close, random_rows, references
 from ..fusion.once import epilogue
+from ..ops.matmul.estimate import Problem
+from ..ops.matmul.skeleton import Side
 from .machine import bytes_past_the_cache, with_settings
 from .suites import OURS
 
 Shape: TypeAlias = tuple[int, int, int]
 # Whether A and B are stored transposed: a Linear's forward, and its two gradients.
 Layout: TypeAlias = Literal["nt", "nn", "tn"]
-Kind: TypeAlias = Literal["gemm", "bias_gelu_tanh", "bias_gelu", "swiglu", "portable"]
+Kind: TypeAlias = Literal[
+    "gemm",
+    "bias_gelu_tanh",
+    "bias_gelu",
+    "swiglu",
+    "portable",
+    "float8",
+    "int8",
+    "tf32",
+    "3xtf32",
+    "float32",
+    "float64",
+]
 
 LAYOUTS: tuple[Layout, ...] = ("nt", "nn", "tn")
 LARGE = (
@@ -39,7 +53,7 @@ _MOST_INPUT_SETS, _FEWEST_GPU_CALLS, _CHECKED_AT_ONCE = 256, 4, 2**24
 
 
 @epilogue
-def _swiglu(gate: Any, up: Any) -> Any:
+def swiglu(gate: Any, up: Any) -> Any:
     return fused.silu(gate) * up
 
 
@@ -72,7 +86,7 @@ _CONTENDERS: dict[str, dict[str, Callable[..., Any]]] = {
         "cublaslt": lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=True),
     },
     "swiglu": {
-        OURS: lambda a, _, *halves: ops.gemm(a, halves, epilogue=_swiglu),
+        OURS: lambda a, _, *halves: ops.gemm(a, halves, epilogue=swiglu),
         "eager": _eager_swiglu,
     },
 }
@@ -89,11 +103,25 @@ class GemmCase:
     device: torch.device
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.layout} {' x '.join(map(str, self.shape))}"
+        return f"{self.name} {self.layout} {' x '.join(map(str, self.shape))}"
 
     @property
     def contenders(self) -> dict[str, Callable[..., Any]]:
         return _CONTENDERS[self.kind]
+
+    @property
+    def name(self) -> str:
+        return self.kind
+
+    @property
+    def units(self) -> str:
+        """Cases that use the same arithmetic units share their best rate as a limit."""
+        return ""
+
+    @property
+    def problem(self) -> Problem:
+        """For a sweep of the configs."""
+        return Problem(1, *self.shape, Side(1, self.layout == "tn"), Side(1, self.layout != "nt"))
 
     @property
     def flops(self) -> int:
@@ -128,7 +156,7 @@ class GemmCase:
             return Reference(activation(value + more[0]), terms, magnitude + more[0].abs())
         if self.kind == "swiglu":
             (gate, up), (of_gate, of_up) = value.chunk(2, -1), magnitude.chunk(2, -1)
-            return Reference(_swiglu(gate, up), terms, of_gate * up.abs() + gate.abs() * of_up)
+            return Reference(swiglu(gate, up), terms, of_gate * up.abs() + gate.abs() * of_up)
         return Reference(value, terms, magnitude)
 
     def verify(self, function: Callable[..., Any], rounds_between: bool = False) -> None:

@@ -28,8 +28,9 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="OP | REPO_OR_PATH",
-            help="Row ops such as rms_norm; the default is all. Or gemm. Or one package, as "
-            "owner/name or a folder, whose own benchmark scripts are run.",
+            help="Row ops such as rms_norm; the default is all. Or gemm, gemm_types or "
+            "grouped_gemm. Or one package, as owner/name or a folder, whose own benchmark "
+            "scripts are run.",
         ),
     ] = None,
     shape: Annotated[
@@ -61,7 +62,7 @@ def bench(
     from ..bench import ops as op_bench
     from ..bench import plot as plotting
 
-    names = [name for name in ops or () if name.lower() not in (*suites.SUITES, "gemm")]
+    names = [name for name in ops or () if name.lower() not in (*suites.SUITES, *gemm_bench.SUITES)]
     if package := next((n for n in names if "/" in n or Path(n).is_dir()), None):
         _refuse(context, _FOR_OPS, "ops")
         if ops != [package]:
@@ -74,19 +75,20 @@ def bench(
     place = machine.pick_dtype(dtype), machine.pick_device(device)
     if plot:
         plotting.check_can_plot(plot)
-    if is_gemm := "gemm" in (name.lower() for name in ops or ()):
+    if suite := next((x.lower() for x in ops or () if x.lower() in gemm_bench.SUITES), None):
         _refuse(context, ("peers",), "row ops")
+        _refuse(context, ("dtype",) * (suite == "gemm_types"), "the other suites")
         if len(ops or ()) > 1:
             raise ArgumentValueError(f"expected gemm or some row ops, got {' '.join(ops or ())}")
-        if sweep and not shape:
+        if sweep and not shape and suite == "gemm":
             raise ArgumentValueError("--sweep: expected a --shape, such as 4096x4096x1024")
-        products = gemm_bench.pick_cases(shape or [], *place, backward)
-        report = gemm_bench.run(products, rounds, sweep, progress)
+        products = gemm_bench.pick_cases(suite, shape or [], *place, backward)
+        report = gemm_bench.run(suite, products, rounds, sweep, progress)
     else:
         _refuse(context, ("sweep",), "gemm")
         cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
         report = op_bench.run(cases, op_bench.pick_contenders(peers), rounds, progress)
-    (print_json if as_json else bench_gemm.print_report if is_gemm else print_report)(report)
+    (print_json if as_json else bench_gemm.print_report if suite else print_report)(report)
     if plot:
         plotting.plot(report, plot)
 
