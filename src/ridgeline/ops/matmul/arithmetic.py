@@ -57,6 +57,6 @@ def wide_dtype(dtype: str) -> str:
 
 
 def out_dtypes(dtype: str) -> tuple[str, ...]:
-    """Any product can be stored as the usual floats, and also in types of its own kind."""
+    """The usual floats, and the types of its own kind. All but float64 can become float8 too."""
     kinds = (FLOAT8S, INTEGERS, ("float64",))
     return FLOATS + next((kind for kind in kinds if dtype in kind), ())

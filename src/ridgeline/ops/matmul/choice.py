@@ -53,8 +53,13 @@ MENU = (
 )
 # Swapped, the sizes that are no multiple of 64 divide M instead of N.
 SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
-# For float8 and groups, whose registers rule out some of those.
-SQUARE_MENU = (_tile(256, 128, 2), _tile(128, 128, 2, (2, 1)), _tile(128, 128, 4))
+# For float8 and groups, whose registers rule out some of those. A cluster along N wastes no rows.
+FURTHER_MENU = (
+    _tile(128, 256, 1, (1, 2)),
+    _tile(256, 128, 2),
+    _tile(128, 128, 2, (2, 1)),
+    _tile(128, 128, 4),
+)
 SPLIT_MENU = (
     _tile(128, 256, 2),
     _tile(128, 128, 4),
@@ -178,7 +183,7 @@ def candidates(
         found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
     else:
         found = [*MENU, *SWAPPED_MENU * problem.may_swap, *thin]
-        found += SQUARE_MENU * bool(problem.a.math.is_float8 or problem.groups)
+        found += FURTHER_MENU * bool(problem.a.math.is_float8 or problem.groups)
     if split_k is None:
         found += [split for x in (*SPLIT_MENU, *thin) for split in _splits(problem, x, gpu)]
     return [config for config in found if _skeleton(problem, config, gpu)]

@@ -8,10 +8,15 @@ from ...arrays.library import allows_tf32, autocast
 from ...errors import ArgumentTypeError, ArgumentValueError
 from ...fusion.once import Epilogue
 from ...spec.dtypes import dtype_name
+from .arithmetic import INTEGERS
 from .calls import Call, call_traced, check_options, prepare, trace_call
+from .partials import OP as _REDUCE
 
-# The options, the numbers of accumulators and biases, the factors and extras, and the rest.
-Arranged: TypeAlias = tuple[tuple[Any, ...], tuple[int, int], tuple[Any, ...], tuple[Any, ...]]
+# The options, the numbers of accumulators and biases, the factors and extras, the other operands,
+# and whether Dynamo is tracing.
+Arranged: TypeAlias = tuple[
+    tuple[Any, ...], tuple[int, int], tuple[Any, ...], tuple[Any, ...], bool
+]
 
 _READY_MADE: dict[Any, Call] = {}
 
@@ -28,6 +33,16 @@ def _named(op: str, extras: dict[str, Any], accumulators: int) -> dict[str, Any]
     return named
 
 
+def _for_dtype(
+    options: tuple[Any, ...], first: Any, alpha: Any, is_traced: bool
+) -> tuple[Any, ...]:
+    """Without `alpha`, sums of integers can be stored as they are."""
+    follows_pytorch = options[5] is None and options[0] != _REDUCE and not is_traced
+    precision = "tf32" if follows_pytorch and allows_tf32(first) else options[5]
+    is_bare = type(alpha) in (float, int) and dtype_name(first.dtype) in INTEGERS and alpha == 1
+    return (*options[:5], precision, (), not is_bare, 0)
+
+
 def arranged(
     options: tuple[Any, ...],
     factors: tuple[Any, ...],
@@ -42,24 +57,19 @@ def arranged(
     biases = bias if bias is not None and isinstance(bias, (tuple, list)) else (bias,)
     if not isinstance(args, (tuple, list)):
         raise ArgumentTypeError(f"{options[0]}: args: expected a tuple, got {type(args).__name__}")
-    is_product, is_traced = options[0] != "split_k_reduce", False
+    is_product, torch = options[0] != _REDUCE, modules.get("torch")
     counts = len(factors) - is_product, len(biases)
-    if (torch := modules.get("torch")) and is_product:
-        is_traced = torch.compiler.is_dynamo_compiling()
-        if is_traced or torch._C._is_any_autocast_enabled():
-            factors = autocast(factors)
-    dtype, has_alpha = getattr(factors[0], "dtype", None), True
-    if getattr(dtype, "itemsize", 2) != 2:
-        if is_product and not is_traced and options[5] is None and allows_tf32(factors[0]):
-            options = (*options[:5], "tf32")
-        # Without it, sums of integers can be stored as they are.
-        if dtype_name(dtype) in ("int8", "int32") and type(alpha) in (float, int) and alpha == 1:
-            has_alpha = False
-    given = (alpha, c, beta, *biases, *args)
-    if not extras:
-        return (*options, (), has_alpha, 0), counts, factors, given
-    named = _named(options[0], extras, counts[0])
-    return (*options, tuple(named), has_alpha, 0), counts, (*factors, *named.values()), given
+    is_traced = torch is not None and torch.compiler.is_dynamo_compiling()
+    if torch and is_product and (is_traced or torch._C._is_any_autocast_enabled()):
+        factors = autocast(factors)
+    if getattr(factors[0], "itemsize", 0) == 2 or not hasattr(factors[0], "dtype"):
+        options += ((), True, 0)
+    else:
+        options = _for_dtype(options, factors[0], alpha, is_traced)
+    if extras:
+        named = _named(options[0], extras, counts[0])
+        options, factors = (*options[:6], tuple(named), *options[7:]), (*factors, *named.values())
+    return options, counts, factors, (alpha, c, beta, *biases, *args), is_traced
 
 
 def _form(call: Arranged) -> tuple[Any, ...]:
@@ -80,12 +90,12 @@ def listed(calls: Sequence[Arranged]) -> Arranged:
     factors = tuple([x for call in calls for x in call[2]])
     given = tuple([x for call in calls for x in call[3]])
     has_alpha = True in [call[0][7] for call in calls]
-    return (*options[:7], has_alpha, len(calls)), counts, factors, given
+    return (*options[:7], has_alpha, len(calls)), counts, factors, given, calls[0][4]
 
 
 def dispatch(arguments: Arranged, epilogue: Any, out: Any) -> Any:
-    options, counts, factors, given = arguments
-    if (torch := modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+    options, counts, factors, given, is_traced = arguments
+    if is_traced:
         return call_traced(options, counts, epilogue, factors, given, out)
     key = (options, counts, type(options[3]), *map(type, given))
     try:

@@ -1,5 +1,6 @@
 // The portable kernels' math. A fragment is what a warp holds of a factor's 16 rows, for one round
 // of a step. `multiply` adds 16 x 8 products to a thread's four sums: it takes one `half` of B's.
+// `load` takes the warp's `first` row, and a constant number of `rows` past it.
 #pragma once
 #include "async_loader.cuh"
 
@@ -42,11 +43,11 @@ inline uint32_t nearest_tf32(float value) {
 template <Math math, bool of_a> struct Fragment {
   uint32_t words[4];
 
-  void load(uint32_t factor, int row, int round) {
+  void load(uint32_t factor, int first, int rows, int round) {
     constexpr bool kTransposed = of_a ? A_TRANSPOSED : B_TRANSPOSED;
     const int low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
     const int k = 16 * round + (of_a ? high : low);  // in pairs of bytes
-    row += of_a ? low : high;
+    const int row = first + rows + (of_a ? low : high);
     const uint32_t line =
         kTransposed ? (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8)
                     : row * kLineBytes + swizzled(lane() % 8, k / 8);
@@ -96,11 +97,11 @@ inline void load_shared(uint32_t address, double& one) {
 template <bool of_a> struct Fragment<Math::kFloat32, of_a> {
   float4 lines[of_a ? 2 : 4];
 
-  void load(uint32_t factor, int row, int round) {
+  void load(uint32_t factor, int first, int rows, int round) {
     UNROLL for (int j = 0; j < (of_a ? 2 : 4); ++j) {
       const int eight = of_a ? j : j / 2, line = of_a ? lane() / 4 : lane() % 4 * 2 + j % 2;
-      const uint32_t piece = (factor + swizzled(line, 0)) ^ 16 * round;
-      load_shared(piece + (row + 8 * eight) * kLineBytes, lines[j]);
+      const uint32_t piece = (factor + first * kLineBytes + swizzled(line, 0)) ^ 16 * round;
+      load_shared(piece + (rows + 8 * eight) * kLineBytes, lines[j]);
     }
   }
 
@@ -116,12 +117,12 @@ template <bool of_a> struct Fragment<Math::kFloat32, of_a> {
 // A thread has one of K, in two rows. A round takes two pieces of a line that are 64 bytes apart,
 // since neighbours would meet in the same banks.
 template <bool of_a> struct Fragment<Math::kFloat64, of_a> {
-  double rows[2];
+  double values[2];
 
-  void load(uint32_t factor, int row, int round) {
+  void load(uint32_t factor, int first, int rows, int round) {
     const uint32_t place = swizzled(lane() / 4, lane() % 4 / 2 * 4 + round) + lane() % 2 * 8;
     UNROLL for (int j = 0; j < 2; ++j) {
-      load_shared(factor + (row + 8 * j) * kLineBytes + place, rows[j]);
+      load_shared(factor + (first + rows + 8 * j) * kLineBytes + place, values[j]);
     }
   }
 
@@ -131,12 +132,12 @@ template <bool of_a> struct Fragment<Math::kFloat64, of_a> {
         "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64"
         " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
-        : "d"(rows[0]), "d"(rows[1]), "d"(b.rows[half]));
+        : "d"(values[0]), "d"(values[1]), "d"(b.values[half]));
 #else
     UNROLL for (int j = 0; j < 2; ++j) {
       asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
                    : "+d"(sum[2 * j]), "+d"(sum[2 * j + 1])
-                   : "d"(rows[j]), "d"(b.rows[half]));
+                   : "d"(values[j]), "d"(b.values[half]));
     }
 #endif
   }

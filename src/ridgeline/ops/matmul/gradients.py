@@ -13,7 +13,7 @@ from ...fusion.derivative import Derivative, differentiate, saved_values
 from ...fusion.graph import REDUCTIONS, Graph, Node, Result, extract
 from ...kernel import Op
 from ...spec.dtypes import dtype_name
-from .arithmetic import BYTES, wide_dtype
+from .arithmetic import BYTES, FLOAT8S, wide_dtype
 from .factor_gradients import Forward, factor_gradients
 from .groups import is_per_group
 from .lists import ProductList, run_list, shares
@@ -190,6 +190,8 @@ class ProductOp(Op):
         ]
         for index in given:
             is_scattered, gradient = index in plain.scattered, incoming[index]
+            if dtype_name(gradient.dtype) in FLOAT8S:  # which an epilogue cannot read
+                gradient = library_of([gradient]).cast(gradient, "float32")
             gradient = take_rows(gradient, extras["scatter"]) if is_scattered else gradient
             self._incoming(index, gradient, kept.shapes, values)
         derivative = differentiate(graph, self._leaves(ctx.needs_grad), frozenset(given))

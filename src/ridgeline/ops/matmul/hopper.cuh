@@ -15,7 +15,7 @@ constexpr int kCluster = CLUSTER_M * CLUSTER_N;
 constexpr int kTeams = PINGPONG ? 2 : 1, kMathWarps = kTeams * kTileWarps;
 constexpr int kFactors = A_SOURCES + B_SOURCES;
 constexpr bool kGathers = A_GATHERED || B_GATHERED;
-// Otherwise a whole warpgroup of producers is there only to hand its registers to the consumers.
+// Without gathers, a whole warpgroup of producers is there only to hand over its registers.
 constexpr bool kMovesRegisters = THREADS == 384;
 
 struct Maps {
@@ -97,8 +97,8 @@ inline void produce(const Maps& maps, const Problems& problems, Shared& shared, 
     Loader<1> b(maps, problems, tile, rank);
 #pragma unroll 1
     for (int step = tile.first_step; step < tile.first_step + tile.steps; ++step, ring.advance()) {
-      const uint32_t of_a = shared_address(shared.stages[ring.stage]),
-                     of_b = of_a + TILE_M * kLineBytes;
+      const uint32_t of_a = shared_address(shared.stages[ring.stage]);
+      const uint32_t of_b = of_a + TILE_M * kLineBytes;
       Barrier& full = shared.full[ring.stage];
       shared.empty[ring.stage].wait(ring.parity ^ 1);
       if (!kGathers || (leads && is_elected())) {
@@ -278,8 +278,10 @@ inline void consume(const Maps& maps, const Problems& problems, Shared& shared, 
       consumer.run_promoted(params, tile, patch, sums);
     } else {
 #pragma unroll 1
-      for (int step = 1; step < tile.steps; ++step)
-        consumer.keep_to_group(tile, step), consumer.step(sums, false);
+      for (int step = 1; step < tile.steps; ++step) {
+        consumer.keep_to_group(tile, step);
+        consumer.step(sums, false);
+      }
     }
     if (PINGPONG && job + clusters < scheduler.jobs()) pass(2 - team, 32 * kMathWarps);
     consumer.finish(sums);

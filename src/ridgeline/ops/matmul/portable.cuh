@@ -17,11 +17,11 @@ struct Fragments {
 
   void load(uint32_t stage, unsigned warp, int round) {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      a[slab].load(stage, warp % WARPS_M * 16 + slab * kSlabPitch, round);
+      a[slab].load(stage, warp % WARPS_M * 16, slab * kSlabPitch, round);
     }
     UNROLL for (int column = 0; column < kColumns; column += 16) {
-      const int row = column / kOutColumns * kOutN + warp / WARPS_M * kOutColumns;
-      b[column / 16].load(stage + TILE_M * kLineBytes, row + column % kOutColumns, round);
+      const int rows = column / kOutColumns * kOutN + column % kOutColumns;
+      b[column / 16].load(stage + TILE_M * kLineBytes, warp / WARPS_M * kOutColumns, rows, round);
     }
   }
 

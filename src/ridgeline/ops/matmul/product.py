@@ -79,7 +79,7 @@ class Product:
         truths = (graph.nodes[node[1][0]] for node in graph.nodes if node[2] == MASK)
         self._masks = {node[2] for node in truths if node[0] == "input"}
         self.no_outputs = (None,) * len(outs)
-        resized = partial(other_products, len(self._leading), self.is_linear)
+        resized = partial(other_products, self.factors, self.is_linear, options.extras)
         self.routine = Routine(
             options.op,
             names,
@@ -164,7 +164,8 @@ class Product:
         if self.graph.accumulators:
             self._check_factors(args[: self.factors])
             dtype = args[0].dtype
-            check_out_dtype(op, self.options.out_dtype, out_dtypes(dtype))
+            if self.options.out_dtype not in FLOAT8S or dtype == "float64":
+                check_out_dtype(op, self.options.out_dtype, out_dtypes(dtype))
         check_vectors(op, self._indices(args))
         shapes = self.shapes(args)
         self._scales(args, shapes)
@@ -211,6 +212,7 @@ class Product:
     @contextmanager
     def job(self, plan: Plan, request: Request) -> Iterator[Job]:
         """To be launched inside."""
+        self._check_gpu(cuda.gpu(plan.device.ordinal), request)
         with folded(plan, request) as (job, scales):
             sources = (extent for x in request.factors if request.indices for extent in x.shape)
             targets = (request.results[at].shape[-2] for at in request.scattered)
@@ -221,7 +223,7 @@ class Product:
             if request.partials:
                 job = partials.with_partials(plan, job, request.partials)
             elif request.factors:
-                a, b = (self._form(plan, factor) for factor in request.factors[:2])
+                a, b = (Form(math_of(x.dtype, self.options.precision)) for x in request.factors[:2])
                 job = job._replace(forms=(a, b))
             yield with_scales(*with_indices(plan, request, job, scales))
 
@@ -233,14 +235,13 @@ class Product:
         with self.job(plan, request) as job:
             return launch(plan, [job], self.options.config, self.options.split_k)
 
-    def _form(self, plan: Plan, factor: Array) -> Form:
-        gpu = cuda.gpu(plan.device.ordinal)
-        if factor.dtype in FLOAT8S and gpu.capability < _FIRST_WITH_FLOAT8:
-            raise UnsupportedError(
-                f"{self.options.op}: {factor.dtype} needs sm_{_FIRST_WITH_FLOAT8} or later, and "
-                f"{gpu.name} is {gpu.architecture}"
-            )
-        return Form(math_of(factor.dtype, self.options.precision))
+    def _check_gpu(self, gpu: cuda.Gpu, request: Request) -> None:
+        for array in (*request.factors, *request.results):
+            if array.dtype in FLOAT8S and gpu.capability < _FIRST_WITH_FLOAT8:
+                raise UnsupportedError(
+                    f"{self.options.op}: {array.dtype} needs sm_{_FIRST_WITH_FLOAT8} or later, and "
+                    f"{gpu.name} is {gpu.architecture}"
+                )
 
 
 @cache

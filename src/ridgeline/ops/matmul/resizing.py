@@ -18,7 +18,9 @@ def _resized(arg: Any, axis: int | None, old: int, new: int) -> Any:
     return with_extents(arg, {len(arg.shape) + axis: new}) if arg.shape[axis] == old else arg
 
 
-def other_products(factors: int, is_linear: bool, *args: Any) -> Iterator[Sequence[Any]]:
+def other_products(
+    factors: int, is_linear: bool, extras: Sequence[str], *args: Any
+) -> Iterator[Sequence[Any]]:
     """M follows the batch. If B has batch axes it is no weight, and N and K may follow too."""
     a, b = args[:2]
     if len(a.shape) < 2 or len(b.shape) < 2:
@@ -26,14 +28,20 @@ def other_products(factors: int, is_linear: bool, *args: Any) -> Iterator[Sequen
     n_in_b, k_in_b = (-2, -1) if is_linear else (-1, -2)
     # An extent, and where it is in A, in B and in what has the result's shape.
     axes: list[Any] = [(a.shape[-2], -2, None, -2)]
-    if len(b.shape) > 2:
+    if "gather_a" in extras:
+        axes = [(args[factors + extras.index("gather_a")].shape[0], None, None, -2)]
+    if len(b.shape) > 2 and "offsets" not in extras:
         axes += [(b.shape[n_in_b], None, n_in_b, -1), (a.shape[-1], -1, k_in_b, None)]
     for old, in_a, in_b, in_result in axes:
-        places = [in_a, *[in_b] * (factors - 1), *[in_result] * (len(args) - factors)]
+        of_rows = -1 if in_result == -2 else None
+        own = {"gather_a": of_rows, "scatter": of_rows, "scale_a": in_a}
+        places = [in_a, *[in_b] * (factors - 1), *map(own.get, extras)]
+        leading = len(places)
+        places += [in_result] * (len(args) - leading)
         for new in _EXTENTS:
             call = [_resized(arg, axis, old, new) for arg, axis in zip(args, places, strict=True)]
             yield call
-            yield [*call[:factors], *args[factors:]]  # an extent of 1 may have been a broadcast
+            yield [*call[:leading], *args[leading:]]  # an extent of 1 may have been a broadcast
 
 
 def other_epilogues(shape: Sequence[int], *args: Any) -> Iterator[Sequence[Any]]:
