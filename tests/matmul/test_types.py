@@ -129,6 +129,7 @@ def test_int8_sums_saturate(where, split_k):
     a[1] = 127
     result = rl.linear(a, a, out_dtype="int32", split_k=split_k)
     assert result.tolist() == [[2**31 - 1, -(2**31)], [-(2**31), 2**31 - 1]]
+    assert rl.linear(a, a, out_dtype="float32", split_k=split_k).abs().unique() == 2**31
 
 
 def test_scaled_int8_has_gradients_for_the_epilogue_alone(where):

@@ -150,6 +150,8 @@ class _Traced:
     def __init__(self, graph: Graph, options: Options, names: tuple[str, ...], as_tuple: bool):
         fused, self._tail = split_at_reductions(graph)
         self._product = product(fused, options)
+        # Under torch.compile a routine is given every result, and could not tell a new one.
+        self._into_out = product(fused, options._replace(keeps_rows="scatter" in options.extras))
         self._op = ProductOp(self._product)
         self._names, self._as_tuple = names, as_tuple
         count = self._product.inputs.start
@@ -182,7 +184,7 @@ class _Traced:
         if out is None:
             results = routine.call(args + self._product.no_outputs, self._with_gradient)
         elif self._takes_out:
-            results = routine(*args, out)
+            results = self._into_out.routine(*args, out)
         else:
             raise ArgumentValueError(
                 f"{self._op.name}: out: expected None, since the epilogue returns more than one "

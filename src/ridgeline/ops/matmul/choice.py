@@ -129,15 +129,16 @@ def _fitted(
 
 
 def _would_spill(skeleton: Skeleton, matrices: int) -> bool:
-    promotes = skeleton.a.math.is_float8 or skeleton.a.math is Math.TRIPLE_TF32
-    if promotes and skeleton.source == "portable":
-        return skeleton.accumulators > 32
-    if skeleton.groups is Groups.LIST and skeleton.source == "portable":
-        return skeleton.accumulators > 64
-    has_column_scales = skeleton.b.scales % skeleton.out_tile[1] > 0
-    if (has_column_scales or skeleton.gathers) and skeleton.busy_registers > 160:
-        return True
-    return skeleton.accumulators > 128 and (matrices > 2 or skeleton.producer_registers > 24)
+    """By what ptxas reports for the menus."""
+    kind, busy = skeleton.a.math, skeleton.busy_registers
+    if skeleton.source == "portable":
+        promotes = kind.is_float8 or kind is Math.TRIPLE_TF32
+        return busy > (32 if promotes else 64 if skeleton.groups is Groups.LIST else 128)
+    if kind.is_float8:
+        has_column_scales = skeleton.b.scales % skeleton.out_tile[1] > 0
+        return busy > (128 if has_column_scales else 160 if skeleton.gathers else 192)
+    is_crowded = matrices > (1 if kind is Math.TF32 else 2)
+    return busy > 128 and (is_crowded or skeleton.producer_registers > 24)
 
 
 def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None:

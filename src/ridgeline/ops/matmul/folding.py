@@ -144,7 +144,7 @@ def folded(plan: Plan, request: Request) -> Iterator[tuple[Job, list[Scale]]]:
         return _runs(extents, operands, fixed, list(reduced.values()), keeps_rows)
 
     def stand_in(result: Array) -> Array:
-        if "scatter" in indices:  # which may leave some rows as they are
+        if request.keeps_rows:
             return plan.dense_copy(result)
         return plan.allocate(Layout(result.shape, result.dtype))
 

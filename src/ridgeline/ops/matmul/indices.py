@@ -123,7 +123,7 @@ def with_indices(
         output = outputs[at]
         assert isinstance(output, Matrix)
         outputs[at] = output.with_rows(request.results[at].shape[-2])
-        if request.results[at] not in plan.args:
+        if not request.keeps_rows:
             poison(plan, usable["scatter"], output.array)
     return job._replace(
         left=factors[0],

@@ -34,6 +34,7 @@ class _Product:
     request: Request
     summed: str  # the dtype of the product
     real: str  # and that of the epilogue
+    saturates: bool
 
     def _rows_by_k(
         self, position: int, factor: Any, scales: Sequence[Any], indices: Mapping[str, Any]
@@ -78,9 +79,10 @@ class _Product:
         with library.allowing(self.summed):
             factors = [self._rows_by_k(*item, scales, indices) for item in enumerate(factors)]
             sums = [library.cast(x, self.summed).sum(0) for x in partials]
-            sums = [
-                library.cast(x, self.real) for x in sums or self._sums(library, factors, offsets)
-            ]
+            sums = sums or self._sums(library, factors, offsets)
+            if self.saturates:
+                sums = [library.module.clip(x, -(2.0**31), 2.0**31 - 1) for x in sums]
+            sums = [library.cast(x, self.real) for x in sums]
             inputs = [self._by_row(library, x, offsets) for x in inputs]
             graph = request.graph._replace(results=results)
             values = evaluate(graph, [*sums, *inputs], self.real, request.shapes.result)
@@ -101,6 +103,9 @@ def record_on_cpu(plan: Plan, request: Request) -> None:
     real = (
         "float64" if "float64" in dtypes or any(x.dtype == "int32" for x in results) else "float32"
     )
-    summed = "float64" if leading and leading[0].dtype in INTEGERS else real  # in which it is exact
+    is_whole = bool(leading) and leading[0].dtype in INTEGERS
+    summed = "float64" if is_whole else real  # in which it is exact
     targets = [results[at] for at in request.scattered]
-    plan.steps.append(Compute(_Product(request, summed, real), (*given, *targets), tuple(results)))
+    plan.steps.append(
+        Compute(_Product(request, summed, real, is_whole), (*given, *targets), tuple(results))
+    )

@@ -44,6 +44,7 @@ class Options(NamedTuple):
     precision: str | None = None  # of float32, which is exact by default
     extras: tuple[str, ...] = ()  # the names of the operands that follow the factors
     saved: int = 0  # how many of the last results are only for the backward
+    keeps_rows: bool = False  # a scatter's result is the caller's, not a new array
 
 
 class Product:
@@ -206,6 +207,7 @@ class Product:
             self._scales(args, shapes),
             self._indices(args),
             self.scattered,
+            self.options.keeps_rows,
             args[0] if self.sums_partials else None,
         )
 

@@ -19,4 +19,5 @@ class Request(NamedTuple):
     scales: Sequence[Scale]
     indices: Mapping[str, Array]  # any of "offsets", "gather_a", "gather_b" and "scatter"
     scattered: tuple[int, ...]  # among the results
+    keeps_rows: bool  # that a scatter does not reach
     partials: Array | None  # to add up, in place of factors
