@@ -30,10 +30,16 @@ def kind_of(module: nn.Module) -> Hashable:
 @contextmanager
 def plain_autograd(device: torch.device) -> Iterator[None]:
     """Undoes whichever modes the caller of `kernelize` is in."""
-    no_autocast = torch.autocast(device.type, enabled=False)
-    # On autograd's own thread, the backward kernels of all probes would compile one by one.
-    in_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with torch.inference_mode(False), torch.enable_grad(), no_autocast, in_this_thread, device:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        # On autograd's own thread, the backward kernels of all probes would compile one by one.
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autocast(device.type, enabled=False),
+        device,
+    ):
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).query()  # cuBLAS warns in a thread with no context
         yield
 
 

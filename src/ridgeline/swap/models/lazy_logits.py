@@ -188,7 +188,7 @@ class LazyLogits(Tensor):
     def __deepcopy__(self, memo: Any) -> Any:
         return self._plain().__deepcopy__(memo)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         if self._cell.source:
             return f"LazyLogits(shape={list(self.shape)}, dtype={self.dtype}, not computed yet)"
         return repr(self._plain())
