@@ -10,7 +10,18 @@ import torch
 import transformers
 from transformers.loss import loss_utils
 from transformers.models.llama import modeling_llama as llama
-from twins import SIZES, batch, check_alike, compare, gradients, run, step, tiny, untouched
+from twins import (
+    SIZES,
+    batch,
+    check_alike,
+    compare,
+    distance,
+    gradients,
+    run,
+    step,
+    tiny,
+    untouched,
+)
 
 import ridgeline as rl
 from ridgeline.swap.models import projections
@@ -217,9 +228,40 @@ def test_a_changed_release_is_reported_and_left_alone(monkeypatch, owner, name, 
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, after(original, change) if change else with_a_new_branch)
     model = tiny().bfloat16()
+    with pytest.warns(rl.RidgelineWarning, match="replaced or wrapped"):
+        rl.kernelize(model, check=False)
+    monkeypatch.setattr("ridgeline.swap.models.helpers.is_from", lambda *_: True)  # as if released
     with pytest.warns(rl.RidgelineWarning, match="it failed the check"):
         rl.kernelize(model)
     assert swaps(model) == {name: count for name, count in DECODER.items() if name != layer}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (llama, "apply_rotary_pos_emb", in_other_pairs),
+        (llama.LlamaAttention, "forward", lambda f, *a, **k: (2 * f(*a, **k)[0], None)),
+        (llama.LlamaRMSNorm, "forward", lambda f, *a: f(*a) + 1),
+        (torch.nn.functional, "cross_entropy", lambda f, *a, **k: f(*a, **k, label_smoothing=0.3)),
+        (torch.nn.Linear, "forward", lambda f, *a: f(*a) * 0.5),
+    ],
+)
+def test_a_patch_after_the_swap_is_not_bypassed(monkeypatch, owner, name, change):
+    stock = tiny()
+    ours = rl.kernelize(copy.deepcopy(stock))
+    monkeypatch.setattr(owner, name, after(getattr(owner, name), change))
+    with nullcontext() if owner is torch.nn.Linear else pytest.warns(match="since kernelize"):
+        check_alike(step(ours), step(stock))
+
+
+def test_a_backward_under_autocast_keeps_the_forwards_dtypes(fused_gemms):
+    model = rl.kernelize(tiny(family="qwen3"))
+    loss = model(**batch()).loss
+    with torch.autocast("cpu", torch.bfloat16):
+        loss.backward()
+    found = {name: x.clone() for name, x in gradients(model).items()}
+    expected = step(model)
+    assert max(distance(x, expected[name]) for name, x in found.items()) < 0.02
 
 
 @pytest.mark.gpu

@@ -34,9 +34,11 @@ USES = {
     "join": lambda x: torch.cat([x, x.double()]),
     "in place": lambda x: x.mul_(2).clamp_(max=1),
     "in place through a view": lambda x: (x[0].zero_(), x + 0)[1],
-    "reshaped in place": lambda x: x.detach().unsqueeze_(0) + 0,
+    "reshaped in place": lambda x: x.view_as(x).unsqueeze_(0).detach(),
     "function": Doubling.apply,
     "our op": rl.softmax,
+    "data": lambda x: (setattr(x, "data", x.data * 2), x.detach())[1],
+    "dlpack": lambda x: torch.from_dlpack(torch.to_dlpack(x.detach())),
     "list": lambda x: torch.tensor(x.tolist()),
     "numpy": lambda x: torch.from_numpy(x.detach().cpu().float().numpy()),
     "saved": lambda x: saved_and_loaded(x).detach(),
@@ -70,7 +72,7 @@ def test_what_costs_nothing():
     )
     assert widened.dtype == torch.float32
     output.loss.backward()
-    assert all(map(is_pending, (logits, widened, widened.detach())))
+    assert all(map(is_pending, (logits, widened)))
     assert torch.equal(widened, logits.clone().float())
     assert not any(map(is_pending, (logits, widened)))
 
@@ -78,14 +80,14 @@ def test_what_costs_nothing():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda w: w.detach()[1, 1].add_(1),
-        lambda w: w.data.mul_(2),
+        lambda w: w.detach()[1, 40].add_(1),
+        lambda w: w.data[7].mul_(2),
         lambda w: w.untyped_storage().resize_(0),
     ],
     ids=["counted", "through data", "freed"],
 )
 def test_they_refuse_once_the_weights_have_changed(change):
-    model = rl.kernelize(tiny())
+    model = rl.kernelize(tiny(vocab_size=1024))
     read, unread = (model(**batch()).logits for _ in range(2))
     before = read.clone()
     change(model.lm_head.weight)
@@ -113,3 +115,38 @@ def test_a_compiled_model_returns_them_too(compiled):
     torch.testing.assert_close(
         pickle.loads(pickle.dumps(output)).logits, expected.logits + 0, rtol=0.02, atol=0.05
     )
+
+
+def test_what_would_miss_the_losss_gradient_is_refused():
+    model = rl.kernelize(tiny())
+    output = model(**batch())
+    for watch in (lambda x: x.register_hook(print), lambda x: x.retain_grad()):
+        with pytest.raises(NotImplementedError, match='exclude="LinearLoss"'):
+            watch(output.logits)
+    with pytest.raises(NotImplementedError, match="create_graph"):
+        torch.autograd.grad(output.loss, model.lm_head.weight, create_graph=True)
+
+
+def test_ddps_copy_of_the_outputs_leaves_them_lazy():
+    class Sink(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, dy: dy)
+
+    logits = rl.kernelize(tiny())(**batch()).logits
+    assert is_pending(copied := Sink.apply(logits))
+    assert torch.equal(copied, logits)
+
+
+def test_compiled_logits_keep_their_edits_and_their_gradient(compiled):
+    model, given = rl.kernelize(tiny(num_hidden_layers=1)), batch() | {"use_cache": False}
+
+    def halved():
+        output = model(**given)
+        output.logits.div_(2)
+        return output["logits"], model(**given)
+
+    half, output = compiled(halved, backend="aot_eager")()
+    with torch.inference_mode():
+        output["loss"].item()
+    assert output.logits.requires_grad
+    torch.testing.assert_close(half * 2, output.logits)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from ..errors import UnsupportedError
 from ..spec.dtypes import dtype_name
 
 _ROOT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(8 / math.pi), 0.044715
@@ -266,3 +267,11 @@ def autocast(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in eligible else x for x in arrays]
     )
+
+
+def refuse_second_order(name: str, gradient: Any) -> None:
+    """For a backward whose steps PyTorch would record as constants, and say nothing."""
+    torch = sys.modules.get("torch")
+    is_tensor = torch and isinstance(gradient, torch.Tensor)
+    if torch and is_tensor and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise UnsupportedError(f"{name}: its backward has no derivative (create_graph=True)")

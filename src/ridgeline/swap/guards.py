@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,7 +14,15 @@ from ..errors import RidgelineWarning, UnsupportedError
 KERNEL_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 PATCH = "_ridgeline_patch"  # pickled models hold this attribute name
 
-_LINEAR_FORWARD = nn.Linear.forward
+
+def is_from(packages: tuple[str, ...], function: Any) -> bool:
+    """Whether it and all that it wraps are their own code. `functools.wraps` copies no globals."""
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    inner = getattr(function, "__wrapped__", None)
+    return home.partition(".")[0] in packages and (inner is None or is_from(packages, inner))
+
+
+_LINEAR_FORWARD = nn.Linear.forward if is_from(("torch",), nn.Linear.forward) else None
 
 
 def warn(module: nn.Module, cause: str) -> None:
@@ -57,16 +66,22 @@ def _is_watched(module: Any) -> bool:
     )
 
 
+def has_original_forward(module: Any) -> bool:
+    forward = module.forward
+    return isinstance(forward, MethodType) and forward.__func__ is type(module).forward
+
+
 def is_untouched(module: Any) -> bool:
     """Whether a call of it would run its class's forward, and nothing else."""
-    return not _is_watched(module) and "forward" not in module.__dict__
+    return not _is_watched(module) and has_original_forward(module)
 
 
 def swapped_forward(module: Any) -> Callable[..., Any] | None:
     """The function that was swapped into it, if a call of it would run that and nothing else."""
     patch = getattr(module, PATCH, None)
-    is_direct = patch is not None and module.forward is patch and not _is_watched(module)
-    return patch.function if is_direct else None  # type: ignore[union-attr]
+    if patch is None or module.forward is not patch or _is_watched(module):
+        return None
+    return patch.function if patch.is_current() else None
 
 
 def has_usual_kind(tensor: Any) -> bool:

@@ -25,7 +25,7 @@ from .models.head import Head, has_usual_loss
 from .models.notes import note_on
 from .package_probe import kind_of_tree
 from .probe import kind_of, run_forward
-from .recipe import ATTENTION, LAYER_NAMES, SWIGLU_MLP, Recipe, unknown_word
+from .recipe import ATTENTION, LAYER_NAMES, SWIGLU_MLP, Recipe, unknown_code
 from .recipes import recipe_for, recipe_for_mark
 from .report import OUTCOME
 from .repositories import Repository
@@ -242,8 +242,8 @@ class Judge:
             obstacle = f"no kernel for {dtype} on {device_type}"
         if obstacle:
             return Verdict(obstacle, declined=recipe.insists)
-        if word := unknown_word(recipe, base):
-            return _declined(f"it failed the check: its forward has changed, and uses {word!r}")
+        if change := unknown_code(recipe, base):
+            return _declined(f"it failed the check: {change}")
         probes, kind = self._wishes.probes, (kind_of(module), dtype, device)
         if (probes or settings.no_compile()) and kind not in self._probing:
             probe = probes.built_in if probes else run_forward

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from .functions import modules_and_functions
-from .guards import PATCH
+from .guards import PATCH, has_original_forward, original, warn
 from .repositories import Repository
 
 # Pickled models hold this attribute name, and the class below.
@@ -27,23 +27,40 @@ class Patch:
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         self.module = module
         self.function = function
+        self.replaced = type(module).forward
 
     def __getstate__(self) -> dict[str, Any]:
         """A package's module cannot be imported by name, so unpickling loads the package."""
-        return {**vars(self), "function": None if self.repository else self.function}
+        return {
+            **vars(self),
+            "function": None if self.repository else self.function,
+            "replaced": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, replaced=type(state["module"]).forward)
         if self.repository:
             self.function = self.repository.load().forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         memo[id(self)] = twin = Patch(self.module, self.function)
         twin.module, twin.repository = copy.deepcopy(self.module, memo), self.repository
+        twin.replaced = self.replaced
         return twin
 
+    def is_current(self) -> bool:
+        """Whether the class still has the forward that ours was compared with."""
+        return bool(self.repository) or type(self.module).forward is self.replaced
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.module, *args, **kwargs)
+        if self.is_current():
+            return self.function(self.module, *args, **kwargs)
+        warn(self.module, "its class has got another forward since kernelize")
+        return original(self.module, *args, **kwargs)
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.module
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -60,7 +77,8 @@ class Patch:
 
         def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             patch = getattr(module, PATCH, None)
-            return (patch.function if patch else type(module).forward)(module, *args, **kwargs)
+            function = patch.function if patch and patch.is_current() else original
+            return function(module, *args, **kwargs)
 
         signature = inspect.signature(type(self.module).forward)
         vars(forward).update({"__signature__": signature, _REBOUND: True})
@@ -82,15 +100,10 @@ def _is_rebound(module: nn.Module) -> bool:
     return getattr(module.forward, _REBOUND, False)
 
 
-def _has_original_forward(module: nn.Module) -> bool:
-    is_method = isinstance(module.forward, MethodType)
-    return is_method and getattr(module.forward, "__func__", None) is type(module).forward
-
-
 def has_foreign_forward(module: nn.Module) -> bool:
     """A wrapper that was removed may leave the original, or our patch, on the instance."""
     is_ours = isinstance(module.forward, Patch) or patch_of(module) or _is_rebound(module)
-    return not (is_ours or _has_original_forward(module))
+    return not (is_ours or has_original_forward(module))
 
 
 def install(
@@ -100,10 +113,11 @@ def install(
     patch = patch_of(module)
     is_new = not patch or patch.module is not module  # a replica starts with its original's
     patch = Patch(module, function) if is_new or not patch else patch
-    if (is_new and not _is_rebound(module)) or _has_original_forward(module):
+    if (is_new and not _is_rebound(module)) or has_original_forward(module):
         vars(module)["forward"] = patch
     vars(module).update({PATCH: patch, _REPLICATE: patch.replicate})
     patch.function, patch.repository = function, repository
+    patch.replaced = type(module).forward
 
 
 def remove(module: nn.Module) -> None:

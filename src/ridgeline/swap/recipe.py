@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .models.helpers import Helpers
 from .trials import Forward, Trial
 
 RMS_NORM, SWIGLU_MLP, LINEAR_LOSS = "RMSNorm", "SwiGLUMLP", "LinearLoss"
@@ -43,5 +44,11 @@ def words_of(base: type[nn.Module]) -> set[str]:
     }
 
 
-def unknown_word(recipe: Recipe, base: type[nn.Module]) -> str | None:
-    return min(words_of(base) - recipe.words, default=None) if recipe.words else None
+def unknown_code(recipe: Recipe, base: type[nn.Module]) -> str | None:
+    """How the original differs from what the recipe was written for, as far as its code shows."""
+    if not recipe.words:
+        return None
+    if patched := getattr(recipe.forward, "helpers", Helpers()).patched(base.forward):
+        return f"its {patched} has been replaced or wrapped"
+    word = min(words_of(base) - recipe.words, default=None)
+    return word and f"its forward has changed, and uses {word!r}"

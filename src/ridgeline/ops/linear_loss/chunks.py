@@ -22,6 +22,7 @@ GPU_ROWS, CPU_ROWS = (1024, 4096), (128, 1024)
 GPU_CHUNKS, CPU_CHUNKS = 2, 8  # while their rows stay between those bounds
 GPU_ROW_MULTIPLE = 256
 _FLOAT16_PEAK = 1024  # of the logits' gradient, whose other entries would otherwise underflow
+_LARGE_LOG_SUM = 128
 
 
 class Request(NamedTuple):
@@ -95,7 +96,7 @@ def _mean_weight(request: Request, library: Library, shards: Whole, target: Any,
 
 def _float16_boost(options: Options, shards: Whole, pull: Any) -> Any:
     """The gradient is stored before the loss's scale is known, so it gets a scale of its own."""
-    largest = abs(pull).max()
+    largest = abs(pull).max() * (1 + 2 * (options.z_loss or 0) * _LARGE_LOG_SUM)
     if options.weight is not None:
         heaviest = shards.max(options.library.cast(abs(options.weight).max(), "float32"))
         largest = largest * (heaviest / abs(options.mean_weight)).clip(1)
@@ -113,7 +114,7 @@ def _empty_results(request: Request, library: Library) -> list[Any]:
     ]
 
 
-def _way(products: Products, shards: Whole, options: Options) -> Callable[[Chunk], Terms]:
+def _pick_terms(products: Products, shards: Whole, options: Options) -> Callable[[Chunk], Terms]:
     if isinstance(shards, Shards):
         return partial(passes.sharded_terms, products, options, shards)
     if isinstance(products, OwnProducts) and exponentials.can_serve(products, options):
@@ -159,7 +160,7 @@ def loss_and_gradients(request: Request, on_gpu: bool, is_tuned: bool, total: An
         boost = _float16_boost(options, shards, pull)
         pull, unit = pull * boost, unit / boost
 
-    take_terms = _way(products, shards, options)
+    take_terms = _pick_terms(products, shards, options)
     losses, dx, dweight, dbias = [], [], total, None
     for start, end in zip([0, *order.ends], order.ends, strict=False):
         # The first chunk always runs, since it clears the sums.

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ...arrays.adapter import Context
-from ...arrays.library import autocast_dtype, may_need_gradient
+from ...arrays.library import autocast_dtype, may_need_gradient, refuse_second_order
 from ...arrays.opaque import opaque
 from ...arrays.plan import Compute, Layout, Plan
 from ...arrays.routine import Routine
@@ -106,6 +106,7 @@ def _compute(on_gpu: bool, is_tuned: bool, *args: Any) -> list[Any]:
     return [result for result in results if result is not None]
 
 
+_REDUCTION = Request._fields.index("reduction")
 _TOTALS = ("loss", "unit", "dx", "dlinear_weight", "dbias")
 _RESULTS = range(len(Request._fields), len(Request._fields) + len(_TOTALS))
 _routine = Routine(
@@ -114,9 +115,12 @@ _routine = Routine(
 
 
 def _run(args: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> Any:
+    request = Request._make((*args, dloss, tuple(wanted)))
     # A plan never sees the value of a float, and these decide which kernels run.
-    options = [option or None for option in args[7:9]]
-    return _routine(*args[:7], *options, *args[9:], dloss, tuple(wanted), *[None] * len(_TOTALS))
+    request = request._replace(
+        label_smoothing=request.label_smoothing or None, z_loss=request.z_loss or None
+    )
+    return _routine(*request, *[None] * len(_TOTALS))
 
 
 @opaque
@@ -127,7 +131,7 @@ def _rounded(totals: Sequence[Any], factor: Any, dtypes: Sequence[str | None]) -
 
 class LinearCrossEntropy(Op):
     def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
-        if args[6] == "none":
+        if args[_REDUCTION] == "none":
             return self.forward(*args), (False, *args)
         wanted = [bool(may_need_gradient(arg)) for arg in args[:3]]
         loss, unit, *totals = _run(args, wanted)
@@ -141,6 +145,7 @@ def _dtypes(args: Sequence[Any], wanted: Sequence[bool]) -> list[str | None]:
 def _gradients(ctx: Context, dloss: Any) -> Any:
     if ctx.needs_grad[3]:
         raise UnsupportedError(f"{_NAME}: weight has no gradient; pass one that needs none")
+    refuse_second_order(_NAME, dloss)
     has_totals, *saved = ctx.saved
     if has_totals:
         factor, totals, dtypes = saved[0] * dloss, saved[1:4], saved[4:]

@@ -19,6 +19,7 @@ from ..guards import (
     warn,
 )
 from .heads import Heads, Settings
+from .helpers import Helpers
 from .norms import form_of
 
 
@@ -27,6 +28,7 @@ class Attention:
     """How a family's attention differs from Llama's."""
 
     home: str = ""  # the module that defines it
+    helpers: Helpers = Helpers()  # noqa: RUF009
     is_joined: bool = False  # one projection gives the queries, keys and values
     # What q_norm and k_norm get: (token, head, width), (head, token, width), or whole tokens.
     norms: Literal["heads", "transposed", "tokens"] | None = None
@@ -90,6 +92,12 @@ class Attention:
         x, *parts = autocast((x, *[m.weight for m in layers], *[m.bias for m in layers]))
         return Heads.apply(settings, x, cos, sin, *parts, *[norm.weight for norm in norms])  # type: ignore[no-untyped-call]
 
+    def _obstacle(self, cos: Tensor, sin: Tensor) -> str | None:
+        if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+            return "its rotary tables need a gradient"
+        changed = self.helpers.changed()
+        return changed and f"{changed} has been replaced since kernelize"
+
     def __call__(
         self,
         module: Any,
@@ -100,9 +108,9 @@ class Attention:
         **kwargs: Any,
     ) -> Any:
         cos, sin = position_embeddings
-        if is_learnt := (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
-            warn(module, "its rotary tables need a gradient")
-        if is_learnt or not has_kernel(module, hidden_states, cos):
+        if (obstacle := self._obstacle(cos, sin)) is not None:
+            warn(module, obstacle)
+        if obstacle or not has_kernel(module, hidden_states, cos):
             given = hidden_states, position_embeddings, attention_mask, past_key_values
             return original(module, *given, **kwargs)
 

@@ -22,6 +22,7 @@ from . import mlp, trials
 from .attention import Attention
 from .block import DecoderLayer, bert_output
 from .head import Head
+from .helpers import Helpers
 from .parameters import parameters_of
 
 LLAMA_NORM = Recipe(RMS_NORM, layers.llama_rms_norm, norm_trials, insists=True)
@@ -108,6 +109,11 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 CLASSES = {family + part: x for family, parts in FAMILIES.items() for part, x in parts.items()}
 
+_LOSSES = (
+    ("transformers.loss.loss_utils", "ForCausalLMLoss"),
+    ("transformers.loss.loss_utils", "fixed_cross_entropy"),
+    ("torch.nn.functional", "cross_entropy"),
+)
 _ATTENTION_WORDS = """
     _attn_implementation ALL_ATTENTION_FUNCTIONS apply_rotary_pos_emb attention_dropout
     attention_mask attn_logit_softcapping config contiguous dropout eager_attention_forward
@@ -134,12 +140,15 @@ def recipe_of(base: type[nn.Module]) -> Recipe | None:
     is_theirs = base.__module__.startswith("transformers.models.")
     found = CLASSES.get(base.__name__) if is_theirs else None
     if isinstance(found, Attention):
-        forward: Any = replace(found, home=base.__module__)
+        home = base.__module__
+        rotary = Helpers((home, "apply_rotary_pos_emb"), (home, "rotate_half"))
+        forward: Any = replace(found, home=home, helpers=rotary)
         return Recipe(ATTENTION, forward, trials.attention_trials, words=_words(_ATTENTION_WORDS))
     if not isinstance(found, DecoderLayer | Head):
         return found
     forward = replace(found, parameters=parameters_of(base))
     if isinstance(found, Head):
+        forward = replace(forward, helpers=Helpers(*_LOSSES))
         return Recipe(LINEAR_LOSS, forward, trials.head_trials, words=_words(_HEAD_WORDS))
     return Recipe(RESIDUAL, forward, trials.block_trials, words=_words(_BLOCK_WORDS))
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from ...nn.autocast import widened_dtype
 from ...ops import cross_entropy, linear_cross_entropy
-from ..guards import has_kernel, is_plain_linear, is_untouched, original
+from ..guards import has_kernel, is_plain_linear, is_untouched, original, warn
+from .helpers import Helpers
 from .lazy_logits import PendingLogits, capped
 from .parameters import Parameters, by_name
 
@@ -32,6 +33,7 @@ class Head:
     output: str = "CausalLMOutputWithPast"
     outputs: tuple[str, ...] = ("past_key_values", "hidden_states", "attentions")  # of the body
     parameters: Parameters = ()
+    helpers: Helpers = Helpers()  # noqa: RUF009
 
     def _path(self, module: Any) -> list[Any]:
         path = [module]
@@ -39,8 +41,11 @@ class Head:
             path.append(getattr(path[-1], name, None))
         return path[1:]
 
-    def _takes(self, module: Any, given: dict[str, Any]) -> bool:
+    def _can_fuse(self, module: Any, given: dict[str, Any]) -> bool:
         if not module.training or given["labels"] is None:
+            return False
+        if changed := self.helpers.changed():
+            warn(module, f"{changed} has been replaced since kernelize")
             return False
         if self.is_causal:
             return has_usual_loss(module)
@@ -62,6 +67,7 @@ class Head:
         *holders, layer = self._path(module)
         x = getattr(holders[-1], self.transform)(x) if self.transform else x
         target, ignored, items = self._targets(labels, given)
+        target = target.long() if target.dtype == torch.uint8 else target
         cap = getattr(module.config, self.softcap) if self.softcap else None
         options: Any = {"ignore_index": ignored, "reduction": "mean" if items is None else "sum"}
         logits: Any
@@ -88,7 +94,7 @@ class Head:
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = by_name(self.parameters, args, kwargs)
-        if given is None or not self._takes(module, given):
+        if given is None or not self._can_fuse(module, given):
             return original(module, *args, **kwargs)
         from .outputs import model_output  # it imports transformers
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from ...ops.rows.rotary import rotate_halves, rotate_halves_gradients
+from .backwards import by_hand
 from .norms import Form
 
 
@@ -44,7 +44,7 @@ class Heads(torch.autograd.Function):
         return tuple([heads.transpose(1, 2).detach() for heads in (query, key, value.view(shape))])
 
     @staticmethod
-    @once_differentiable
+    @by_hand
     def backward(ctx: Any, dquery: Tensor, dkey: Tensor, dvalue: Tensor) -> Any:
         x, cos, sin, *saved = ctx.saved_tensors
         wants_x, wants = ctx.needs_input_grad[1], ctx.needs_input_grad[4:]

@@ -4,23 +4,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from ...arrays.library import autocast_dtype
-from ...errors import StaleLogitsError
+from ...errors import StaleLogitsError, UnsupportedError
+from .backwards import by_hand
 
-_SAMPLED_ROWS = 256
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 16
+_REMEDY = 'pass exclude="LinearLoss" to rl.kernelize'
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else (logits / cap).tanh() * cap
 
 
-def _sample(weight: Tensor) -> Tensor:
-    return weight.detach()[:: max(1, weight.shape[0] // _SAMPLED_ROWS)]
+def _samples(weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """Some of each column, and some of each row."""
+    weight, step = weight.detach(), max(1, weight.shape[0] // _SAMPLED_ROWS)
+    return [
+        weight[::step],
+        weight[:, :_SAMPLED_COLUMNS],
+        *([] if bias is None else [bias.detach()]),
+    ]
 
 
 class PendingLogits:
@@ -32,10 +39,10 @@ class PendingLogits:
         self.factor_dtype = self.dtype = getattr(torch, cast) if cast else x.dtype
         self.is_tracked = torch.is_grad_enabled()
         # Fused optimizers, FSDP and `.data` change a weight without counting a new version.
-        self.samples = [_sample(part).clone() for part in (weight, bias) if part is not None]
+        self.samples = [sample.clone() for sample in _samples(weight, bias)]
 
     def float(self) -> "PendingLogits":
-        """Accelerate calls this on whatever has a 16-bit `dtype`."""
+        """Accelerate calls this on whatever has a 16-bit `dtype`, and keeps only the result."""
         self.dtype = torch.float32
         return self
 
@@ -51,7 +58,7 @@ class PendingLogits:
         return self.computed(self.x, self.weight, self.bias).to(self.dtype)
 
     def lazily(self) -> Tensor:
-        with torch.set_grad_enabled(self.is_tracked):
+        with torch.inference_mode(False), torch.set_grad_enabled(self.is_tracked):
             logits: Tensor = _Deferred.apply(_Source(self), self.x, self.weight, self.bias)  # type: ignore[no-untyped-call]
             return logits.to(self.dtype)
 
@@ -62,28 +69,28 @@ class _Source:
     def __init__(self, pending: PendingLogits) -> None:
         self.pending = pending
         given = pending.x, pending.weight, pending.bias
-        self._parts = [part if part is None else part.detach() for part in given]
+        self._parts: list[Any] = [part if part is None else part.detach() for part in given]
         self._versions = self._versions_now()
 
     def _versions_now(self) -> list[int]:
         return [x._version for x in self._parts if x is not None and not x.is_inference()]
 
+    def _is_fresh(self) -> bool:
+        weight, bias = self._parts[1:]
+        if weight.is_meta:
+            return True
+        if self._versions != self._versions_now() or not weight.untyped_storage().nbytes():
+            return False
+        pairs = zip(_samples(weight, bias), self.pending.samples, strict=True)
+        return all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in pairs)
+
     def parts(self) -> list[Any]:
-        weights = [part for part in self._parts[1:] if part is not None]
-        is_fresh = self._versions == self._versions_now() and all(
-            weight.is_meta
-            or (
-                weight.untyped_storage().nbytes()
-                and torch.allclose(_sample(weight), sample, 0, 0, equal_nan=True)
-            )
-            for weight, sample in zip(weights, self.pending.samples, strict=True)
-        )
-        if not is_fresh:
+        if not self._is_fresh():
             raise StaleLogitsError(
                 "outputs.logits: in training with labels they are computed when first read, and "
                 "the output layer's weights or its input have changed or been freed since the "
-                "forward. Read them (logits.clone()) before the optimizer's step, or before the "
-                'backward under FSDP; or pass exclude="LinearLoss" to rl.kernelize'
+                "forward. Read them (logits.detach()) before the optimizer's step and before FSDP "
+                f"reshards, or {_REMEDY}"
             )
         return self._parts
 
@@ -102,7 +109,7 @@ class _Deferred(torch.autograd.Function):
         return LazyLogits(_Cell(source), shape, source.pending.factor_dtype, x.device)
 
     @staticmethod
-    @once_differentiable
+    @by_hand
     def backward(ctx: Any, dlogits: Tensor | None) -> tuple[Any, ...]:
         if dlogits is None:
             return (None,) * 4
@@ -121,19 +128,19 @@ class _Deferred(torch.autograd.Function):
 class _Cell:
     """The memory that aliases share, once it is there."""
 
-    def __init__(self, source: _Source) -> None:
-        self.source: _Source | None = source
-        self.value: Any = None
+    def __init__(self, source: _Source | None, value: Any = None) -> None:
+        self.source, self.value = source, value
 
 
 class LazyLogits(Tensor):
-    """Shape, dtype, device, `detach` and a cast to float32 cost nothing. All else computes it."""
+    """Shape, dtype, device and a cast to float32 cost nothing. All else computes it."""
 
     _cell: _Cell
 
     @staticmethod
     def __new__(cls, cell: _Cell, shape: Any, dtype: torch.dtype, device: Any) -> "LazyLogits":
         lazy: LazyLogits = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        torch._C._set_throw_on_mutable_data_ptr(lazy)  # C code would follow a null pointer
         lazy._cell = cell
         return lazy
 
@@ -156,16 +163,53 @@ class LazyLogits(Tensor):
             widens = op is aten._to_copy.default and kwargs == {"dtype": torch.float32}
             if widens and (source := first._cell.source):
                 return cls(_Cell(source), first.shape, torch.float32, first.device)
+            if torch.Tag.inplace_view in op.tags:  # its aliases keep their shape
+                first._cell = _Cell(None, first._value().detach())
         plain, named = tree_map_only(LazyLogits, LazyLogits._value, (args, kwargs))
         result = op(*plain, **named)
         if torch.Tag.inplace_view in op.tags:  # the wrapper's own shape has to follow
             return return_and_correct_aliasing(op, args, kwargs, result)
         return result
 
+    def clone(self, **options: Any) -> Any:
+        """DDP's `find_unused_parameters` clones every output, in an autograd function."""
+        is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        if is_in_function and self._cell.source and not options:
+            return LazyLogits(_Cell(self._cell.source), self.shape, self.dtype, self.device)
+        return super().clone(**options)
+
+    def _refuse_to_watch(self) -> None:
+        raise UnsupportedError(
+            f"outputs.logits: the fused loss's gradient does not pass through them; {_REMEDY}"
+        )
+
+    def retain_grad(self) -> None:
+        self._refuse_to_watch()
+
+    def register_hook(self, hook: Any) -> Any:
+        """PyTorch's own hooks, such as FSDP's, only ask when a backward starts."""
+        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch."):
+            self._refuse_to_watch()
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def detach(self) -> Any:
+        """What is detached is meant to be kept, or handed to code that needs its memory."""
+        return self._value().detach()
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise UnsupportedError(f"outputs.logits: .data cannot change their layout; {_REMEDY}")
+        self._cell = _Cell(None, value.detach().contiguous())
+
     # PyTorch does these without its dispatcher.
 
     def _plain(self) -> Any:
-        return self._value().detach().requires_grad_(self.requires_grad)
+        return self.detach().requires_grad_(self.requires_grad)
 
     def tolist(self) -> Any:
         return self._value().tolist()

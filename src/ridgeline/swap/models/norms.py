@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...ops import add_rms_norm, rms_norm
 from ...ops.rows.norm import rms_norm_gradients
 from ..guards import has_usual_kind, swapped_forward, takes_own_backward
 from ..layers import llama_rms_norm, olmo_rms_norm, zero_centered_rms_norm
+from .backwards import by_hand
 
 
 class Form(NamedTuple):
@@ -66,7 +66,7 @@ class _NormBesideInput(torch.autograd.Function):
         return form.forward(x, weight), x.detach()
 
     @staticmethod
-    @once_differentiable
+    @by_hand
     def backward(ctx: Any, dy: Tensor, dx: Tensor) -> Any:
         return None, *ctx.form.backward(dy, dx, *ctx.saved_tensors, ctx.needs_input_grad[2])
 

@@ -10,17 +10,16 @@ from transformers.utils.generic import ModelOutput
 from .lazy_logits import PendingLogits
 
 
-class _Finishing(ModelOutput):
+class _WithPendingLogits(ModelOutput):
     """A compiled graph can return `PendingLogits` but no lazy tensor, so a look at it makes one."""
 
     def _finished(self) -> Any:
         logits = super().get("logits")
         if not isinstance(logits, PendingLogits):
             return logits
-        if torch.compiler.is_compiling():
-            return logits.now()
-        OrderedDict.__setitem__(self, "logits", lazy := logits.lazily())
-        return lazy
+        made = logits.now() if torch.compiler.is_compiling() else logits.lazily()
+        OrderedDict.__setitem__(self, "logits", made)
+        return made
 
     def _finish(self) -> None:
         if not torch.compiler.is_compiling():
@@ -37,7 +36,7 @@ class _Finishing(ModelOutput):
 
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)  # type: ignore[no-untyped-call]
-        return found.now() if isinstance(found, PendingLogits) else found
+        return self._finished() if isinstance(found, PendingLogits) else found
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -51,21 +50,21 @@ class _Finishing(ModelOutput):
         return super().values()
 
 
-class CausalLMOutputWithPast(_Finishing, modeling_outputs.CausalLMOutputWithPast):
+class CausalLMOutputWithPast(_WithPendingLogits, modeling_outputs.CausalLMOutputWithPast):
     pass
 
 
 class CausalLMOutputWithCrossAttentions(
-    _Finishing, modeling_outputs.CausalLMOutputWithCrossAttentions
+    _WithPendingLogits, modeling_outputs.CausalLMOutputWithCrossAttentions
 ):
     pass
 
 
-class MaskedLMOutput(_Finishing, modeling_outputs.MaskedLMOutput):
+class MaskedLMOutput(_WithPendingLogits, modeling_outputs.MaskedLMOutput):
     pass
 
 
-_FINISHING: dict[str, Any] = {
+_WITH_PENDING_LOGITS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (CausalLMOutputWithPast, CausalLMOutputWithCrossAttentions, MaskedLMOutput)
 }
@@ -74,6 +73,6 @@ _FINISHING: dict[str, Any] = {
 def model_output(name: str, loss: Any, logits: Any, fields: dict[str, Any]) -> Any:
     if isinstance(logits, PendingLogits):
         if torch.compiler.is_compiling():
-            return _FINISHING[name](loss=loss, logits=logits, **fields)
+            return _WITH_PENDING_LOGITS[name](loss=loss, logits=logits, **fields)
         logits = logits.lazily()
     return getattr(modeling_outputs, name)(loss=loss, logits=logits, **fields)

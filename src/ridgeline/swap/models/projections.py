@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...arrays.library import autocast_dtype
 from ...arrays.opaque import constant, opaque
@@ -21,6 +20,7 @@ from ...ops.matmul.product import Options, product
 from ...ops.matmul.signature import HALVES
 from ...spec.dtypes import dtype_name
 from ...system import Device
+from .backwards import by_hand
 
 # Smaller results do not fill the SMs a few times over, and then the framework's tiles fit better.
 FEWEST_ROWS, FEWEST_RESULTS = 256, 2**22
@@ -111,7 +111,7 @@ class _GatedMlp(torch.autograd.Function):
             return _product(gated, weights[2].T, residual)
 
     @staticmethod
-    @once_differentiable
+    @by_hand
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         x, gate, up, gate_weight, up_weight, down_weight = ctx.saved_tensors
         _, wants_x, wants_residual, wants_gate, wants_up, wants_down = ctx.needs_input_grad
@@ -138,7 +138,7 @@ class _GeluProjection(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @by_hand
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         x, weight, total = ctx.saved_tensors
         _, wants_x, wants_weight, wants_bias = ctx.needs_input_grad

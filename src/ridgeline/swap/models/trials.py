@@ -149,7 +149,7 @@ def _run_block(named: dict[str, Any], forward: Forward, layer: Any, input: Tenso
 
 
 def block_trials(module: Any, base: Any, spec: DecoderLayer, draw: Draw) -> Iterator[Trial]:
-    width = module.self_attn.config.hidden_size
+    width = next(getattr(module, spec.before_mlp).parameters(), torch.empty(NARROW)).shape[-1]
     everything = {name: f"the {name}" for name, _ in (*spec.parameters[1:], ("other", None))}
     for named in (everything, {}):
         norms = ("input_layernorm", spec.before_mlp)
@@ -157,14 +157,14 @@ def block_trials(module: Any, base: Any, spec: DecoderLayer, draw: Draw) -> Iter
         parts: dict[str, Any] = {name: Mixer(draw, width) for name in called if name}
         parts |= {"self_attn": _Attending(draw, width), **{n: _Norm(draw, width) for n in norms}}
         yield Trial(
-            stand_in(module, base, **parts),
+            stand_in(module, base, **parts).train(bool(named)),
             partial(_run_block, named),
             dict.fromkeys(norms, layers.llama_rms_norm),
             input=draw((*TOKENS, width), (0.1, 10)),
         )
 
 
-class _Found(tuple[Tensor]):
+class _BodyOutput(tuple[Tensor]):
     """As a model's body returns it."""
 
     def __getattr__(self, name: str) -> Any:
@@ -172,9 +172,9 @@ class _Found(tuple[Tensor]):
 
 
 class _Body(nn.Module):
-    def forward(self, input_ids: Any = None, *, inputs_embeds: Tensor, **named: Any) -> _Found:
+    def forward(self, input_ids: Any = None, *, inputs_embeds: Tensor, **named: Any) -> _BodyOutput:
         self.seen = {"input_ids": input_ids, **named}
-        return _Found((inputs_embeds,))
+        return _BodyOutput((inputs_embeds,))
 
 
 def _run_head(spec: Head, calls: Any, forward: Forward, layer: Any, input: Tensor) -> Any:
