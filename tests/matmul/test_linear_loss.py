@@ -123,6 +123,17 @@ def test_a_real_size_repeats_bit_for_bit(classes, ignored):
     check(*given)
 
 
+@pytest.mark.parametrize("distinct", [3, 1001])
+def test_the_gradients_of_an_untrained_model(place, distinct):
+    """PyTorch's are nearly exact here: each is one term, which a power of two scales."""
+    x, matrix, target, _ = operands(place, torch.bfloat16, (512,), classes=8000, ignored=0)
+    given = x, matrix / 8, target % distinct
+    ours, stock = (results(f, *given)[1:] for f in (rl.linear_cross_entropy, unfused))
+    for compared in zip(ours, stock, results(unfused, *given, widen=True)[1:], strict=True):
+        errors = [(found - compared[2]).norm() for found in compared[:2]]
+        assert errors[0] < 1.3 * errors[1]
+
+
 def test_strided_operands_and_frozen_ones(place):
     x, matrix, target, _ = operands(place, torch.bfloat16)
     x, matrix, target = x[:, :-1], matrix.T.contiguous().T, target[:, 1:]

@@ -51,9 +51,9 @@ class Library:
     def take(self, x: Any, rows: Any) -> Any:
         return x[rows]
 
-    def true_first(self, flags: Any) -> Any:
-        """The indices that sort them so, and otherwise keep their order."""
-        return self.module.argsort(~flags, kind="stable")
+    def argsort(self, keys: Any) -> Any:
+        """Equal keys keep their order."""
+        return self.module.argsort(keys, kind="stable")
 
     def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
         """With `rest` in the rows that are not kept."""
@@ -113,8 +113,8 @@ class JaxLibrary(Library):
     def known(self, count: Any) -> int | None:
         return None if isinstance(count, sys.modules["jax"].core.Tracer) else int(count)
 
-    def true_first(self, flags: Any) -> Any:
-        return self.module.argsort(~flags, stable=True)
+    def argsort(self, keys: Any) -> Any:
+        return self.module.argsort(keys, stable=True)
 
     def wide_product(self, a: Any, b: Any, total: Any, adds: bool) -> Any:
         result = self.module.matmul(a, b, preferred_element_type="float32")
@@ -163,8 +163,8 @@ class TorchLibrary(Library):
     def take(self, x: Any, rows: Any) -> Any:
         return x.index_select(0, rows)
 
-    def true_first(self, flags: Any) -> Any:
-        return (~flags).argsort(stable=True)
+    def argsort(self, keys: Any) -> Any:
+        return keys.argsort(stable=True)
 
     def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
         return self.module.where(keeps.view(-1, *[1] * (x.ndim - 1)), x, rest)

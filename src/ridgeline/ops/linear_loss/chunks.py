@@ -55,16 +55,17 @@ def chunk_ends(tokens: int, on_gpu: bool) -> list[int]:
 
 
 class _Order:
-    """Moves the tokens that count to the front, and their results back."""
+    """Moves the tokens that count to the front, by their target, and their results back."""
 
-    def __init__(self, library: Library, counts: Any, on_gpu: bool) -> None:
+    def __init__(self, library: Library, counts: Any, keys: Any, on_gpu: bool) -> None:
         self._library, self._counts = library, counts
         self.count = counts.sum()
         known = None if on_gpu else library.known(self.count)
         self.ends = chunk_ends(len(counts) if known is None else max(1, known), on_gpu)
-        places = library.arange(self.ends[-1], counts)
+        places, order = library.arange(self.ends[-1], counts), library.argsort(keys)
         self._is_filled = places < self.count
-        self._sources = library.take(library.true_first(counts), places % len(counts))
+        self._sources = library.take(order, places % len(counts))
+        self._places = library.argsort(order).clip(0, self.ends[-1] - 1)
 
     def gathered(self, values: Any, rest: Any = 0) -> Any:
         return self._library.masked(
@@ -73,9 +74,8 @@ class _Order:
 
     def restored(self, chunks: list[Any]) -> Any:
         library = self._library
-        places = (self._counts.cumsum(0) - 1).clip(0)
         return library.masked(
-            library.take(library.module.concatenate(chunks), places), self._counts
+            library.take(library.module.concatenate(chunks), self._places), self._counts
         )
 
 
@@ -140,8 +140,9 @@ def loss_and_gradients(request: Request, on_gpu: bool, is_tuned: bool, total: An
 
     given = request.target.reshape(tokens)
     counts = _counted(given, request.ignore_index)
-    order = _Order(library, counts, on_gpu)
-    target = order.gathered(shards.in_range(library, given, counts), IGNORED)
+    given = shards.in_range(library, given, counts)
+    order = _Order(library, counts, library.module.where(counts, given, shards.classes + 1), on_gpu)
+    target = order.gathered(given, IGNORED)
     x = products.factor(order.gathered(request.x.reshape(tokens, shape[-1])))
     options = Options(
         library,
@@ -172,9 +173,9 @@ def loss_and_gradients(request: Request, on_gpu: bool, is_tuned: bool, total: An
         if request.wanted[0]:
             dx.append(products.input_gradient(terms, limit))
         if request.wanted[1]:
-            dweight = products.add_weight_gradient(terms, chunk.x, limit, dweight, not start)
+            dweight = products.add_weight_gradient(terms, chunk, dweight, not start)
         if request.wanted[2]:
-            dbias = products.add_bias_gradient(terms, limit, dbias)
+            dbias = products.add_bias_gradient(terms, chunk, dbias)
         del terms  # before the next chunk's logits are made
 
     loss = order.restored(losses)

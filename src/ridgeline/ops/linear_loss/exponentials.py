@@ -1,9 +1,11 @@
 """A chunk's loss with no pass over its logits: the GEMM's epilogue stores their exponentials.
 
 Those are the softmax but for a factor in each row, which the next two products apply to their small
-operands. bfloat16 has the range of float32, so the shift in the exponent need not be the row's
-maximum. It is the target's logit, which a dot product gives beforehand. Where a loss is so large
-that this overflows, the product runs again with the maximum; otherwise that launch has no rows.
+operands. The target's entry is left out and added in float32, so a loss near zero keeps its digits.
+
+bfloat16 has the range of float32, so the shift in the exponent need not be the row's maximum. It is
+the target's logit, which a dot product gives beforehand. Where a loss is so large that this
+overflows, the product runs again with the maximum; otherwise that launch has no rows.
 """
 
 from functools import cache
@@ -17,7 +19,7 @@ from ..matmul.product import product
 from ..matmul.signature import ROW_LIMIT
 from . import products as configs
 from .products import OwnProducts
-from .terms import IGNORED, Chunk, Options, Terms
+from .terms import IGNORED, Apart, Chunk, Options, Terms
 
 _MOST_CLASSES = 2**24  # an epilogue compares them as float32
 _LARGEST_SUM = 2.0**72  # a loss of 50. Its inverse still scales `x` without underflow
@@ -36,7 +38,6 @@ def _graph(has_bias: bool, caps: bool) -> Graph:
         if caps:
             share = functions.tanh(logit * rest[-1])
             logit = share * rest[-2]
-        # The target is left out, so that a loss near zero keeps its digits.
         other = functions.where(column == target, 0, functions.exp(logit - shift))
         return other * (1 - share * share) if caps else other, other.sum(-1), logit.max(-1)
 
@@ -55,9 +56,8 @@ class Exponentials:
         settings = ProductOptions("linear", products.dtype, config=configs.LOGITS_CONFIG)
         self._routine = product(_graph(bias is not None, bool(cap)), settings).routine
 
-    def _target_logits(self, chunk: Chunk, columns: Any) -> Any:
+    def _target_logits(self, chunk: Chunk, columns: Any, rows: Any) -> Any:
         library, products, cap = self._options.library, self._products, self._options.cap
-        rows = library.take(products.weight, columns)
         logits = (library.cast(chunk.x, "float32") * rows).sum(-1)
         if products.bias is not None:
             logits = logits + library.take(products.bias, columns)
@@ -74,7 +74,8 @@ class Exponentials:
         options, library = self._options, self._options.library
         module, counts = library.module, chunk.target != IGNORED
         columns = chunk.target.clip(0, len(self._products.weight) - 1)
-        logit = self._target_logits(chunk, columns)
+        rows = library.take(self._products.weight, columns)
+        logit = self._target_logits(chunk, columns, rows)
         stored = self._products.room_for_logits(chunk.x)
 
         shift = library.masked(logit.clip(-_HUGE), counts, _HUGE)
@@ -92,7 +93,7 @@ class Exponentials:
             losses, pull = losses * weights, pull * weights
         if not options.has_gradient:
             return Terms(losses, None, None)
-        at_target = others * ((logit / options.cap) ** 2 - 1) if options.cap else -others
-        at_target = library.cast(library.masked(at_target, counts), self._products.dtype)
-        stored[library.arange(len(stored), stored), columns] = at_target
-        return Terms(losses, None, stored, library.masked(pull / (1 + total_less_one), counts))
+        factors = library.masked(pull / (1 + total_less_one), counts)
+        slope = 1 - (logit / options.cap) ** 2 if options.cap else 1
+        at_target = library.masked(-others * factors * slope, counts)
+        return Terms(losses, None, stored, Apart(factors, at_target, rows))

@@ -10,7 +10,8 @@ from ...fusion.tracing import graph_of
 from ..matmul.config import GemmConfig
 from ..matmul.product import Options, product, run
 from ..matmul.signature import K_LIMIT, ROW_LIMIT
-from .terms import Terms
+from .target_rows import target_rows_kernel
+from .terms import Chunk, Terms
 
 _LINE = 64  # elements; rows of logits start on a line of the cache, whatever the vocabulary
 _BIAS_COLUMNS = 8  # the fewest that TMA reads
@@ -42,9 +43,13 @@ def input_config(rows: int, width: int) -> GemmConfig:
     )
 
 
-_LOGITS = graph_of(lambda acc, _: [acc], 1, [ROW_LIMIT])
-_BIASED_LOGITS = graph_of(lambda acc, _, bias: [acc + bias], 1, [ROW_LIMIT, "bias"])
-_INPUT_GRADIENT = graph_of(lambda acc, _, factors: [acc * factors], 1, [ROW_LIMIT, "factors"])
+_ROWS = graph_of(lambda acc, _: [acc], 1, [ROW_LIMIT])
+_BIASED_ROWS = graph_of(lambda acc, _, bias: [acc + bias], 1, [ROW_LIMIT, "bias"])
+_COMPLETED_ROWS = graph_of(
+    lambda acc, _, factors, at_target, rows: [acc * factors + at_target * rows],
+    1,
+    [ROW_LIMIT, "factors", "at_target", "target_rows"],
+)
 _FIRST_TERM = graph_of(lambda acc, _: [acc], 1, [K_LIMIT])
 _NEXT_TERM = graph_of(lambda acc, _, total: [acc + total], 1, [K_LIMIT, "total"])
 _SCALED = graph_of(lambda total, factor: [total * factor], 0, ["total", "factor"])
@@ -77,17 +82,18 @@ class Products(ABC):
     def _add(self, gradient: Any, right: Any, limit: Any, total: Any, is_first: bool) -> Any:
         """`total + gradient.T @ right`. The first call disregards what `total` holds."""
 
-    def add_weight_gradient(
-        self, terms: Terms, x: Any, limit: Any, total: Any, is_first: bool
-    ) -> Any:
-        if terms.factors is not None:
-            x = self.library.scaled(x, terms.factors[:, None], self.dtype)
-        return self._add(terms.gradient, x, limit, total, is_first)
+    def add_weight_gradient(self, terms: Terms, chunk: Chunk, total: Any, is_first: bool) -> Any:
+        if not terms.apart:
+            return self._add(terms.gradient, chunk.x, chunk.limit, total, is_first)
+        x = self.library.scaled(chunk.x, terms.apart.factors[:, None], self.dtype)
+        total = self._add(terms.gradient, x, chunk.limit, total, is_first)
+        target_rows_kernel()(chunk.x, chunk.target, terms.apart.at_target, total)
+        return total
 
-    def add_bias_gradient(self, terms: Terms, limit: Any, total: Any) -> Any:
+    def add_bias_gradient(self, terms: Terms, chunk: Chunk, total: Any) -> Any:
         """It is the gradient of a weight whose inputs are ones."""
-        ones = self.factor(self.library.zeros((len(terms.gradient), _BIAS_COLUMNS), limit) + 1)
-        return self.add_weight_gradient(terms, ones, limit, total, total is None)
+        ones = self.factor(self.library.zeros((len(chunk.x), _BIAS_COLUMNS), chunk.x) + 1)
+        return self.add_weight_gradient(terms, chunk._replace(x=ones), total, total is None)
 
 
 class FrameworkProducts(Products):
@@ -108,15 +114,21 @@ class OwnProducts(Products):
         return self.library.empty((len(x), classes + -classes % _LINE), x, self.dtype)[:, :classes]
 
     def logits(self, x: Any, limit: Any) -> Any:
-        graph, bias = (_LOGITS, []) if self.bias is None else (_BIASED_LOGITS, [self.bias])
+        graph, bias = (_ROWS, []) if self.bias is None else (_BIASED_ROWS, [self.bias])
         routine = product(graph, Options("linear", self.dtype, config=LOGITS_CONFIG)).routine
         return routine(x, self.weight, limit, *bias, self.room_for_logits(x))
 
     def input_gradient(self, terms: Terms, limit: Any) -> Any:
         config = input_config(len(terms.gradient), self.weight.shape[1])
-        factors = 1.0 if terms.factors is None else terms.factors[:, None]
-        options = Options(out_dtype="float32", config=config)
-        return run(_INPUT_GRADIENT, options, terms.gradient, self.weight, limit, factors)[0]
+        options, operands = (
+            Options(out_dtype="float32", config=config),
+            (terms.gradient, self.weight),
+        )
+        if not terms.apart:
+            return run(_ROWS, options, *operands, limit)[0]
+        factors, at_target, rows = terms.apart
+        inputs = limit, factors[:, None], at_target[:, None], rows
+        return run(_COMPLETED_ROWS, options, *operands, *inputs)[0]
 
     def _add(self, gradient: Any, right: Any, limit: Any, total: Any, is_first: bool) -> Any:
         if total is None:

@@ -20,7 +20,7 @@ class Options(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The rows that count come first. In the others, `x` and `pull` are zero."""
+    """The rows that count come first, by their target. In the others, `x` and `pull` are zero."""
 
     x: Any
     target: Any  # one that is out of range equals the number of classes
@@ -28,10 +28,18 @@ class Chunk(NamedTuple):
     limit: Any  # the number of rows that count, on the device
 
 
+class Apart(NamedTuple):
+    """What a gradient lacks: a factor for each row, and then its entry at the target."""
+
+    factors: Any
+    at_target: Any
+    target_rows: Any  # of the weight
+
+
 class Terms(NamedTuple):
     """Rows that do not count may hold anything, except that their gradient is zero."""
 
     losses: Any  # before the division by `mean_weight`, and with no z-loss
     log_sums: Any  # for the z-loss
-    gradient: Any  # of the logits, once each row is multiplied by its factor
-    factors: Any = None
+    gradient: Any  # of the logits
+    apart: Apart | None = None
