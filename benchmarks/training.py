@@ -257,7 +257,7 @@ def main() -> None:
     add("--batch", type=int, default=4)
     add("--tokens", type=int, default=2048)
     add("--rounds", type=int, default=3, help="turns for each contender")
-    add("--steps", type=int, default=3, help="timed steps in a turn")
+    add("--steps", type=int, default=7, help="timed steps in a turn")
     add("--decode-rounds", type=int, default=5)
     add("--new-tokens", type=int, default=32)
     add("--timeout", type=float, default=240, help="seconds, after which a process has hung")

@@ -68,10 +68,8 @@ class Attention:
         shape = (*x.shape[:-1], -1, module.head_dim)
         query, key, value = self._projected(module, x)
         if self.norms:
-            query, key = (
-                self._heads(query, module.q_norm, shape),
-                self._heads(key, module.k_norm, shape),
-            )
+            query = self._heads(query, module.q_norm, shape)
+            key = self._heads(key, module.k_norm, shape)
         else:
             query, key = query.view(shape), key.view(shape)
         query, key = rotate_halves(query, key, cos, sin, dtype)
@@ -108,7 +106,7 @@ class Attention:
         **kwargs: Any,
     ) -> Any:
         cos, sin = position_embeddings
-        if (obstacle := self._obstacle(cos, sin)) is not None:
+        if obstacle := self._obstacle(cos, sin):
             warn(module, obstacle)
         if obstacle or not has_kernel(module, hidden_states, cos):
             given = hidden_states, position_embeddings, attention_mask, past_key_values

@@ -106,8 +106,5 @@ class Head:
         loss, logits = self._loss_and_logits(module, x, labels, given)
         fields = {name: getattr(found, name) for name in self.outputs}
         output = model_output(self.output, loss, logits, fields)
-        return (
-            output
-            if (module.config.return_dict if as_dict is None else as_dict)
-            else output.to_tuple()
-        )
+        as_dict = module.config.return_dict if as_dict is None else as_dict
+        return output if as_dict else output.to_tuple()
