@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
+from ..errors import UnsupportedError
 from ..spec.dtypes import dtype_name
 
 _ROOT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(8 / math.pi), 0.044715
@@ -66,13 +67,9 @@ class Library:
         self.module.add.at(total, (..., index, slice(None)), x)
         return total
 
-    def order(self, values: Any) -> Any:
-        """The indices that sort them. Equal values keep their order."""
-        return self.module.argsort(values, stable=True)
-
-    def true_first(self, flags: Any) -> Any:
-        """The indices that sort them so, and otherwise keep their order."""
-        return self.module.argsort(~flags, kind="stable")
+    def argsort(self, keys: Any) -> Any:
+        """Equal keys keep their order."""
+        return self.module.argsort(keys, kind="stable")
 
     def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
         """With `rest` in the rows that are not kept."""
@@ -141,8 +138,8 @@ class JaxLibrary(Library):
         total = self.module.zeros((*x.shape[:-2], count, x.shape[-1]), x.dtype)
         return total.at[..., index, :].add(x, mode="drop", wrap_negative_indices=False)
 
-    def true_first(self, flags: Any) -> Any:
-        return self.module.argsort(~flags, stable=True)
+    def argsort(self, keys: Any) -> Any:
+        return self.module.argsort(keys, stable=True)
 
     def wide_product(self, a: Any, b: Any, total: Any, adds: bool) -> Any:
         result = self.module.matmul(a, b, preferred_element_type="float32")
@@ -199,8 +196,8 @@ class TorchLibrary(Library):
     def sum_rows(self, x: Any, index: Any, count: int) -> Any:
         return x.new_zeros(*x.shape[:-2], count, x.shape[-1]).index_add_(-2, index, x)
 
-    def true_first(self, flags: Any) -> Any:
-        return (~flags).argsort(stable=True)
+    def argsort(self, keys: Any) -> Any:
+        return keys.argsort(stable=True)
 
     def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
         return self.module.where(keeps.view(-1, *[1] * (x.ndim - 1)), x, rest)
@@ -316,3 +313,11 @@ def autocast(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
         [x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in eligible else x for x in arrays]
     )
+
+
+def refuse_second_order(name: str, gradient: Any) -> None:
+    """For a backward whose steps PyTorch would record as constants, and say nothing."""
+    torch = sys.modules.get("torch")
+    is_tensor = torch and isinstance(gradient, torch.Tensor)
+    if torch and is_tensor and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise UnsupportedError(f"{name}: its backward has no derivative (create_graph=True)")

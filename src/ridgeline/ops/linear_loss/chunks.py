@@ -22,6 +22,7 @@ GPU_ROWS, CPU_ROWS = (1024, 4096), (128, 1024)
 GPU_CHUNKS, CPU_CHUNKS = 2, 8  # while their rows stay between those bounds
 GPU_ROW_MULTIPLE = 256
 _FLOAT16_PEAK = 1024  # of the logits' gradient, whose other entries would otherwise underflow
+_LARGE_LOG_SUM = 128
 
 
 class Request(NamedTuple):
@@ -54,16 +55,17 @@ def chunk_ends(tokens: int, on_gpu: bool) -> list[int]:
 
 
 class _Order:
-    """Moves the tokens that count to the front, and their results back."""
+    """Moves the tokens that count to the front, by their target, and their results back."""
 
-    def __init__(self, library: Library, counts: Any, on_gpu: bool) -> None:
+    def __init__(self, library: Library, counts: Any, keys: Any, on_gpu: bool) -> None:
         self._library, self._counts = library, counts
         self.count = counts.sum()
         known = None if on_gpu else library.known(self.count)
         self.ends = chunk_ends(len(counts) if known is None else max(1, known), on_gpu)
-        places = library.arange(self.ends[-1], counts)
+        places, order = library.arange(self.ends[-1], counts), library.argsort(keys)
         self._is_filled = places < self.count
-        self._sources = library.take(library.true_first(counts), places % len(counts))
+        self._sources = library.take(order, places % len(counts))
+        self._places = library.argsort(order).clip(0, self.ends[-1] - 1)
 
     def gathered(self, values: Any, rest: Any = 0) -> Any:
         return self._library.masked(
@@ -72,9 +74,8 @@ class _Order:
 
     def restored(self, chunks: list[Any]) -> Any:
         library = self._library
-        places = (self._counts.cumsum(0) - 1).clip(0)
         return library.masked(
-            library.take(library.module.concatenate(chunks), places), self._counts
+            library.take(library.module.concatenate(chunks), self._places), self._counts
         )
 
 
@@ -95,7 +96,7 @@ def _mean_weight(request: Request, library: Library, shards: Whole, target: Any,
 
 def _float16_boost(options: Options, shards: Whole, pull: Any) -> Any:
     """The gradient is stored before the loss's scale is known, so it gets a scale of its own."""
-    largest = abs(pull).max()
+    largest = abs(pull).max() * (1 + 2 * (options.z_loss or 0) * _LARGE_LOG_SUM)
     if options.weight is not None:
         heaviest = shards.max(options.library.cast(abs(options.weight).max(), "float32"))
         largest = largest * (heaviest / abs(options.mean_weight)).clip(1)
@@ -113,7 +114,7 @@ def _empty_results(request: Request, library: Library) -> list[Any]:
     ]
 
 
-def _way(products: Products, shards: Whole, options: Options) -> Callable[[Chunk], Terms]:
+def _pick_terms(products: Products, shards: Whole, options: Options) -> Callable[[Chunk], Terms]:
     if isinstance(shards, Shards):
         return partial(passes.sharded_terms, products, options, shards)
     if isinstance(products, OwnProducts) and exponentials.can_serve(products, options):
@@ -139,8 +140,9 @@ def loss_and_gradients(request: Request, on_gpu: bool, is_tuned: bool, total: An
 
     given = request.target.reshape(tokens)
     counts = _counted(given, request.ignore_index)
-    order = _Order(library, counts, on_gpu)
-    target = order.gathered(shards.in_range(library, given, counts), IGNORED)
+    given = shards.in_range(library, given, counts)
+    order = _Order(library, counts, library.module.where(counts, given, shards.classes + 1), on_gpu)
+    target = order.gathered(given, IGNORED)
     x = products.factor(order.gathered(request.x.reshape(tokens, shape[-1])))
     options = Options(
         library,
@@ -159,7 +161,7 @@ def loss_and_gradients(request: Request, on_gpu: bool, is_tuned: bool, total: An
         boost = _float16_boost(options, shards, pull)
         pull, unit = pull * boost, unit / boost
 
-    take_terms = _way(products, shards, options)
+    take_terms = _pick_terms(products, shards, options)
     losses, dx, dweight, dbias = [], [], total, None
     for start, end in zip([0, *order.ends], order.ends, strict=False):
         # The first chunk always runs, since it clears the sums.
@@ -171,9 +173,9 @@ def loss_and_gradients(request: Request, on_gpu: bool, is_tuned: bool, total: An
         if request.wanted[0]:
             dx.append(products.input_gradient(terms, limit))
         if request.wanted[1]:
-            dweight = products.add_weight_gradient(terms, chunk.x, limit, dweight, not start)
+            dweight = products.add_weight_gradient(terms, chunk, dweight, not start)
         if request.wanted[2]:
-            dbias = products.add_bias_gradient(terms, limit, dbias)
+            dbias = products.add_bias_gradient(terms, chunk, dbias)
         del terms  # before the next chunk's logits are made
 
     loss = order.restored(losses)

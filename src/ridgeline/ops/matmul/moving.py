@@ -111,7 +111,7 @@ def _sum_on_cpu(x: Any, index: Any, rows: int) -> list[Any]:
 def _sorted(rows: int, index: Any) -> list[Any]:
     """The terms of each row in turn, and where each row's start among them."""
     library = library_of([index])
-    order = library.order(index)
+    order = library.argsort(index)
     starts = library.module.searchsorted(index[order], library.arange(rows + 1, index))
     return [library.cast(order, "int32"), library.cast(starts, "int32")]
 

@@ -94,18 +94,11 @@ class _Product:
 
 def record_on_cpu(plan: Plan, request: Request) -> None:
     leading = (request.partials,) if request.partials else request.factors
-    scales = [scale.value for scale in request.scales]
-    given, results = (
-        (*leading, *scales, *request.indices.values(), *request.inputs),
-        request.results,
-    )
-    dtypes = {x.dtype for x in (*given, *results) if isinstance(x, Array)}
-    real = (
-        "float64" if "float64" in dtypes or any(x.dtype == "int32" for x in results) else "float32"
-    )
-    is_whole = bool(leading) and leading[0].dtype in INTEGERS
-    summed = "float64" if is_whole else real  # in which it is exact
+    scales, results = [scale.value for scale in request.scales], tuple(request.results)
+    given = (*leading, *scales, *request.indices.values(), *request.inputs)
+    is_wide = any(isinstance(x, Array) and x.dtype == "float64" for x in (*given, *results))
+    real = "float64" if is_wide or any(x.dtype == "int32" for x in results) else "float32"
+    is_whole = bool(leading) and leading[0].dtype in INTEGERS  # which float64 sums exactly
+    function = _Product(request, "float64" if is_whole else real, real, is_whole and not scales)
     targets = [results[at] for at in request.scattered]
-    plan.steps.append(
-        Compute(_Product(request, summed, real, is_whole), (*given, *targets), tuple(results))
-    )
+    plan.steps.append(Compute(function, (*given, *targets), results))

@@ -47,6 +47,26 @@ class Options(NamedTuple):
     keeps_rows: bool = False  # a scatter's result is the caller's, not a new array
 
 
+def _leading_names(op: str, accumulators: int) -> list[str]:
+    if op == partials.OP:
+        return ["partials"]
+    first, second = ("x", "weight") if op == "linear" else ("a", "b")
+    return (["shape"], [first, second], [first, f"{second}[0]", f"{second}[1]"])[accumulators]
+
+
+def _scattered(graph: Graph, options: Options) -> tuple[int, ...]:
+    """The results whose rows a scatter moves."""
+    if "scatter" not in options.extras:
+        return ()
+    returned = graph.results[: len(graph.results) - options.saved]
+    found = tuple(i for i, (at, _) in enumerate(returned) if graph.nodes[at][0] not in REDUCTIONS)
+    if not found:
+        raise ArgumentValueError(
+            f"{options.op}: scatter: expected None, since the epilogue returns only reductions"
+        )
+    return found
+
+
 class Product:
     """`routine` takes the factors and extras, or the result's shape; then inputs and outputs."""
 
@@ -54,25 +74,9 @@ class Product:
         self.graph, self.options = graph, options
         if options.config:
             skeleton_of(options.config, Side(), Side())  # what no GPU could run fails on a CPU too
-        self.is_linear = options.op == "linear"
-        first, second = ("x", "weight") if self.is_linear else ("a", "b")
-        self._leading = (
-            ["shape"],
-            [first, second],
-            [first, f"{second}[0]", f"{second}[1]"],
-        )[graph.accumulators]
-        self.sums_partials = options.op == partials.OP
-        if self.sums_partials:
-            self._leading = ["partials"]
-        tiles = [
-            i for i, (at, _) in enumerate(graph.results) if graph.nodes[at][0] not in REDUCTIONS
-        ]
-        kept = (i for i in tiles if i < len(graph.results) - options.saved)
-        self.scattered = tuple(kept) if "scatter" in options.extras else ()
-        if "scatter" in options.extras and not self.scattered:
-            raise ArgumentValueError(
-                f"{options.op}: scatter: expected None, since the epilogue returns only reductions"
-            )
+        self.is_linear, self.sums_partials = options.op == "linear", options.op == partials.OP
+        self._leading = _leading_names(options.op, graph.accumulators)
+        self.scattered = _scattered(graph, options)
         outs = [f"out{index or ''}" for index in range(len(graph.results))]
         names = [*self._leading, *options.extras, *graph.inputs, *outs]
         self.factors = len(self._leading)
@@ -80,7 +84,8 @@ class Product:
         truths = (graph.nodes[node[1][0]] for node in graph.nodes if node[2] == MASK)
         self._masks = {node[2] for node in truths if node[0] == "input"}
         self.no_outputs = (None,) * len(outs)
-        resized = partial(other_products, self.factors, self.is_linear, options.extras)
+        products = partial(other_products, self.factors, self.is_linear, options.extras)
+        resized = products if graph.accumulators else other_epilogues
         self.routine = Routine(
             options.op,
             names,
@@ -90,11 +95,7 @@ class Product:
             # A model multiplies one activation by weights of several shapes.
             lead=0 if self.sums_partials else 1,
             second=0 if graph.accumulators else None,
-            resized=None
-            if self.sums_partials
-            else resized
-            if graph.accumulators
-            else other_epilogues,
+            resized=None if self.sums_partials else resized,
         )
 
     def shapes(self, args: Sequence[Any]) -> Shapes:
@@ -103,11 +104,9 @@ class Product:
             return shapes_of_result(tuple(args[0].shape[1:]))
         if not self.graph.accumulators:
             shapes = shapes_of_result(tuple(args[0]))
-            return (
-                shapes._replace(batch=tuple(args[1].shape), groups=Groups.OF_ROWS)
-                if indices
-                else shapes
-            )
+            if indices:  # the offsets, for an operand that has a value for each group
+                return shapes._replace(batch=tuple(args[1].shape), groups=Groups.OF_ROWS)
+            return shapes
         a, b = (tuple(factor.shape) for factor in args[:2])
         shapes = shapes_of_product(op, self._leading, a, b, self.is_linear)
         if "offsets" in indices:
@@ -183,9 +182,8 @@ class Product:
             layout = self._result_layout(index, shapes.result, dtype)
             layouts[self.inputs.stop + index] = layout
             if index in self.scattered and len(getattr(out, "shape", ())) == len(layout.shape):
-                layout = layout._replace(
-                    shape=(*layout.shape[:-2], out.shape[-2], layout.shape[-1])
-                )
+                *batch, _, columns = layout.shape
+                layout = layout._replace(shape=(*batch, out.shape[-2], columns))
             check_out(op, out, layout, _INPUT_DTYPES + FLOAT8S)
         return layouts
 

@@ -1,5 +1,4 @@
-"""The scales of 8-bit factors. Those that change along K go into the main loop, and the others
-into the epilogue."""
+"""The scales of 8-bit factors. Those by blocks go to the main loop, and others to the epilogue."""
 
 from collections.abc import Sequence
 from functools import cache
