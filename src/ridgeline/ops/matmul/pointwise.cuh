@@ -4,9 +4,10 @@
 #include "groups.cuh"
 #include "split.cuh"
 
-// A caller's partial sums may have any strides and a narrower type. `Partial` is what a load takes.
+// A caller's partial sums may have any strides and a narrower type, `Partial`. If that is void,
+// they lie as a split of our own leaves them.
 template <class Element>
-void sum_singly(const Params& params, const Patch& patch, Accumulators& sums) {
+void sum_parts(const Params& params, const Patch& patch, Accumulators& sums) {
   const int matrix = patch.outer * int(params.inner) + patch.inner;
 #pragma unroll 4
   for (int split = 0; split < params.splits; ++split) {
@@ -15,10 +16,14 @@ void sum_singly(const Params& params, const Patch& patch, Accumulators& sums) {
       const auto* part =
           params.partials.at<Element>(split, matrix, patch.row(slab, j), patch.column(j));
       Accumulator& sum = sums.at(0, slab, j);
-      if constexpr (!same<Element, Sums>)
-        sum = plus(sum, patch.has(slab, j) ? Accumulator(*part) : 0);
+      sum = plus(sum, patch.has(slab, j) ? Accumulator(*part) : 0);
     }
   }
+}
+
+template <>
+inline void sum_parts<void>(const Params& params, const Patch& patch, Accumulators& sums) {
+  sum_partials(params, patch, sums);
 }
 
 __global__ void __launch_bounds__(THREADS, 2) gemm(const __grid_constant__ Problems problems) {
@@ -33,10 +38,7 @@ __global__ void __launch_bounds__(THREADS, 2) gemm(const __grid_constant__ Probl
 
   Epilogue epilogue(params, patch);
   Accumulators sums = {};
-  if constexpr (kSplit == Split::kParallel && same<Partial, Sums>)
-    sum_partials(params, patch, sums);
-  else if constexpr (kSplit == Split::kParallel)
-    sum_singly<Partial>(params, patch, sums);
+  if constexpr (kSplit == Split::kParallel) sum_parts<Partial>(params, patch, sums);
   Staging staging(buffers[warp], nullptr);
   epilogue.run(staging, sums);
 }

@@ -54,7 +54,7 @@ def source_of(skeleton: Skeleton, graph: Graph, operands: Operands) -> str:
             f"using Accumulator = {ELEMENTS[skeleton.a.math.accumulator].c_type};",
             f"using Real = {ELEMENTS[operands.real].c_type};",
             '#include "epilogue.cuh"',
-            f"using Partial = {ELEMENTS[single].c_type if single else 'Pair<Accumulator>'};",
+            f"using Partial = {ELEMENTS[single].c_type if single else 'void'};",
             function_source(graph, [reader is not None for reader in readers]),
             f"using Epilogue = Fused<Function, List<{', '.join(inputs)}>,",
             f"                       List<{', '.join(outputs)}>>;",

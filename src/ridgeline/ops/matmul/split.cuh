@@ -3,8 +3,7 @@
 #pragma once
 #include "tile.cuh"
 
-using Sums = Pair<Accumulator>;
-using SumsWord = WordOf<sizeof(Sums)>::type;
+using Sums = OneOf<same<Accumulator, int> + 2 * same<Accumulator, double>, float2, int2, double2>;
 
 template <class Visit>
 void for_each_partial(const Params& params, const Patch& patch, int split, Accumulators& sums,
@@ -28,7 +27,7 @@ void for_each_partial(const Params& params, const Patch& patch, int split, Accum
 inline void store_partials(const Params& params, const Patch& patch, int split,
                            Accumulators& sums) {
   for_each_partial(params, patch, split, sums, [](bool inside, Sums* pair, auto x, auto y) {
-    if (inside) __stcg(reinterpret_cast<SumsWord*>(pair), bit_cast<SumsWord>(Sums{x, y}));
+    if (inside) __stcg(pair, Sums{x, y});
   });
 }
 
@@ -38,9 +37,8 @@ inline void sum_partials(const Params& params, const Patch& patch, Accumulators&
 #pragma unroll kAtOnce
   for (int split = 0; split < params.splits; ++split)
     for_each_partial(params, patch, split, sums, [](bool inside, Sums* pair, auto& x, auto& y) {
-      const auto part =
-          bit_cast<Sums>(inside ? __ldcg(reinterpret_cast<SumsWord*>(pair)) : SumsWord{});
-      x = plus(x, part.first), y = plus(y, part.second);
+      const Sums part = inside ? __ldcg(pair) : Sums{};
+      x = plus(x, part.x), y = plus(y, part.y);
     });
 }
 
