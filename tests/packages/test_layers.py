@@ -494,7 +494,7 @@ print(swapped(rl.kernelize(model, mode=rl.Mode.TRAINING, use_fallback=False)))
 def test_h6_the_same_layers_are_swapped_beside_any_kernels(kernel, request, capsys, peer):
     exec(SWAP_LLAMA, {})  # here, kernels 0.19 is installed
     expected = capsys.readouterr().out
-    assert expected.count("model.") == 14
+    assert expected.count("model.") == 22
     before, after = "import hiding; hiding.hide_kernels()", "assert 'kernels' not in sys.modules"
     if peer == "0.16":
         before = f"sys.path.insert(0, {str(request.getfixturevalue('old_kernels'))!r})"
