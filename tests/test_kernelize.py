@@ -108,7 +108,8 @@ def test_torch_rms_norm(device, dtype, shape, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}])
-def test_torch_layer_norm(device, dtype, options):
+def test_torch_layer_norm(device, dtype, options, monkeypatch):
+    monkeypatch.setattr("ridgeline.swap.small_steps.FEWEST_ELEMENTS", 0)
     layer = nn.LayerNorm((4, 16), **options, device=device, dtype=dtype)
     for weight in layer.parameters():
         nn.init.normal_(weight)

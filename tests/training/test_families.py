@@ -24,6 +24,7 @@ from twins import (
 )
 
 import ridgeline as rl
+from ridgeline.swap import small_steps
 from ridgeline.swap.models import projections
 
 DECODER = {"LinearLoss": 1, "Attention": 2, "Residual": 2, "SwiGLUMLP": 2, "RMSNorm": 5}
@@ -67,6 +68,7 @@ def fused_gemms(monkeypatch):
         return calls[-1]
 
     monkeypatch.setattr(projections, "pays_to_fuse", pays)
+    monkeypatch.setattr(small_steps, "FEWEST_ELEMENTS", 0)
     return calls
 
 
@@ -262,6 +264,18 @@ def test_a_backward_under_autocast_keeps_the_forwards_dtypes(fused_gemms):
     found = {name: x.clone() for name, x in gradients(model).items()}
     expected = step(model)
     assert max(distance(x, expected[name]) for name, x in found.items()) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "is_ours"), [(8, False), (32, True)])
+def test_a_small_step_keeps_pytorchs_single_kernels_and_the_report_says_so(rows, is_ours):
+    model = rl.kernelize(model_of("cuda", "bert").bfloat16())
+    tokens = torch.ones(rows, 512, dtype=torch.long, device="cuda")
+    output = model(tokens, labels=tokens, output_hidden_states=True)
+    for states in output.hidden_states:
+        assert ("Ridgeline" in type(states.grad_fn).__name__) == is_ours
+    assert (type(output.logits) is not torch.Tensor) == is_ours
+    assert sum("under 2^23 elements" in entry.reason for entry in rl.kernel_report(model)) == 11
 
 
 @pytest.mark.gpu

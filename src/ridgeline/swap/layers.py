@@ -10,6 +10,7 @@ from ..ops import rms_norm
 from .activations import GELUS, SILU
 from .guards import has_kernel, original, warn
 from .models.mlp import gated_mlp
+from .small_steps import is_small_step
 
 
 def llama_rms_norm(module: Any, hidden_states: Tensor) -> Any:
@@ -44,9 +45,11 @@ def torch_rms_norm(module: Any, x: Tensor) -> Any:
 def torch_layer_norm(module: Any, input: Tensor) -> Any:
     if input.is_nested:  # as in the inference path of nn.TransformerEncoder
         warn(module, "its input is a nested tensor")
-    elif has_kernel(module, input, input if module.weight is None else module.weight):
-        return LayerNorm.forward(module, input)
-    return original(module, input)
+        return original(module, input)
+    weight = input if module.weight is None else module.weight
+    if is_small_step(input, input.numel()) or not has_kernel(module, input, weight):
+        return original(module, input)
+    return LayerNorm.forward(module, input)
 
 
 def swiglu_mlp(module: Any, x: Any, residual: Tensor | None = None) -> Any:

@@ -12,6 +12,7 @@ from ..accuracy import check_no_worse, random_rows
 from ..errors import AccuracyError
 from . import patch
 from .recipe import Recipe
+from .small_steps import at_any_size
 from .trials import UNIT, Draw, Forward, Trial, settings_of
 
 
@@ -37,6 +38,7 @@ def plain_autograd(device: torch.device) -> Iterator[None]:
         torch.autograd.set_multithreading_enabled(False),
         torch.autocast(device.type, enabled=False),
         device,
+        at_any_size(),
     ):
         if device.type == "cuda":
             torch.cuda.current_stream(device).query()  # cuBLAS warns in a thread with no context

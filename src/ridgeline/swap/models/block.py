@@ -9,6 +9,7 @@ from ...nn.autocast import widened_dtype
 from ...ops import add_layer_norm
 from ..guards import has_usual_kind, original, swapped_forward
 from ..layers import joined_swiglu_mlp, swiglu_mlp, torch_layer_norm
+from ..small_steps import is_small_step
 from .norms import add_and_norm, can_add, norm_beside_input
 from .parameters import Parameters, by_name
 
@@ -39,6 +40,8 @@ class DecoderLayer:
 
 
 def bert_output(module: Any, hidden_states: Tensor, input_tensor: Tensor) -> Any:
+    if is_small_step(input_tensor, input_tensor.numel()):
+        return original(module, hidden_states, input_tensor)
     x, norm = module.dropout(module.dense(hidden_states)), module.LayerNorm
     is_ours = swapped_forward(norm) is torch_layer_norm and has_usual_kind(norm.weight)
     if not (is_ours and norm.weight.ndim == 1 and can_add(x, input_tensor)):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from ...nn.autocast import widened_dtype
 from ...ops import cross_entropy, linear_cross_entropy
 from ..guards import has_kernel, is_plain_linear, is_untouched, original, warn
+from ..small_steps import is_small_step
 from .helpers import Helpers
 from .lazy_logits import PendingLogits, capped
 from .parameters import Parameters, by_name
@@ -49,6 +50,8 @@ class Head:
             return False
         if self.is_causal:
             return has_usual_loss(module)
+        if is_small_step(given["labels"], given["labels"].numel() * module.config.hidden_size):
+            return False
         holders = self._path(module)[:-1]
         return all(
             type(x).__module__.startswith("transformers.") and is_untouched(x) for x in holders
