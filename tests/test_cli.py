@@ -176,7 +176,7 @@ def test_speedup_on_a_real_model(ridgeline):
         snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError as error:
         pytest.skip(f"the Hub is out of reach: {error}")
-    report = json.loads(ridgeline("speedup", model, "--dtype", "float32", *QUICK, "--json"))
+    report = json.loads(ridgeline("speedup", model, "--train", *QUICK, "--device", "cpu", "--json"))
     assert sum(layer["swapped"] for layer in report["layers"]) == 152
     assert 0 < report["error"]["logits"]["kernelized"] < 1e-4
 

@@ -67,14 +67,24 @@ def _in_float32(model: nn.Module) -> Iterator[None]:
             tensor.data = tensor.data.to(dtype)
 
 
-def _outputs(model: Any, tokens: Tensor, train: bool) -> dict[str, Tensor]:
+def _precise_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    """On a CPU, PyTorch's float32 loss has some thirty times our error, so it is no reference."""
+    return nn.functional.cross_entropy(
+        logits[:, :-1].flatten(0, 1).double(), tokens[:, 1:].flatten()
+    )
+
+
+def _outputs(
+    model: Any, tokens: Tensor, train: bool, is_reference: bool = False
+) -> dict[str, Tensor]:
     """The embeddings' gradient has passed through every layer's backward."""
     with torch.set_grad_enabled(train):
         embeddings = model.get_input_embeddings()(tokens).detach().requires_grad_(train)
         result = model(inputs_embeds=embeddings, labels=tokens if train else None, use_cache=False)
         outputs = {"logits": result.logits.detach()}
         if train:
-            outputs["gradient"] = torch.autograd.grad(result.loss, embeddings)[0]
+            loss = _precise_loss(result.logits, tokens) if is_reference else result.loss
+            outputs["gradient"] = torch.autograd.grad(loss, embeddings)[0]
     return outputs
 
 
@@ -85,7 +95,7 @@ def _errors(model: Any, tokens: Tensor, train: bool) -> dict[str, Any]:
     with patch.suspended(model):
         stock = _outputs(model, tokens, train)
         with _in_float32(model):
-            reference = _outputs(model, tokens, train)
+            reference = _outputs(model, tokens, train, is_reference=True)
     errors = {}
     for name, exact in reference.items():
         flat = [outputs[name].flatten() for outputs in (ours, stock, reference)]
