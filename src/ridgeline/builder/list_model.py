@@ -12,16 +12,18 @@ from .child import reporting
 _BATCHES = ((2, 16), (4096, 16))
 
 
-def _steps(model: Any, batch: tuple[int, int]) -> None:
+def _steps(model: Any) -> None:
     import torch
 
-    tokens = torch.zeros(batch, dtype=torch.long, device="meta")
-    with torch.no_grad():
-        model.eval()(tokens)
-    model.train()(tokens, labels=tokens).loss.backward()
+    batches = [torch.zeros(shape, dtype=torch.long, device="meta") for shape in _BATCHES]
+    for tokens in batches:
+        with torch.no_grad():
+            model.eval()(tokens)
+        model.train()(tokens, labels=tokens).loss.backward()
     # As under LoRA, whose frozen norms take other kernels.
     model.requires_grad_(False).enable_input_require_grads()
-    model(tokens, labels=tokens).loss.backward()
+    for tokens in batches:
+        model(tokens, labels=tokens).loss.backward()
 
 
 def main(source: str, dtypes: list[str]) -> None:
@@ -39,10 +41,9 @@ def main(source: str, dtypes: list[str]) -> None:
     warnings.filterwarnings("error", "kernelize swapped nothing", RidgelineWarning)
     config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     for dtype in [getattr(torch, name) for name in dtypes] or [config.dtype or torch.float32]:
-        for batch in _BATCHES:
-            with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-            _steps(kernelize(model), batch)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        _steps(kernelize(model))
 
 
 if __name__ == "__main__":

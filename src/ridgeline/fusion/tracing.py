@@ -62,7 +62,7 @@ def results_of(op: str, returned: Any, accumulator: Value) -> tuple[Result, ...]
 
 
 def graph_of(function: Callable[..., Any], accumulators: int, inputs: Sequence[str]) -> Graph:
-    """For a function of ours, whose numbers are constants. It returns a tuple."""
+    """For a function of ours, whose numbers are constants. It returns a sequence."""
     tape = Tape(trusts_numbers=True)
     sums = [tape.add(("accumulator", (), index), TILE) for index in range(accumulators)]
     returned = function(*sums, *map(tape.input, inputs))

@@ -111,9 +111,10 @@ def install(
 ) -> None:
     """A patch that is already there stays, since another library may have wrapped it."""
     patch = patch_of(module)
-    is_new = not patch or patch.module is not module  # a replica starts with its original's
-    patch = Patch(module, function) if is_new or not patch else patch
-    if (is_new and not _is_rebound(module)) or has_original_forward(module):
+    is_reached = not has_original_forward(module)
+    if not patch or patch.module is not module:  # a replica starts with its original's
+        patch, is_reached = Patch(module, function), is_reached and _is_rebound(module)
+    if not is_reached:
         vars(module)["forward"] = patch
     vars(module).update({PATCH: patch, _REPLICATE: patch.replicate})
     patch.function, patch.repository = function, repository

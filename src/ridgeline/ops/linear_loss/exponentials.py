@@ -17,8 +17,7 @@ from ...fusion.tracing import graph_of
 from ..matmul.product import Options as ProductOptions
 from ..matmul.product import product
 from ..matmul.signature import ROW_LIMIT
-from . import products as configs
-from .products import OwnProducts
+from .products import LOGITS_CONFIG, OwnProducts
 from .terms import IGNORED, Apart, Chunk, Options, Terms
 
 _MOST_CLASSES = 2**24  # an epilogue compares them as float32
@@ -53,7 +52,7 @@ class Exponentials:
             library.arange(len(products.weight), products.weight), "float32"
         )
         self._rest = [*[bias] * (bias is not None), *((cap, 1 / cap) if cap else ())]
-        settings = ProductOptions("linear", products.dtype, config=configs.LOGITS_CONFIG)
+        settings = ProductOptions("linear", products.dtype, config=LOGITS_CONFIG)
         self._routine = product(_graph(bias is not None, bool(cap)), settings).routine
 
     def _target_logits(self, chunk: Chunk, columns: Any, rows: Any) -> Any:

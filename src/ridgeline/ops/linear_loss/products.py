@@ -16,7 +16,7 @@ from .terms import Chunk, Terms
 _LINE = 64  # elements; rows of logits start on a line of the cache, whatever the vocabulary
 _BIAS_COLUMNS = 8  # the fewest that TMA reads
 
-# These are pinned, so that no batch size compiles another kernel. The vocabulary supplies many
+# These are pinned, so that all batch sizes share a few kernels. The vocabulary supplies many
 # waves of tiles to two of the products, and a long K to split to the third.
 LOGITS_CONFIG = GemmConfig(kind="pingpong", tile_m=128, tile_n=192, cluster=(2, 1))
 WEIGHT_CONFIG = GemmConfig(kind="pingpong", tile_m=192, tile_n=128, cluster=(1, 2), band=8)
@@ -120,10 +120,8 @@ class OwnProducts(Products):
 
     def input_gradient(self, terms: Terms, limit: Any) -> Any:
         config = input_config(len(terms.gradient), self.weight.shape[1])
-        options, operands = (
-            Options(out_dtype="float32", config=config),
-            (terms.gradient, self.weight),
-        )
+        options = Options(out_dtype="float32", config=config)
+        operands = terms.gradient, self.weight
         if not terms.apart:
             return run(_ROWS, options, *operands, limit)[0]
         factors, at_target, rows = terms.apart

@@ -95,8 +95,8 @@ def _activate(activation: str, saves: bool, *arrays: Tensor) -> Any:
     return _activating(activation, saves)(*arrays, *[None] * (1 + saves))
 
 
-def _product(a: Tensor, b: Tensor, c: Tensor | None = None, into_c: bool = False) -> Tensor:
-    return a.mm(b) if c is None else c.addmm_(a, b) if into_c else c.addmm(a, b)
+def _down(gated: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
+    return gated.mm(weight.T) if residual is None else residual.addmm(gated, weight.T)
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -108,7 +108,7 @@ class _GatedMlp(torch.autograd.Function):
             gated, gate, up = _gate(activation, True, x, *weights[:2])
             ctx.save_for_backward(x, gate, up, *weights)
             ctx.activation = activation
-            return _product(gated, weights[2].T, residual)
+            return _down(gated, weights[2], residual)
 
     @staticmethod
     @by_hand
@@ -116,14 +116,14 @@ class _GatedMlp(torch.autograd.Function):
         x, gate, up, gate_weight, up_weight, down_weight = ctx.saved_tensors
         _, wants_x, wants_residual, wants_gate, wants_up, wants_down = ctx.needs_input_grad
         gated, dgate, dup = _gate_backward(ctx.activation, dy.contiguous(), down_weight, gate, up)
-        ddown = _product(dy.T, gated) if wants_down else None
+        ddown = dy.T.mm(gated) if wants_down else None
         del gated
         return (
             None,
-            _product(dup, up_weight, _product(dgate, gate_weight), True) if wants_x else None,
+            dgate.mm(gate_weight).addmm_(dup, up_weight) if wants_x else None,
             dy if wants_residual else None,
-            _product(dgate.T, x) if wants_gate else None,
-            _product(dup.T, x) if wants_up else None,
+            dgate.T.mm(x) if wants_gate else None,
+            dup.T.mm(x) if wants_up else None,
             ddown,
         )
 
@@ -162,7 +162,7 @@ def gated_projections(activation: str, x: Tensor, residual: Any, *weights: Tenso
     """`residual + (activation(x @ gate.T) * (x @ up.T)) @ down.T`, for matrices of one dtype."""
     if _needs_gradient(x, residual, *weights):
         return _GatedMlp.apply(activation, x, residual, *weights)  # type: ignore[no-untyped-call]
-    return _product(_gate(activation, False, x, *weights[:2]), weights[2].T, residual)
+    return _down(_gate(activation, False, x, *weights[:2]), weights[2], residual)
 
 
 def gelu_projection(activation: str, *arrays: Tensor) -> Any:
