@@ -87,6 +87,22 @@ class Library:
         result = self.cast(a, "float32") @ self.cast(b, "float32")
         return total + result if adds else result
 
+    def convolution(
+        self,
+        op: str,
+        arrays: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        stride: Sequence[int],
+        padding: Sequence[Sequence[int]],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Any:
+        """`arrays` are the input, the filter and the output's gradient. It makes the None."""
+        raise UnsupportedError(
+            f"{op}: on a CPU it calls the framework's own convolution, and NumPy has none. Pass "
+            "torch or JAX arrays"
+        )
+
     def erfc(self, x: Any) -> Any:
         dtype = self.module.result_type(x)
         return self.module.vectorize(math.erfc, otypes="d")(x).astype(dtype)
@@ -144,6 +160,29 @@ class JaxLibrary(Library):
     def wide_product(self, a: Any, b: Any, total: Any, adds: bool) -> Any:
         result = self.module.matmul(a, b, preferred_element_type="float32")
         return total + result if adds else result
+
+    def convolution(
+        self,
+        op: str,
+        arrays: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        stride: Sequence[int],
+        padding: Sequence[Sequence[int]],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Any:
+        jax, (x, weight, gradient) = sys.modules["jax"], arrays
+
+        def forward(given: Any) -> Any:
+            pair = given if x is None else x, given if weight is None else weight
+            return jax.lax.conv_general_dilated(
+                *pair, stride, padding, rhs_dilation=dilation, feature_group_count=groups
+            )
+
+        if gradient is None:
+            return forward(None)
+        made = jax.ShapeDtypeStruct(shapes[0 if x is None else 1], gradient.dtype)
+        return jax.linear_transpose(forward, made)(gradient)[0]
 
     def erfc(self, x: Any) -> Any:
         return sys.modules["jax"].lax.erfc(x)
@@ -215,6 +254,30 @@ class TorchLibrary(Library):
             return total
         widening = {} if a.dtype == total.dtype else {"out_dtype": total.dtype}
         return self.module.addmm(total, a, b, **widening, beta=int(adds), out=total)
+
+    def convolution(
+        self,
+        op: str,
+        arrays: Sequence[Any],
+        shapes: Sequence[Sequence[int]],
+        stride: Sequence[int],
+        padding: Sequence[Sequence[int]],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Any:
+        nn, (x, weight, gradient) = self.module.nn, arrays
+        *leading, height, width = shapes[0]
+        down, across = (
+            after - before for before, after in padding
+        )  # PyTorch pads both sides alike
+        options = stride, [before for before, _ in padding], dilation, groups
+        if x is None:
+            padded = *leading, height + down, width + across
+            return nn.grad.conv2d_input(padded, weight, gradient, *options)[..., :height, :width]
+        x = nn.functional.pad(x, (0, across, 0, down)) if down or across else x
+        if weight is None:
+            return nn.grad.conv2d_weight(x, shapes[1], gradient, *options)
+        return nn.functional.conv2d(x, weight, None, *options)
 
     def _tensors(self, a: Any, b: Any) -> tuple[Any, Any]:
         """In any order."""

@@ -2,6 +2,7 @@
 
 from .linear_loss.op import linear_cross_entropy
 from .matmul.config import GemmConfig
+from .matmul.conv.conv2d import conv2d, conv2d_dgrad, conv2d_wgrad
 from .matmul.gemm import gemm, grouped_gemm, linear, split_k_reduce
 from .rows.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from .rows.loss import cross_entropy
@@ -13,6 +14,9 @@ __all__ = [
     "GemmConfig",
     "add_layer_norm",
     "add_rms_norm",
+    "conv2d",
+    "conv2d_dgrad",
+    "conv2d_wgrad",
     "cross_entropy",
     "geglu",
     "gelu_and_mul",

@@ -29,12 +29,16 @@ class TensorMap:
     It copies boxes of the last two axes of `tensor`. `box` has the contiguous axis last, which is
     the tensor's second last if `transposed`. A box's lines are swizzled over their whole length.
     With `as_tf32`, floats are rounded to TF32 on the way.
+
+    With `corners`, `tensor` is (image, y, x, channel), and a box's lines are pixels of a walk over
+    it. They are the walk's lower and upper corner and its stride, each across and then down.
     """
 
     tensor: Tensor
     box: tuple[int, int]
     transposed: bool = False
     as_tf32: bool = False
+    corners: tuple[IntLike, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from .arithmetic import BYTES
+from .conv.window import Unfolding
 from .job import Job, Matrix, Reduction
 from .shapes import Groups
 from .skeleton import Skeleton
@@ -72,7 +73,8 @@ def _writer(outputs: Sequence[Any], skeleton: Skeleton, real: str, scatters: boo
     if isinstance(first := outputs[0], Reduction):
         return Writer(real, _REDUCERS[first.operation], first.over_rows, first.over_columns)
     dtype, size = first.array.dtype, first.element_bytes
-    has_tma = skeleton.source == "hopper" and not scatters
+    moves_rows = scatters or skeleton.unfolding is Unfolding.OF_PHASES
+    has_tma = skeleton.source == "hopper" and not moves_rows
     # A staged row has at least one vector.
     stages = size > 1 or (dtype in BYTES and skeleton.out_tile[1] // skeleton.warps_n % 16 == 0)
     if stages and all(x.has_vectors for x in outputs):

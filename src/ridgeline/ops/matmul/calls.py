@@ -18,6 +18,9 @@ from ...spec.dtypes import dtype_name
 from ..operands import check_choice, check_out_dtype
 from .arithmetic import PRECISIONS, wide_dtype
 from .config import MAX_SPLITS, GemmConfig
+from .conv.convolution import Convolution
+from .conv.geometry import RESULTS as _CONVOLUTIONS
+from .conv.gradients import ConvolutionOp
 from .gradients import ListOp, ProductOp
 from .lists import product_list, shares
 from .product import Options, product
@@ -152,7 +155,7 @@ class _Traced:
         self._product = product(fused, options)
         # Under torch.compile a routine is given every result, and could not tell a new one.
         self._into_out = product(fused, options._replace(keeps_rows="scatter" in options.extras))
-        self._op = ProductOp(self._product)
+        self._op = (ConvolutionOp if options.family else ProductOp)(self._product)
         self._names, self._as_tuple = names, as_tuple
         count = self._product.inputs.start
         picked = *range(count), *(count + names.index(x) for x in fused.inputs)
@@ -166,11 +169,19 @@ class _Traced:
         return self._op(*args[: self._product.inputs.stop])
 
     def _finish(
-        self, tail: Graph, factor: Any, given: Sequence[Any], results: Sequence[Any]
+        self, tail: Graph, factors: Sequence[Any], given: Sequence[Any], results: Sequence[Any]
     ) -> Any:
         values = dict(zip(self._names, given, strict=True))
+        has_row_groups = "offsets" in self._product.options.extras and factors[1].ndim == 3
+        for name in tail.inputs if has_row_groups else ():
+            if getattr(values.get(name), "ndim", 0) > 2:
+                raise ArgumentValueError(
+                    f"{self._op.name}: {name}: expected no value for each group in arithmetic on "
+                    "reductions: apply it before the reduction"
+                )
         values |= {f"result {index}": result for index, result in enumerate(results)}
-        inputs, dtype = [values[name] for name in tail.inputs], wide_dtype(dtype_name(factor.dtype))
+        inputs, factor = [values[name] for name in tail.inputs], factors[0]
+        dtype = wide_dtype(dtype_name(factor.dtype))
         common_adapter(self._op.name, ["the factors", *tail.inputs], [factor, *inputs])
         try:
             return evaluate(tail, inputs, dtype)
@@ -198,7 +209,7 @@ class _Traced:
         self, factors: Sequence[Any], given: Sequence[Any], results: Sequence[Any]
     ) -> Any:
         if self._tail:
-            results = self._finish(self._tail, factors[0], given, results)
+            results = self._finish(self._tail, factors, given, results)
         return tuple(results) if self._as_tuple else results[0]
 
     def call_list(
@@ -221,7 +232,8 @@ def _options(options: tuple[Any, ...]) -> Options:
     if config and split_k:
         config = replace(config, split_k=split_k)
     stored = None if out_dtype is None else dtype_name(out_dtype)
-    return Options(op, stored, split_k, config, precision, extras)
+    family = Convolution if op in _CONVOLUTIONS else None
+    return Options(op, stored, split_k, config, precision, extras, family=family)
 
 
 def _joined(

@@ -12,6 +12,7 @@ from ...system import Device, cuda
 from ...system.cuda import Gpu
 from .arithmetic import Math
 from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
+from .conv.window import Unfolding
 from .estimate import Problem, microseconds, resident_clusters
 from .job import Job, Matrix
 from .repack import sides_of
@@ -67,10 +68,33 @@ SPLIT_MENU = (
     _tile(64, 128, 2),
     _tile(64, 64, 4),
 )
+# Convolutions often have few channels, and millions of pixels.
+CONV_MENU = (
+    *(_tile(m, 64, 1, kind="pingpong") for m in (128, 192, 256)),
+    _tile(256, 64, 1),
+    _tile(256, 32, 1),
+    _tile(256, 64, 1, (2, 1)),
+    _tile(256, 128, 1),
+    _tile(256, 128, 1, (2, 1)),
+    _tile(192, 128, 1, (2, 1), kind="pingpong"),
+    _tile(128, 128, 1, (2, 1), kind="pingpong"),
+    _tile(128, 160, 1, (2, 1), kind="pingpong"),
+    _tile(256, 160, 1, (2, 1)),
+)
+# For a filter's gradient, whose columns come in slabs of 64.
+FILTER_MENU = (
+    *SPLIT_MENU,
+    _tile(128, 192, 2),
+    _tile(64, 192, 2),
+    _tile(256, 128, 2),
+    _tile(128, 64, 2),
+    _tile(256, 64, 2),
+    _tile(192, 128, 2),
+)
 # Largest first.
 PORTABLE_MENU = tuple(
     GemmConfig(kind="portable", tile_m=m, tile_n=n, split_mode="parallel")
-    for m, n in ((128, 256), (128, 128), (64, 128), (64, 64))
+    for m, n in ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
 )
 
 
@@ -95,6 +119,8 @@ def _usual_sizes(jobs: Sequence[Job]) -> tuple[int, int, int, int]:
     batches = sum(job.batches for job in jobs)
     sizes = zip(*((*job.shape[2:], job.k) for job in jobs), strict=True)
     m, n, k = (-(-sum(extents) // len(jobs)) for extents in sizes)
+    if jobs[0].window:
+        k = -(-k // jobs[0].window.phases)
     if jobs[0].groups is Groups.OF_ROWS:
         return min(batches, m), -(-m // batches), n, k
     return batches, m, n, -(-k // batches) if jobs[0].groups is Groups.OF_K else k
@@ -109,21 +135,25 @@ def problem_of(jobs: Sequence[Job]) -> Problem:
         *_usual_sizes(jobs),
         *sides_of(jobs),
         instructions(job.graph),
-        len([*read, *job.outputs]),
+        max(1, len([*read, *job.outputs])),
         # A factor that is repacked gets whole lines.
         not any(pitch % 128 > 0 and pitch % 16 == 0 for pitch in pitches),
         not read and all(x.element_bytes == 2 and x.has_vectors and x.suits_tma for x in stored),
         job.groups,
         job.can_swap,
+        job.unfolding,
+        -(-job.window.taps // job.window.phases) if job.window else 1,
     )
 
 
 @cache
 def _fitted(
-    config: GemmConfig, a: Side, b: Side, shared_bytes: int, groups: Groups
+    config: GemmConfig, a: Side, b: Side, shared_bytes: int, groups: Groups, unfolding: Unfolding
 ) -> Skeleton | None:
     try:
-        return skeleton_of(config, *((b, a) if config.swap else (a, b)), shared_bytes, groups)
+        return skeleton_of(
+            config, *((b, a) if config.swap else (a, b)), shared_bytes, groups, unfolding
+        )
     except Misfit:
         return None
 
@@ -144,7 +174,9 @@ def _would_spill(skeleton: Skeleton, matrices: int) -> bool:
 def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None:
     if config.swap and not problem.can_swap:
         return None
-    skeleton = _fitted(config, problem.a, problem.b, gpu.block_shared_bytes, problem.groups)
+    skeleton = _fitted(
+        config, problem.a, problem.b, gpu.block_shared_bytes, problem.groups, problem.unfolding
+    )
     return None if skeleton and _would_spill(skeleton, problem.matrices) else skeleton
 
 
@@ -179,12 +211,23 @@ def candidates(
         found = [replace(config, split_k=count) for config in PORTABLE_MENU for count in splits]
         return [config for config in found if _skeleton(problem, config, gpu)]
     thin = thin_configs(problem.m, True) + thin_configs(problem.n, False)
+    if problem.unfolding is Unfolding.OF_K:
+        found = [_split(x, split_k or 1, "parallel") for x in FILTER_MENU]
+        splits_of = (_splits(problem, x, gpu) for x in FILTER_MENU * (split_k is None))
+        found += [x for options in splits_of for x in options if x.split_mode == "parallel"]
+        return [config for config in found if _skeleton(problem, config, gpu)]
     if split_k and split_k > 1:
         modes = ("parallel", "cluster")[: 1 + (split_k <= MAX_CLUSTER_SPLITS)]
         found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
     else:
         found = [*MENU, *SWAPPED_MENU * problem.may_swap, *thin]
         found += FURTHER_MENU * bool(problem.a.math.is_float8 or problem.groups)
+        found += CONV_MENU * bool(problem.unfolding)
+        found += [
+            replace(x, swap=True)
+            for x in MENU
+            if problem.unfolding and problem.may_swap and x.tile_n % 64 == 0 and x.tile_n > 128
+        ]
     if split_k is None:
         found += [split for x in (*SPLIT_MENU, *thin) for split in _splits(problem, x, gpu)]
     return [config for config in found if _skeleton(problem, config, gpu)]
@@ -196,7 +239,8 @@ def _portable(problem: Problem, gpu: Gpu, split_k: int | None) -> GemmConfig:
         skeleton = _skeleton(problem, config, gpu)
         if skeleton and skeleton.stages > 2:
             chosen, tiles = config, problem.clusters(skeleton)
-            if tiles >= gpu.multiprocessors and problem.m > config.tile_m // 2:
+            is_filled = problem.m > config.tile_m // 2 and max(problem.n, 64) > config.tile_n // 2
+            if is_filled and (tiles >= gpu.multiprocessors or problem.unfolding is Unfolding.OF_K):
                 break
     splits = min(2 * gpu.multiprocessors // tiles, problem.steps // _FEWEST_STEPS, MAX_SPLITS)
     may_split = tiles < gpu.multiprocessors and not problem.groups
@@ -235,7 +279,7 @@ def choose(
         problem_of([job.swapped() if flips else job for job in jobs]),
         gpu,
         split_k,
-        settings.portable(),
+        not window.by_tma if (window := jobs[0].window) else settings.portable(),
     )
     configs = _of_any_size(*given) if lists_all else [best(*given)]
     return [replace(config, swap=not config.swap) for config in configs] if flips else configs

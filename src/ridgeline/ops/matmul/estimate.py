@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...system.cuda import Gpu
 from .arithmetic import LINE_BYTES
 from .config import GemmConfig
+from .conv.window import Unfolding
 from .shapes import Groups
 from .skeleton import Side, Skeleton
 
@@ -51,6 +52,8 @@ class Problem(NamedTuple):
     may_swap: bool = True  # TMA can store its results transposed, and it reads no matrix
     groups: Groups = Groups.NONE  # which are the batches; the sizes are then those of a usual one
     can_swap: bool = True  # at any price
+    unfolding: Unfolding = Unfolding.NONE
+    taps: int = 1  # that read each element of an unfolded factor
 
     def swapped(self) -> "Problem":
         return self._replace(m=self.n, n=self.m, a=self.b, b=self.a)
@@ -119,7 +122,8 @@ def microseconds(problem: Problem, config: GemmConfig, skeleton: Skeleton, gpu: 
         busy = waves * (main + TILE_GAP) + (waves - 1) * epilogue
 
     results = problem.batches * problem.m * problem.n
-    factors = problem.k * (problem.m * problem.a.sources + problem.n * problem.b.sources)
+    sides = (problem.m, problem.a), (problem.n, problem.b)
+    factors = problem.k * sum(n * x.sources / (problem.taps if x.unfolded else 1) for n, x in sides)
     size = problem.a.math.element_bytes
     moved = size * problem.batches * factors + max(2, size) * results * problem.matrices
     total = (

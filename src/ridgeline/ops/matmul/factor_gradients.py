@@ -29,7 +29,7 @@ def _turned(matrix: Any) -> Any:
 
 
 @cache
-def _scaled_sum(adds: bool, axes: Shape, dtype: str) -> Graph:
+def scaled_sum(adds: bool, axes: Shape, dtype: str) -> Graph:
     """`(alpha * acc).sum(axes)`, or with `adds`, `alpha * acc + c`."""
     nodes: list[Node] = [("accumulator", (), 0), ("input", (), "alpha"), ("multiply", (0, 1), None)]
     nodes += [("input", (), "c"), ("add", (2, 3), None)] * adds
@@ -49,7 +49,7 @@ def _multiply(
     full = shapes_of_product("gemm", "ab", tuple(left.shape), tuple(right.shape), False).result
     axes = broadcast_axes(shape[-len(full) : -2], full[:-2])
     adds = earlier is not None and not axes
-    graph = _scaled_sum(adds, axes, dtype_name(left.dtype))
+    graph = scaled_sum(adds, axes, dtype_name(left.dtype))
     given = [earlier.reshape(full)] if adds else []
     result = run(graph, options, left, right, alpha, *given)[0].reshape(shape)
     return result if adds or earlier is None else result + earlier
@@ -91,7 +91,7 @@ def _of_batches(
 def _multiply_groups(
     options: Options, offsets: Any, left: Any, right: Any, alpha: Any, earlier: Any = None
 ) -> Any:
-    graph = _scaled_sum(earlier is not None, (), dtype_name(left.dtype))
+    graph = scaled_sum(earlier is not None, (), dtype_name(left.dtype))
     given = [] if earlier is None else [earlier]
     return run(graph, options._replace(extras=("offsets",)), left, right, offsets, alpha, *given)[0]
 

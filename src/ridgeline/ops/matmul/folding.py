@@ -22,7 +22,7 @@ class _Operand(NamedTuple):
     own_rank: int  # how many of the array's axes are not batch axes
 
 
-def _strides(array: Array, rank: int) -> tuple[int, ...]:
+def broadcast_strides(array: Array, rank: int) -> tuple[int, ...]:
     own = (
         stride * (extent != 1) for extent, stride in zip(array.shape, array.strides, strict=True)
     )
@@ -30,11 +30,11 @@ def _strides(array: Array, rank: int) -> tuple[int, ...]:
 
 
 def _left(array: Array, shapes: Shapes) -> _Operand:
-    return _Operand(array, _strides(array, len(shapes.batch) + 2), 2)
+    return _Operand(array, broadcast_strides(array, len(shapes.batch) + 2), 2)
 
 
 def _right(array: Array, shapes: Shapes, linear: bool) -> _Operand:
-    *batch, first, second = _strides(array, len(shapes.batch) + 2)
+    *batch, first, second = broadcast_strides(array, len(shapes.batch) + 2)
     rows_and_k = (first, second) if linear or not shapes.columns else (second, first)
     return _Operand(array, (*batch, 0, *rows_and_k), 2)
 
@@ -43,7 +43,7 @@ def _of_scale(array: Array, scale: Scale, shapes: Shapes, linear: bool) -> _Oper
     if len(array.shape) > 1:
         return _right(array, shapes, linear) if scale.factor else _left(array, shapes)
     leading = (0,) * (len(shapes.batch) + bool(scale.factor))
-    return _Operand(array, (*leading, *_strides(array, 1), 0), 2)
+    return _Operand(array, (*leading, *broadcast_strides(array, 1), 0), 2)
 
 
 def _with_both_axes(shapes: Shapes, values: Sequence[int]) -> tuple[int, ...]:
@@ -55,7 +55,7 @@ def _with_both_axes(shapes: Shapes, values: Sequence[int]) -> tuple[int, ...]:
 
 def _like_result(array: Array, shapes: Shapes) -> _Operand:
     strides = _with_both_axes(
-        shapes, _strides(array, len(shapes.batch + shapes.rows + shapes.columns))
+        shapes, broadcast_strides(array, len(shapes.batch + shapes.rows + shapes.columns))
     )
     return _Operand(array, strides, len(shapes.rows + shapes.columns))
 
@@ -94,7 +94,7 @@ def _runs(
     return runs, rows
 
 
-def _is_usable(array: Array) -> bool:
+def is_usable(array: Array) -> bool:
     return array.addressable and min(array.strides, default=0) >= 0
 
 
@@ -149,8 +149,8 @@ def folded(plan: Plan, request: Request) -> Iterator[tuple[Job, list[Scale]]]:
         return plan.allocate(Layout(result.shape, result.dtype))
 
     operands = describe(
-        [x if _is_usable(x) else plan.dense_copy(x) for x in read]
-        + [x if _is_usable(x) else stand_in(x) for x in stored]
+        [x if is_usable(x) else plan.dense_copy(x) for x in read]
+        + [x if is_usable(x) else stand_in(x) for x in stored]
     )
     runs, rows = arrange(operands)
     if len(runs) > 2:

@@ -14,21 +14,12 @@ from ...fusion.graph import REDUCTIONS, Graph, Node, Result, extract
 from ...kernel import Op
 from ...spec.dtypes import dtype_name
 from .arithmetic import BYTES, FLOAT8S, wide_dtype
-from .factor_gradients import Forward, factor_gradients
+from .factor_gradients import Forward, Gradients, factor_gradients
 from .groups import is_per_group
 from .lists import ProductList, run_list, shares
 from .moving import take_rows
 from .product import Options, Product, run
 from .shapes import Shape, Shapes, broadcast_axes, reduced_axes, reduced_shape
-
-
-def _pointwise(
-    graph: Graph, shapes: Shapes, values: Mapping[str, Any], offsets: Any = None
-) -> tuple[Any, ...]:
-    inputs = [values[name] for name in graph.inputs]
-    if any(is_per_group(shapes, operand) for operand in inputs):
-        return run(graph, Options(extras=("offsets",)), shapes.result, offsets, *inputs)
-    return run(graph, Options(), shapes.result, *inputs)
 
 
 def _summed_by_group(terms: Any, offsets: Any, target: "_Described") -> Any:
@@ -51,7 +42,7 @@ class _Described(NamedTuple):
     dtype: str
 
 
-class _Kept(NamedTuple):
+class Kept(NamedTuple):
     """What the backward is told, besides the arrays."""
 
     shapes: Shapes
@@ -72,6 +63,14 @@ class ProductOp(Op):
         )
         self._plain, self._graph = plain, plain.graph
         self._factors, self._inputs = plain.factors, plain.inputs.start
+
+    def _pointwise(
+        self, graph: Graph, shapes: Shapes, values: Mapping[str, Any], offsets: Any = None
+    ) -> tuple[Any, ...]:
+        inputs = [values[name] for name in graph.inputs]
+        if any(is_per_group(shapes, operand) for operand in inputs):
+            return run(graph, Options(extras=("offsets",)), shapes.result, offsets, *inputs)
+        return run(graph, Options(), shapes.result, *inputs)
 
     def _leaves(self, wanted: Sequence[bool]) -> frozenset[int]:
         seconds = wanted[1 : self._factors] or [False]
@@ -112,7 +111,7 @@ class ProductOp(Op):
             for arg in args
         )
         shapes = self._plain.shapes(args)
-        kept = _Kept(
+        kept = Kept(
             shapes, described, names, stand_ins, bool(shapes.groups) and is_column_major(args[1])
         )
         return (
@@ -137,11 +136,11 @@ class ProductOp(Op):
         if operation in ("max", "min") and f"result {index}" in values:
             peak = values[f"result {index}"] = values[f"result {index}"].reshape(gradient.shape)
             pair = {"value": values[f"saved {operands[0]}"], "peak": peak}
-            (values[f"count {index}"],) = _pointwise(_count_of_ties(axes), shapes, pair)
+            (values[f"count {index}"],) = self._pointwise(_count_of_ties(axes), shapes, pair)
         values[f"gradient {index}"] = gradient
 
     def _of_leaves(
-        self, kept: _Kept, derivative: Derivative, values: Mapping[str, Any], offsets: Any
+        self, kept: Kept, derivative: Derivative, values: Mapping[str, Any], offsets: Any
     ) -> tuple[dict[int, Any], dict[int, Any]]:
         """The gradients of the accumulators and inputs, and the numbers that the former lack."""
         shape, sums = kept.shapes.result, self._graph.positions("accumulator")
@@ -152,9 +151,10 @@ class ProductOp(Op):
             at: x for at, x in pairs if x
         }
         per_group = {at: x for at, x in targets.items() if is_per_group(kept.shapes, x)}
-        targets |= dict.fromkeys(
-            per_group, _Described(shape, "float32" if first.dtype in BYTES else first.dtype)
-        )
+        targets |= {
+            at: _Described(shape, x.dtype if x.dtype == first.dtype else wide_dtype(first.dtype))
+            for at, x in per_group.items()
+        }
         found, alphas = {}, dict.fromkeys(sums, 1.0)
         for leaf, position in derivative.gradients.items():
             # What an incoming gradient already is, up to a number, needs no pass of its own.
@@ -169,11 +169,29 @@ class ProductOp(Op):
                 found[leaf], alphas[leaf] = direct, 1.0 if alpha is None else alpha
         if rest := {at: targets[at] for at in derivative.gradients if at not in found}:
             graph = _summed(derivative, rest, shape, kept.stand_ins)
-            results = _pointwise(graph, kept.shapes, values, offsets)
+            results = self._pointwise(graph, kept.shapes, values, offsets)
             found |= {at: x.reshape(rest[at].shape) for at, x in zip(rest, results, strict=True)}
         for at in sorted(per_group.keys() & found.keys()):
             found[at] = _summed_by_group(found[at], offsets, per_group[at])
         return found, alphas
+
+    def _of_factors(
+        self,
+        kept: Kept,
+        factors: Sequence[Any],
+        extras: Mapping[str, Any],
+        gradients: Gradients,
+        wanted: Sequence[bool],
+    ) -> list[Any]:
+        plain, shapes = self._plain, [x.shape for x in kept.args[: self._factors] if x]
+        if plain.sums_partials:
+            total = gradients[0][0]
+            return [
+                None if total is None else library_of([total]).module.broadcast_to(total, shapes[0])
+            ]
+        layout = plain.is_linear, plain.options.precision, kept.turns_b
+        forward = Forward(kept.shapes, shapes[0], shapes[1], *layout)
+        return factor_gradients(forward, factors, extras, gradients, wanted)
 
     def _backward(self, ctx: Context, *incoming: Any) -> list[Any]:
         graph, plain, (kept, *saved) = self._graph, self._plain, ctx.saved
@@ -198,15 +216,7 @@ class ProductOp(Op):
         found, alphas = self._of_leaves(kept, derivative, values, extras.get("offsets"))
 
         scaled = [(found.get(at), alphas[at]) for at in graph.positions("accumulator")]
-        if plain.sums_partials:
-            total, shape = scaled[0][0], kept.args[0].shape
-            leading = [
-                None if total is None else library_of([total]).module.broadcast_to(total, shape)
-            ]
-        else:
-            shapes = kept.shapes, kept.args[0].shape, kept.args[1].shape
-            forward = Forward(*shapes, plain.is_linear, plain.options.precision, kept.turns_b)
-            leading = factor_gradients(forward, factors, extras, scaled, ctx.needs_grad)
+        leading = self._of_factors(kept, factors, extras, scaled, ctx.needs_grad)
         return [*leading, *[None] * len(extras), *map(found.get, graph.positions("input"))]
 
 

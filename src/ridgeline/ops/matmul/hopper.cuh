@@ -3,11 +3,11 @@
 // own, so that one's epilogue runs under the other's math. To gather a factor's rows, a whole
 // warpgroup produces, by cp.async.
 #pragma once
+#include "conv/tma_loaders.cuh"
 #include "gather_loader.cuh"
 #include "groups.cuh"
 #include "scales.cuh"
 #include "split.cuh"
-#include "tma_loader.cuh"
 #include "trim.cuh"
 #include "wgmma.cuh"
 
@@ -48,8 +48,8 @@ inline unsigned rank_in_tiles() { return kCluster > 1 ? cluster_rank() : 0; }
 template <int side> class Loader {
   static constexpr int kRows = side ? TILE_N : TILE_M, kSources = side ? B_SOURCES : A_SOURCES;
   static constexpr bool kIsGathered = side ? B_GATHERED : A_GATHERED;
-  using ByTma =
-      TmaLoader<kRows, kSources, side ? CLUSTER_M : CLUSTER_N, side ? B_TRANSPOSED : A_TRANSPOSED>;
+  using ByTma = AnyTmaLoader<kRows, kSources, side ? CLUSTER_M : CLUSTER_N,
+                             side ? B_TRANSPOSED : A_TRANSPOSED, side ? B_UNFOLDED : A_UNFOLDED>;
   OneOf<kIsGathered, ByTma, GatherLoader<kRows, kSources, 128, side>> loader_;
 
   // Ranks count down a cluster first.
@@ -57,11 +57,14 @@ template <int side> class Loader {
     if constexpr (kIsGathered)
       return decltype(loader_)(params, tile);
     else if constexpr (side == 0)
-      return ByTma(maps, params.factors, tile, tile.row(), rank / CLUSTER_M,
-                   ((1 << kCluster) - 1) / ((1 << CLUSTER_M) - 1) << rank % CLUSTER_M);
+      return ByTma(params, tile,
+                   {maps, params.factors, tile.row(), int(rank / CLUSTER_M),
+                    uint16_t(((1 << kCluster) - 1) / ((1 << CLUSTER_M) - 1) << rank % CLUSTER_M)});
     else
-      return ByTma(maps + A_SOURCES, params.factors + A_SOURCES, tile, tile.column(),
-                   rank % CLUSTER_M, ((1 << CLUSTER_M) - 1) << rank / CLUSTER_M * CLUSTER_M);
+      return ByTma(
+          params, tile,
+          {maps + A_SOURCES, params.factors + A_SOURCES, tile.column(), int(rank % CLUSTER_M),
+           uint16_t(((1 << CLUSTER_M) - 1) << rank / CLUSTER_M * CLUSTER_M)});
   }
 
  public:
@@ -72,7 +75,7 @@ template <int side> class Loader {
   Loader(const Maps& maps, const Problems& problems, const Tile& tile, unsigned rank)
       : loader_(make(maps.each[tile.problem], problems.each[tile.problem], tile, rank)) {}
 
-  void load_by_tma(int k, uint32_t target, Barrier& full) const {
+  void load_by_tma(int k, uint32_t target, Barrier& full) {
     if constexpr (!kIsGathered) loader_.load(k, target, full);
   }
 
@@ -286,7 +289,8 @@ inline void consume(const Maps& maps, const Problems& problems, Shared& shared, 
     if (PINGPONG && job + clusters < scheduler.jobs()) pass(2 - team, 32 * kMathWarps);
     consumer.finish(sums);
 
-    if (kCluster > 1 && (tile.row() >= patch.m || tile.column() >= patch.n)) continue;
+    const bool is_past_the_rows = !kHasPhases && tile.row() >= patch.m;
+    if (kCluster > 1 && (is_past_the_rows || tile.column() >= patch.n)) continue;
     staging.maps = maps.each[tile.problem] + kFactors;
     if (kSplit == Split::kCluster ? gather_cluster(params, shared, warp, sums)
                                   : gather_splits(params, patch, tile, warp, sums))

@@ -64,7 +64,7 @@ template <int index, class Element> class RowInput {
 template <class Element> void prefetch(const Matrix& matrix, const Patch& patch) {
   constexpr int kPerLine = kLineBytes / sizeof(Element);
   constexpr int kAcross = (kOutColumns + kPerLine - 1) / kPerLine;
-  constexpr int kLines = FREED_REGISTERS ? kAcross * 16 * kOutSlabs : 0;
+  constexpr int kLines = FREED_REGISTERS && !kHasPhases ? kAcross * 16 * kOutSlabs : 0;
   UNROLL for (int first = 0; first < kLines; first += 32) {
     const int line = first + lane(), down = line / kAcross;
     const int row = patch.top(down / 16) + down % 16;
@@ -127,7 +127,7 @@ template <int index, class Element> class LineInput {
   void fetch(const Params& params, const Patch& patch, Chunk chunk) {
     const int column = patch.first_column + across();
     UNROLL for (int j = 0; j < kLoads; ++j) {
-      const int row = patch.top(chunk.slab) + down() + j * kRowsAtOnce;
+      const int row = patch.row_within(chunk.slab, down() + j * kRowsAtOnce);
       const Element* line = patch.at<Element>(params.arrays[index], row, 0) + column;
       const bool inside = row < patch.m && 2 * chunk.first < patch.n - column;
       held_[chunk.number][j] =

@@ -7,6 +7,7 @@ from ...arrays.plan import VECTOR_BYTES, Array, Extents, dense_strides
 from ...fusion.graph import Graph
 from ...spec.dtypes import ELEMENTS
 from .arithmetic import INTEGERS, Math
+from .conv.window import Unfolding, Window
 from .shapes import Groups
 
 
@@ -93,6 +94,7 @@ class Form(NamedTuple):
     scales: tuple[Matrix, ...] = ()  # for each factor: (rows / sharers, steps)
     sharers: int = 0
     gather: Array | None = None  # picks the rows
+    is_unfolded: bool = False  # it is an image: (image, y, x, channel)
 
 
 class Job(NamedTuple):
@@ -111,6 +113,8 @@ class Job(NamedTuple):
     scatter: Array | None = None
     scattered: tuple[int, ...] = ()  # among the outputs
     partials: Matrix | None = None  # in place of factors: (parts, batch, M, N), to add up
+    window: Window | None = None  # of a convolution; a filter is (group, tap, rows, channel)
+    then: "Job | None" = None  # adds up the parts of this one, which has no epilogue
 
     @property
     def result(self) -> tuple[int, ...]:
@@ -123,7 +127,18 @@ class Job(NamedTuple):
 
     @property
     def can_swap(self) -> bool:
-        return self.groups is not Groups.OF_ROWS and not self.scatter
+        is_fixed = self.groups is Groups.OF_ROWS or self.scatter
+        return not is_fixed and self.unfolding in (Unfolding.NONE, Unfolding.OF_ROWS)
+
+    @property
+    def unfolding(self) -> Unfolding:
+        return self.window.unfolding if self.window else Unfolding.NONE
+
+    def tiled_rows(self, multiple: int) -> int:
+        """What the scheduler deals out. Each phase is padded to a multiple of so many rows."""
+        if not self.window or self.unfolding is not Unfolding.OF_PHASES:
+            return self.shape[2]
+        return self.window.phases * self.window.phase_rows(self.shape[0], multiple)
 
     @property
     def real(self) -> str:

@@ -25,7 +25,7 @@ _MOST_PROBLEMS, _MOST_ARGUMENT_BYTES = 32, 32764
 
 
 def _clusters(job: Job, skeleton: Skeleton) -> int:
-    return skeleton.clusters(job.batches, *job.shape[2:])
+    return skeleton.clusters(job.batches, job.tiled_rows(skeleton.cluster_rows), job.shape[3])
 
 
 def _launch(
@@ -53,7 +53,7 @@ def _launch(
                 x.first() if isinstance(x, Matrix) and not (x.shape[1] > 1 and x.strides[1]) else x
                 for x in arrays
             ]
-        down = -(-job.shape[2] // (skeleton.out_tile[0] * skeleton.cluster[0]))
+        down = -(-job.tiled_rows(skeleton.cluster_rows) // skeleton.cluster_rows)
         rows = max(1, min(down, band // skeleton.cluster[0]))
         args.append(Extents((*job.shape, job.k, splits, rows, blocks)))
         scales = (*job.forms[0].scales, *job.forms[1].scales)
@@ -65,6 +65,7 @@ def _launch(
             *filter(None, (partials, arrivals, *job.indices)),
         ):
             args += arg.args if isinstance(arg, Matrix) else [arg]
+        args += job.window.fields(job.shape[0], skeleton.cluster_rows) if job.window else ()
     kernel = gemm_kernel(skeleton, jobs[0].graph, operands_of(jobs, skeleton, partials))
     kernel.code.record(plan, *args)
     for output, parts in unfinished:
@@ -75,7 +76,7 @@ def _launch(
 def _launch_pointwise(plan: Plan, job: Job, partials: Matrix | None = None) -> None:
     """The epilogue alone, on the sums of `partials` or on zeros."""
     form, has_groups = Form(job.forms[0].math), job.groups is Groups.OF_ROWS
-    alone = job._replace(left=(), right=(), forms=(form, form))
+    alone = job._replace(left=(), right=(), forms=(form, form), window=None)
     alone = alone if has_groups else alone._replace(groups=Groups.NONE, offsets=None)
     skeleton = pointwise_skeleton(job.graph.accumulators, partials is not None, form.math)
     skeleton = skeleton._replace(groups=alone.groups)
@@ -83,7 +84,7 @@ def _launch_pointwise(plan: Plan, job: Job, partials: Matrix | None = None) -> N
     _launch(plan, [alone], skeleton, _clusters(job, skeleton), splits, 1, partials)
 
 
-def _without_epilogue(job: Job) -> Job:
+def without_epilogue(job: Job) -> Job:
     graph = extract(job.graph.nodes, (), keep=job.graph.positions("accumulator"))
     return job._replace(graph=graph, inputs=(), outputs=(), scatter=None, scattered=())
 
@@ -93,10 +94,11 @@ def _launch_product(plan: Plan, jobs: Sequence[Job], config: GemmConfig) -> None
     if config.kind != "portable" and gpu.capability != 90:
         raise Misfit(f"a {config.kind} kernel needs sm_90, and {gpu.name} is {gpu.architecture}")
     if config.swap and not jobs[0].can_swap:
-        raise Misfit("swap: expected False beside a scatter or groups of rows, got True")
+        beside = "for this gradient" if jobs[0].window else "beside a scatter or groups of rows"
+        raise Misfit(f"swap: expected False {beside}, got True")
     jobs = [job.swapped() if config.swap else job for job in jobs]
     a, b = sides_of(jobs)
-    skeleton = skeleton_of(config, a, b, gpu.block_shared_bytes, jobs[0].groups)
+    skeleton = skeleton_of(config, a, b, gpu.block_shared_bytes, jobs[0].groups, jobs[0].unfolding)
     jobs = [
         job._replace(
             left=tuple(readable(plan, factor, a) for factor in job.left),
@@ -104,24 +106,40 @@ def _launch_product(plan: Plan, jobs: Sequence[Job], config: GemmConfig) -> None
         )
         for job in jobs
     ]
-    job = jobs[0]  # a list is never split
-    splits = min(config.split_k, -(-job.k // a.math.tile_k))
-    mode = config.split_mode if config.split_k > 1 else None
+    splits = min(config.split_k, -(-jobs[0].k // a.math.tile_k))
+    launch_in_parts(plan, jobs, skeleton, splits, config.band)
+
+
+def _partials_for(then: Job, partials: Matrix, pitch: int) -> Matrix:
+    """A filter's gradient has a row for each tap, which is a run of the product's columns."""
+    rows, columns = then.shape[2:]
+    strides = partials.strides[0], rows * pitch, pitch, 1
+    return Matrix(partials.array, (partials.shape[0], then.batches, rows, columns), strides)
+
+
+def launch_in_parts(
+    plan: Plan, jobs: Sequence[Job], skeleton: Skeleton, splits: int, band: int
+) -> None:
+    """The factors have to be readable."""
+    job, mode = jobs[0], skeleton.split_mode  # a list is never split
+    gpu = cuda.gpu(plan.device.ordinal)
     count, size = sum(_clusters(x, skeleton) for x in jobs) * splits, math.prod(skeleton.cluster)
     is_persistent = skeleton.source == "hopper" and mode != "cluster"
     blocks = min(count, resident_clusters(gpu, size)) * size if is_persistent else count
     if mode in (None, "cluster"):
-        return _launch(plan, jobs, skeleton, blocks, splits, config.band)
+        return _launch(plan, jobs, skeleton, blocks, splits, band)
 
     m, n = job.shape[2:]
     shape = (splits * job.graph.accumulators, job.batches, m, n + n % 2)
-    partials = Matrix.dense(plan.allocate(Layout(shape, a.math.accumulator)), shape)
+    partials = Matrix.dense(plan.allocate(Layout(shape, skeleton.a.math.accumulator)), shape)
     if mode == "parallel":
-        _launch(plan, [_without_epilogue(job)], skeleton, blocks, splits, config.band, partials)
-        return _launch_pointwise(plan, job, partials)
+        _launch(plan, [without_epilogue(job)], skeleton, blocks, splits, band, partials)
+        if job.then and job.window:
+            partials = _partials_for(job.then, partials, job.window.pitch)
+        return _launch_pointwise(plan, job.then or job, partials)
     warps = _clusters(job, skeleton) * skeleton.warps_m * skeleton.warps_n
     arrivals = plan.allocate(Layout((warps,), "int32"))
-    return _launch(plan, jobs, skeleton, blocks, splits, config.band, partials, arrivals)
+    return _launch(plan, jobs, skeleton, blocks, splits, band, partials, arrivals)
 
 
 def _kind(job: Job) -> Hashable:

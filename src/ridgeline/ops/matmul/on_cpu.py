@@ -1,6 +1,6 @@
 """A product on a CPU: the framework's own, and then the epilogue by its ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -35,6 +35,7 @@ class _Product:
     summed: str  # the dtype of the product
     real: str  # and that of the epilogue
     saturates: bool
+    multiply: Callable[..., Any] | None  # in place of a product of matrices
 
     def _rows_by_k(
         self, position: int, factor: Any, scales: Sequence[Any], indices: Mapping[str, Any]
@@ -77,9 +78,13 @@ class _Product:
             for (at, _), dtype in zip(request.graph.results, stored, strict=True)
         )
         with library.allowing(self.summed):
-            factors = [self._rows_by_k(*item, scales, indices) for item in enumerate(factors)]
-            sums = [library.cast(x, self.summed).sum(0) for x in partials]
-            sums = sums or self._sums(library, factors, offsets)
+            if self.multiply:
+                sums = [self.multiply(library, *(library.cast(x, self.summed) for x in factors))]
+            elif partials:
+                sums = [library.cast(partials[0], self.summed).sum(0)]
+            else:
+                factors = [self._rows_by_k(*item, scales, indices) for item in enumerate(factors)]
+                sums = self._sums(library, factors, offsets)
             if self.saturates:
                 sums = [library.module.clip(x, -(2.0**31), 2.0**31 - 1) for x in sums]
             sums = [library.cast(x, self.real) for x in sums]
@@ -92,13 +97,14 @@ class _Product:
         return values
 
 
-def record_on_cpu(plan: Plan, request: Request) -> None:
+def record_on_cpu(plan: Plan, request: Request, multiply: Callable[..., Any] | None = None) -> None:
     leading = (request.partials,) if request.partials else request.factors
     scales, results = [scale.value for scale in request.scales], tuple(request.results)
     given = (*leading, *scales, *request.indices.values(), *request.inputs)
     is_wide = any(isinstance(x, Array) and x.dtype == "float64" for x in (*given, *results))
     real = "float64" if is_wide or any(x.dtype == "int32" for x in results) else "float32"
     is_whole = bool(leading) and leading[0].dtype in INTEGERS  # which float64 sums exactly
-    function = _Product(request, "float64" if is_whole else real, real, is_whole and not scales)
+    summed = "float64" if is_whole else real
+    function = _Product(request, summed, real, is_whole and not scales, multiply)
     targets = [results[at] for at in request.scattered]
     plan.steps.append(Compute(function, (*given, *targets), results))

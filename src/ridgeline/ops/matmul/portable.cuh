@@ -1,6 +1,7 @@
 // The main loop for every GPU from sm_80 on: cp.async, and the math of fragments.cuh.
 // A block has one job.
 #pragma once
+#include "conv/async_loaders.cuh"
 #include "fragments.cuh"
 #include "gather_loader.cuh"
 #include "groups.cuh"
@@ -37,15 +38,17 @@ struct Fragments {
   }
 };
 
-template <int rows, int sources, bool transposed, bool gathered, int side>
-using Loader = OneOf<gathered, AsyncLoader<rows, sources, transposed, side>,
-                     GatherLoader<rows, sources, THREADS, side>>;
+template <int rows, int sources, bool transposed, bool gathered, bool unfolded, int side>
+using Loader =
+    OneOf<unfolded || (UNFOLDING && !kSumsPixels) ? 2 : gathered,
+          AsyncLoader<rows, sources, transposed, side>, GatherLoader<rows, sources, THREADS, side>,
+          WindowLoader<rows, transposed, unfolded, side>>;
 
 template <bool edge>
 void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32_t stages,
               Accumulators& sums) {
-  Loader<TILE_M, A_SOURCES, A_TRANSPOSED, A_GATHERED, 0> a(params, tile);
-  Loader<TILE_N, B_SOURCES, B_TRANSPOSED, B_GATHERED, 1> b(params, tile);
+  Loader<TILE_M, A_SOURCES, A_TRANSPOSED, A_GATHERED, A_UNFOLDED, 0> a(params, tile);
+  Loader<TILE_N, B_SOURCES, B_TRANSPOSED, B_GATHERED, B_UNFOLDED, 1> b(params, tile);
   auto load = [&](int step, uint32_t stage, int part, int parts) {
     if (step < tile.steps) {
       a.template load<edge>(stage, part, parts);
@@ -102,7 +105,8 @@ __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Probl
   rl_release_next_kernel();
 
   Accumulators sums = {};
-  if (patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN || ends_short(params, tile))
+  if (UNFOLDING || patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN ||
+      ends_short(params, tile))
     multiply<true>(params, tile, patch, shared_address(memory), sums);
   else
     multiply<false>(params, tile, patch, shared_address(memory), sums);

@@ -1,6 +1,6 @@
 """A product with a fused epilogue, as a routine. With no accumulators it is the epilogue alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -45,13 +45,7 @@ class Options(NamedTuple):
     extras: tuple[str, ...] = ()  # the names of the operands that follow the factors
     saved: int = 0  # how many of the last results are only for the backward
     keeps_rows: bool = False  # a scatter's result is the caller's, not a new array
-
-
-def _leading_names(op: str, accumulators: int) -> list[str]:
-    if op == partials.OP:
-        return ["partials"]
-    first, second = ("x", "weight") if op == "linear" else ("a", "b")
-    return (["shape"], [first, second], [first, f"{second}[0]", f"{second}[1]"])[accumulators]
+    family: Any = None  # a subclass of `Product`, if it is no product of matrices
 
 
 def _scattered(graph: Graph, options: Options) -> tuple[int, ...]:
@@ -75,7 +69,7 @@ class Product:
         if options.config:
             skeleton_of(options.config, Side(), Side())  # what no GPU could run fails on a CPU too
         self.is_linear, self.sums_partials = options.op == "linear", options.op == partials.OP
-        self._leading = _leading_names(options.op, graph.accumulators)
+        self._leading = self._names_of_factors()
         self.scattered = _scattered(graph, options)
         outs = [f"out{index or ''}" for index in range(len(graph.results))]
         names = [*self._leading, *options.extras, *graph.inputs, *outs]
@@ -84,8 +78,6 @@ class Product:
         truths = (graph.nodes[node[1][0]] for node in graph.nodes if node[2] == MASK)
         self._masks = {node[2] for node in truths if node[0] == "input"}
         self.no_outputs = (None,) * len(outs)
-        products = partial(other_products, self.factors, self.is_linear, options.extras)
-        resized = products if graph.accumulators else other_epilogues
         self.routine = Routine(
             options.op,
             names,
@@ -95,8 +87,21 @@ class Product:
             # A model multiplies one activation by weights of several shapes.
             lead=0 if self.sums_partials else 1,
             second=0 if graph.accumulators else None,
-            resized=None if self.sums_partials else resized,
+            resized=self._resized(),
         )
+
+    def _names_of_factors(self) -> list[str]:
+        if self.sums_partials:
+            return ["partials"]
+        first, second = ("x", "weight") if self.is_linear else ("a", "b")
+        pair = [first, f"{second}[0]", f"{second}[1]"]
+        return (["shape"], [first, second], pair)[self.graph.accumulators]
+
+    def _resized(self) -> Callable[..., Iterable[Sequence[Any]]] | None:
+        if self.sums_partials:
+            return None
+        products = partial(other_products, self.factors, self.is_linear, self.options.extras)
+        return products if self.graph.accumulators else other_epilogues
 
     def shapes(self, args: Sequence[Any]) -> Shapes:
         op, indices = self.options.op, self._indices(args)
@@ -246,7 +251,8 @@ class Product:
 
 @cache
 def product(graph: Graph, options: Options) -> Product:
-    return Product(graph, options)
+    family: type[Product] = options.family or Product
+    return family(graph, options)
 
 
 def run(graph: Graph, options: Options, *args: Any) -> tuple[Any, ...]:

@@ -133,6 +133,23 @@ inline void multicast_box(const TensorMap& map, Corner corner, uint32_t target, 
       : "memory");
 }
 
+// A box of pixels from `corner` on, each moved by a tap. They run on across rows and images.
+#define RL_UNFOLD_BOX(form, blocks_operand)                                                     \
+  asm volatile(                                                                                 \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" form \
+      " [%5], [%0, {%1, %2, %3, %4}], [%6], {%7, %8}" blocks_operand ";" ::RL_BOX(map, corner), \
+      "r"(target), "r"(shared_address(&barrier)), "h"(across), "h"(down), "h"(blocks)           \
+      : "memory")
+
+template <bool multicast>
+void unfold_box(const TensorMap& map, Corner corner, uint16_t across, uint16_t down,
+                uint32_t target, Barrier& barrier, uint16_t blocks) {
+  if constexpr (multicast)
+    RL_UNFOLD_BOX(".multicast::cluster", ", %9");
+  else
+    RL_UNFOLD_BOX("", "");
+}
+
 inline void store_box(const TensorMap& map, Corner corner, uint32_t source) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::

@@ -9,6 +9,7 @@ from ...kernel import Cuda, Kernel
 from ...spec import DType, Tensor, Var, ceil_div, minimum
 from ...spec.interface import Struct
 from .arithmetic import FACTOR_DTYPES, LINE_BYTES, Math
+from .conv.window import Unfolding
 from .job import Form, Job, Matrix
 from .shapes import Groups
 from .signature import FOLDER, view
@@ -40,11 +41,17 @@ def repack_kernel(vector: int) -> Kernel:
     )
 
 
-def _side_of(factors: Sequence[Matrix], sources: int, form: Form, is_ragged: bool = False) -> Side:
+def _side_of(factors: Sequence[Matrix], sources: int, form: Form, job: Job, at: int) -> Side:
     """The way in which they can be read as they are, or else the way that the first one lies."""
-    side = Side(sources, False, form.math, form.sharers, bool(form.gather))
+    side = Side(sources, False, form.math, form.sharers, bool(form.gather), form.is_unfolded)
+    sums_pixels = job.unfolding is Unfolding.OF_K
     # The tensor cores transpose only 16-bit elements, and only a whole line can start at any row.
-    if form.math is not Math.HALF or form.gather or is_ragged or all(x.suits_tma for x in factors):
+    is_ragged = form.gather or (job.groups is Groups.OF_ROWS and at == 0)
+    if form.math is not Math.HALF or is_ragged:
+        return side
+    if form.is_unfolded or (job.window and not (job.window.by_tma or sums_pixels)):
+        return side._replace(transposed=sums_pixels)  # cp.async takes a filter's taps along K
+    if all(x.suits_tma for x in factors):
         return side
     row_stride, k_stride = factors[0].strides[2:]
     fits = all(x.transposed().suits_tma for x in factors)
@@ -55,23 +62,29 @@ def sides_of(jobs: Sequence[Job]) -> tuple[Side, Side]:
     """For jobs that share a kernel."""
     left, right = [x for job in jobs for x in job.left], [x for job in jobs for x in job.right]
     job = jobs[0]
-    a = _side_of(left, len(job.left), job.forms[0], job.groups is Groups.OF_ROWS)
-    return a, _side_of(right, len(job.right), job.forms[1])
+    a = _side_of(left, len(job.left), job.forms[0], job, 0)
+    return a, _side_of(right, len(job.right), job.forms[1], job, 1)
+
+
+def repacked(plan: Plan, source: Matrix, multiple_bytes: int = VECTOR_BYTES) -> Matrix:
+    """A dense copy, whose lines are padded with zeros."""
+    vector, multiple = (size // source.element_bytes for size in (VECTOR_BYTES, multiple_bytes))
+    padded = (*source.shape[:3], -(-source.shape[3] // multiple) * multiple)
+    target = plan.allocate(Layout((math.prod(padded[:3]), padded[3]), source.array.dtype))
+    # To turn a matrix, a warp takes a few vectors of many lines: it reads and writes whole sectors.
+    turns = 0 < source.strides[2] < source.strides[3]
+    most = max(2, source.element_bytes) if turns else _BLOCK
+    across = min(most, 1 << (padded[3] // vector - 1).bit_length())
+    repack_kernel(vector).code.record(plan, *source.args, target, across)
+    return Matrix.dense(target, padded)
 
 
 def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:
     lying = factor.transposed() if side.transposed else factor
-    if lying.suits_tma:
+    if side.unfolded or lying.suits_tma:
         return factor
-    source = lying.distinct()
-    vector, line = VECTOR_BYTES // factor.element_bytes, LINE_BYTES // factor.element_bytes
-    multiple = line if source.shape[3] > 4 * line else vector  # a box's line is then the cache's
-    padded = (*source.shape[:3], -(-source.shape[3] // multiple) * multiple)
-    target = plan.allocate(Layout((math.prod(padded[:3]), padded[3]), factor.array.dtype))
-    # To turn a matrix, a warp takes a few vectors of many lines: it reads and writes whole sectors.
-    turns = 0 < source.strides[2] < source.strides[3]
-    most = max(2, factor.element_bytes) if turns else _BLOCK
-    across = min(most, 1 << (padded[3] // vector - 1).bit_length())
-    repack_kernel(vector).code.record(plan, *source.args, target, across)
-    packed = lying.like(target, padded)
+    is_long = lying.shape[3] * factor.element_bytes > 4 * LINE_BYTES
+    # A box's line is then the cache's.
+    copy = repacked(plan, lying.distinct(), LINE_BYTES if is_long else VECTOR_BYTES)
+    packed = lying.like(copy.array, copy.shape)
     return packed.transposed() if side.transposed else packed

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 from ...fusion.graph import Graph
@@ -14,7 +15,7 @@ from ...spec.interface import Arg, Struct, TensorMap
 from ...spec.params import Access, Param, View
 from .access import Operands, Reader, Writer
 from .arithmetic import FACTOR_DTYPES, FLOAT8S, Math
-from .config import SPLIT_MODES
+from .conv.window import AXIS_FIELDS, WINDOW_FIELDS, Unfolding
 from .shapes import Groups
 from .skeleton import Side, Skeleton
 from .source import chunk_of, constants_of, source_of
@@ -45,12 +46,24 @@ def _fields(matrices: Sequence[View | None], count: int) -> Iterator[Arg]:
     yield from [None] * 5 * (count - len(matrices))
 
 
-def _factor_maps(factors: Sequence[View], side: Side, rows: int, sharers: int) -> list[TensorMap]:
-    box = (
-        (side.math.tile_k if side.transposed else rows // side.sources) // sharers,
-        side.math.tile_k,
-    )
-    return [TensorMap(factor, box, side.transposed, side.math is Math.TF32) for factor in factors]
+def _factor_maps(
+    factors: Sequence[View], side: Side, rows: int, sharers: int, corners: tuple[Var, ...]
+) -> list[TensorMap]:
+    lines = (side.math.tile_k if side.transposed else rows // side.sources) // sharers
+    box, as_tf32 = (lines, side.math.tile_k), side.math is Math.TF32
+    if side.unfolded:
+        return [TensorMap(factors[0], box, False, as_tf32, corners)]
+    return [TensorMap(factor, box, side.transposed, as_tf32) for factor in factors]
+
+
+def _window() -> tuple[list[Shape], tuple[Var, ...]]:
+    """The parameters of a convolution's `Window`, and those of their fields that TMA needs."""
+    parts = {"down": AXIS_FIELDS, "across": AXIS_FIELDS, "window": WINDOW_FIELDS}
+    shapes = [
+        Shape(x, [Var(f"{x}_{name}", "int64") for name in names]) for x, names in parts.items()
+    ]
+    walk = product(("lower", "upper", "stride"), ("across", "down"))
+    return shapes, tuple(Var(f"{axis}_{name}", "int64") for name, axis in walk)
 
 
 def _limits(skeleton: Skeleton, graph: Graph, readers: Sequence[Reader | None]) -> dict[str, int]:
@@ -65,7 +78,7 @@ class _Problem:
     """One of a launch's problems: its parameters, and its fields of `Params` and of `Maps`.
 
     The parameters are the sizes, the factors, their scales, the inputs, the outputs, the
-    workspaces and the indices.
+    workspaces, the indices and a convolution's window.
     """
 
     def __init__(self, skeleton: Skeleton, graph: Graph, operands: Operands, suffix: str) -> None:
@@ -119,10 +132,14 @@ class _Problem:
                 if index
                 else [None] * 4
             )
+        window, corners = _window()
+        if skeleton.unfolding:
+            self.params += window
+            self.fields += [field for part in window for field in part.dims]
         chunk = chunk_of(skeleton, operands)
         self.maps = [
-            *_factor_maps(left, skeleton.a, skeleton.tile_m, skeleton.cluster[1]),
-            *_factor_maps(right, skeleton.b, skeleton.tile_n, skeleton.cluster[0]),
+            *_factor_maps(left, skeleton.a, skeleton.tile_m, skeleton.cluster[1], corners),
+            *_factor_maps(right, skeleton.b, skeleton.tile_n, skeleton.cluster[0], corners),
             *(
                 TensorMap(output, (16, chunk))
                 if writer.storer == "tma"
@@ -133,7 +150,9 @@ class _Problem:
         ]
 
     def _factors(self, name: str, side: Side, rows: Var, dtype: DType) -> list[View]:
-        shape = self._outer, self._inner, None if side.gathered else rows, self._k
+        shape = [self._outer, self._inner, None if side.gathered else rows, self._k]
+        if side.unfolded or self._skeleton.unfolding in (Unfolding.OF_ROWS, Unfolding.OF_PHASES):
+            shape = [None] * 4  # an image or a filter
         count = side.sources * (self._skeleton.source != "pointwise")
         return [view(name + "2" * i + self._suffix, shape, dtype, "read") for i in range(count)]
 
@@ -156,7 +175,7 @@ class _Problem:
         return view(f"out{index or ''}{self._suffix}", shape, writer.dtype, access)
 
     def _workspaces(self, operands: Operands) -> tuple[View | None, Tensor | None]:
-        skeleton, mode = self._skeleton, (None, *SPLIT_MODES)[self._skeleton.split]
+        skeleton, mode = self._skeleton, self._skeleton.split_mode
         if mode not in ("serial", "parallel"):
             return None, None
         dtype = operands.single_partials or skeleton.a.math.accumulator
@@ -182,7 +201,6 @@ def gemm_kernel(skeleton: Skeleton, graph: Graph, operands: Operands) -> Kernel:
         "problems", "Problems", tuple(x for problem in problems for x in problem.fields)
     )
     *_, splits, _, blocks = problems[0].sizes
-    splits_in_cluster = (None, *SPLIT_MODES)[skeleton.split] == "cluster"
     return Kernel(
         "gemm",
         [param for problem in problems for param in problem.params],
@@ -191,7 +209,7 @@ def gemm_kernel(skeleton: Skeleton, graph: Graph, operands: Operands) -> Kernel:
             source_of(skeleton, graph, operands),
             grid=blocks,
             block=skeleton.threads,
-            cluster=splits if splits_in_cluster else math.prod(skeleton.cluster),
+            cluster=splits if skeleton.split_mode == "cluster" else math.prod(skeleton.cluster),
             shared_memory=skeleton.shared_bytes,
             pdl=True,
         ),

@@ -3,12 +3,15 @@
 import math
 from typing import Literal, NamedTuple
 
+from ...arrays.plan import VECTOR_BYTES
 from ...errors import ArgumentValueError
 from .arithmetic import LINE_BYTES, Math
 from .config import MOST_ACCUMULATORS, MOST_STAGES, SPLIT_MODES, GemmConfig
+from .conv.window import Unfolding
 from .shapes import Groups
 
 _BARRIER_BYTES, _MOST_SHARED_BYTES = 16, 227 * 1024
+PARALLEL = 1 + SPLIT_MODES.index("parallel")
 
 
 class Side(NamedTuple):
@@ -19,12 +22,13 @@ class Side(NamedTuple):
     math: Math = Math.HALF
     scales: int = 0  # the rows that share a scale, if there is one for each step
     gathered: bool = False
+    unfolded: bool = False
 
 
 class Skeleton(NamedTuple):
     """A kernel's constants, apart from its epilogue. tile.cuh says what they mean."""
 
-    source: Literal["hopper", "portable", "pointwise"]
+    source: Literal["hopper", "portable", "pointwise", "conv/depthwise"]
     tile_m: int
     tile_n: int
     warps_m: int
@@ -38,6 +42,11 @@ class Skeleton(NamedTuple):
     pingpong: bool = False
     strip: int = 1
     groups: Groups = Groups.NONE
+    unfolding: Unfolding = Unfolding.NONE
+
+    @property
+    def split_mode(self) -> str | None:
+        return (None, *SPLIT_MODES)[self.split]
 
     @property
     def gathers(self) -> bool:
@@ -46,11 +55,15 @@ class Skeleton(NamedTuple):
     @property
     def producer_registers(self) -> int:
         """What each thread that loads keeps. The consumers share the rest."""
-        return 56 if self.gathers else 40 if self.groups else 24
+        return 56 if self.gathers else 40 if self.groups or self.unfolding else 24
 
     @property
     def out_tile(self) -> tuple[int, int]:
         return self.tile_m // self.a.sources, self.tile_n // self.b.sources
+
+    @property
+    def cluster_rows(self) -> int:
+        return self.out_tile[0] * self.cluster[0]
 
     @property
     def math_warps(self) -> int:
@@ -132,11 +145,18 @@ class Misfit(ArgumentValueError):
 def pointwise_skeleton(accumulators: int, sums_splits: bool, summed: Math) -> Skeleton:
     """Adding up splits takes small patches, to spread few tiles over many SMs."""
     rows, columns = (64, 16) if sums_splits else (64, 256)
-    split = 1 + SPLIT_MODES.index("parallel") if sums_splits else 0
     sources = max(1, accumulators)
     warps = (4, 1) if sums_splits else (2, 4)
     sides = Side(math=summed), Side(sources, math=summed)
-    return Skeleton("pointwise", rows, columns * sources, *warps, *sides, split=split)
+    return Skeleton("pointwise", rows, columns * sources, *warps, *sides, PARALLEL * sums_splits)
+
+
+def depthwise_skeleton(kind: Math, unfolding: Unfolding, splits: bool) -> Skeleton:
+    """A warp has four vectors of channels. The rows of a filter's gradient are its few taps."""
+    rows, warps = (16, 1) if unfolding is Unfolding.OF_K else (64, 2)
+    sides = Side(math=kind, unfolded=True), Side(transposed=True, math=kind)
+    columns, split = 2 * 4 * VECTOR_BYTES // kind.element_bytes, PARALLEL * splits
+    return Skeleton("conv/depthwise", rows, columns, warps, 2, *sides, split, unfolding=unfolding)
 
 
 def _portable_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
@@ -162,7 +182,7 @@ def _hopper_skeleton(config: GemmConfig, a: Side, b: Side) -> Skeleton:
     ):
         multiple = max(least, 8 * sharers, 16 * side.gathered) * side.sources
         if side.transposed:
-            multiple = 128 if side.sources > 1 else max(least, 16)
+            multiple = 128 if side.sources > 1 else 64 if side.unfolded else max(least, 16)
         if getattr(config, name) % multiple:
             raise Misfit(f"{name}: expected a multiple of {multiple} for these operands")
     warps = 4 if pingpong or config.tile_m % (128 * a.sources) else 8
@@ -181,6 +201,7 @@ def skeleton_of(
     b: Side,
     shared_bytes: int = _MOST_SHARED_BYTES,
     groups: Groups = Groups.NONE,
+    unfolding: Unfolding = Unfolding.NONE,
 ) -> Skeleton:
     """`a` and `b` are the kernel's factors, after any swap."""
     if groups and config.split_k > 1:
@@ -200,9 +221,12 @@ def skeleton_of(
     skeleton = skeleton._replace(
         strip=config.strip,
         groups=groups,
+        unfolding=unfolding,
         stages=config.stages or min(fitting[-1], 3 if is_portable else MOST_STAGES),
         split=1 + SPLIT_MODES.index(config.split_mode) if config.split_k > 1 else 0,
     )
+    if unfolding is Unfolding.OF_K:
+        return skeleton._replace(split=PARALLEL)
     if config.split_mode == "cluster" and config.split_k > 1:
         if config.tile_m * config.tile_n * 4 > skeleton.stages * skeleton.stage_bytes:
             raise Misfit("stages: a split over a cluster needs room for a tile's sums in them")

@@ -66,6 +66,7 @@ def source_of(skeleton: Skeleton, graph: Graph, operands: Operands) -> str:
 def constants_of(skeleton: Skeleton, graph: Graph, operands: Operands) -> dict[str, int]:
     named = (
         *("tile_m", "tile_n", "warps_m", "warps_n", "split", "groups", "pingpong", "strip"),
+        "unfolding",
         *("stages", "buffers", "shared_bytes", "stage_bytes", "buffer_bytes"),
         *("threads", "producer_registers"),
     )

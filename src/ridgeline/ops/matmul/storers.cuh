@@ -8,6 +8,7 @@
 // For contiguous rows, `width` elements a lane.
 template <int index, class Element, int width, bool scatters> struct LineStorer {
   static constexpr int kIndex = index;
+  static constexpr bool kMovesRows = scatters || kHasPhases;
 
   static void store(const Params& params, const Patch& patch, Staged<Element> staged, Chunk chunk) {
     using Word = typename WordOf<width * sizeof(Element)>::type;
@@ -18,12 +19,12 @@ template <int index, class Element, int width, bool scatters> struct LineStorer 
               left = patch.first_column + 2 * chunk.first + across;
     Element* line = patch.at<Element>(matrix, top, 0) + left;
     UNROLL for (int row = 0; row < 16; row += 32 / kLanesAcross) {
-      const int target = scatters ? patch.target(chunk.slab, down + row) : 0;
-      if constexpr (scatters) line = patch.at<Element>(matrix, target, 0) + left;
+      const int target = kMovesRows ? patch.target(chunk.slab, down + row) : 0;
+      if constexpr (kMovesRows) line = patch.at<Element>(matrix, target, 0) + left;
       UNROLL for (int column = 0; column < CHUNK; column += kLanesAcross * width) {
         if (down + row >= 16) continue;
         const Word word = *reinterpret_cast<Word*>(staged.at(down + row, across + column));
-        if ((scatters ? target >= 0 : row < patch.m - top) && column < patch.n - left)
+        if ((kMovesRows ? target >= 0 : row < patch.m - top) && column < patch.n - left)
           *reinterpret_cast<Word*>(line + column) = word;
       }
       line += 32 / kLanesAcross * matrix.row_stride;

@@ -3,6 +3,7 @@
 // The kernel computes A times B transposed: both factors are (rows, K). One of them may have two
 // sources, as in a gated product. Those fill half of its tile each, and give two accumulators.
 #pragma once
+#include "conv/window.cuh"
 #include "words.cuh"
 
 #define UNROLL _Pragma("unroll")
@@ -80,6 +81,12 @@ struct Params {
   Number numbers[NUMBERS];
   Matrix scales[3];  // of each factor, for each step
   Indices gathers[2], scatter, offsets;
+#if UNFOLDING
+  Window unfolding;
+  const Window& window() const { return unfolding; }
+#else
+  const Window& window() const;  // only named, by code that such a kernel leaves out
+#endif
 };
 
 struct Problems {
@@ -124,7 +131,8 @@ struct Patch {
   int first_row, first_column;
   int down, across;  // its place among all warps' patches
   int m, n;
-  int targets[kOutSlabs];  // where a scatter puts the rows: each lane has one of each slab
+  int places[kOutSlabs][2];  // of a thread's own rows, in a phase
+  int targets[kOutSlabs];  // where a scatter or a phase puts the rows: a lane has one of each slab
 
   Patch(const Params& params, const Tile& tile, int warp)
       : outer(tile.outer),
@@ -135,9 +143,16 @@ struct Patch {
         across(tile.across * WARPS_N + warp / WARPS_M),
         m(tile.end_row(params)),
         n(params.n) {
-    UNROLL for (int slab = 0; slab < (SCATTERS ? kOutSlabs : 0); ++slab) {
+    UNROLL for (int slab = 0; slab < kOutSlabs; ++slab) {
       const int row = top(slab) + lane() % 16;
-      targets[slab] = row < m ? params.scatter.checked(row) : -1;
+      if constexpr (SCATTERS) targets[slab] = row < m ? params.scatter.checked(row) : -1;
+      if constexpr (kHasPhases) {
+        const Phase phase(params.window(), tile.row());
+        targets[slab] = phase.place(params.window(), row, -1);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          places[slab][half] = row_within(slab, lane() / 4 + 8 * half);
+        }
+      }
     }
   }
 
@@ -145,7 +160,16 @@ struct Patch {
   int target(int slab, int within) const { return __shfl_sync(~0u, targets[slab], within); }
 
   int top(int slab) const { return first_row + slab * kSlabPitch; }
-  int row(int slab, int i) const { return top(slab) + lane() / 4 + i / 2 % 2 * 8; }
+
+  // One of a slab's 16 rows in the result, for a whole warp at once. It is m or more past the end.
+  int row_within(int slab, int within) const {
+    return kHasPhases ? min(unsigned(target(slab, within)), m) : top(slab) + within;
+  }
+
+  int row(int slab, int i) const {
+    return kHasPhases ? places[slab][i / 2 % 2] : top(slab) + lane() / 4 + i / 2 % 2 * 8;
+  }
+
   int column(int i) const { return first_column + lane() % 4 * 2 + i / 4 * 8 + i % 2; }
   bool has_row(int slab, int i) const { return row(slab, i) < m; }
   bool has_column(int i) const { return i / 4 * 8 + i % 2 < n - column(0); }

@@ -3,37 +3,43 @@
 #pragma once
 #include "ptx.cuh"
 
+// A block's part in loading a factor.
+struct TmaShare {
+  const TensorMap* maps;
+  const Matrix* matrices;
+  int first_row, part;
+  uint16_t blocks;  // a bit for each block that shares these rows
+};
+
 template <int rows, int sources, int sharers, bool transposed> class TmaLoader {
   static constexpr int kSourceRows = rows / sources;
   static constexpr int kBoxes = transposed ? (kSourceRows + 63) / 64 : 1;
   static constexpr int kBoxLines = (transposed ? kTileK : kSourceRows) / sharers;
 
-  const TensorMap* maps_;
-  int first_row_, share_, inner_[sources], outer_[sources];
-  uint16_t blocks_;
+  const TmaShare share_;
+
+ protected:
+  int inner_[sources], outer_[sources];
 
  public:
-  // `blocks` has a bit for each block that shares these rows; this one takes `share`.
-  TmaLoader(const TensorMap* maps, const Matrix* matrices, const Tile& tile, int first_row,
-            int share, uint16_t blocks)
-      : maps_(maps), first_row_(first_row), share_(share), blocks_(blocks) {
+  TmaLoader(const Params&, const Tile& tile, TmaShare share) : share_(share) {
     UNROLL for (int source = 0; source < sources; ++source) {
-      inner_[source] = matrices[source].inner_stride ? tile.inner : 0;
-      outer_[source] = matrices[source].outer_stride ? tile.outer : 0;
+      inner_[source] = share.matrices[source].inner_stride ? tile.inner : 0;
+      outer_[source] = share.matrices[source].outer_stride ? tile.outer : 0;
     }
   }
 
   void load(int k, uint32_t target, Barrier& full) const {
     UNROLL for (int source = 0; source < sources; ++source) {
       UNROLL for (int box = 0; box < kBoxes; ++box) {
-        const int row = first_row_ + 64 * box, line = share_ * kBoxLines;
+        const int row = share_.first_row + 64 * box, line = share_.part * kBoxLines;
         const Corner corner = {transposed ? row : k, (transposed ? k : row) + line, inner_[source],
                                outer_[source]};
         const uint32_t place = target + (source * kSourceRows + 64 * box + line) * kLineBytes;
         if constexpr (sharers > 1)
-          multicast_box(maps_[source], corner, place, full, blocks_);
+          multicast_box(share_.maps[source], corner, place, full, share_.blocks);
         else
-          load_box(maps_[source], corner, place, full);
+          load_box(share_.maps[source], corner, place, full);
       }
     }
   }

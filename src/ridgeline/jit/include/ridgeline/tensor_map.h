@@ -6,6 +6,11 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* address,
                            const uint64_t* extents, const uint64_t* strides, const unsigned* box,
                            const unsigned* steps, int interleave, int swizzle, int l2_promotion,
                            int fill);
+int cuTensorMapEncodeIm2col(void* map, int type, unsigned rank, void* address,
+                            const uint64_t* extents, const uint64_t* strides, const int* lower,
+                            const int* upper, unsigned channels, unsigned pixels,
+                            const unsigned* steps, int interleave, int swizzle, int l2_promotion,
+                            int fill);
 
 enum { RL_MAP_RANK = 5, RL_LINE_ALIGNMENT = 16, RL_SECTOR_BYTES = 32 };
 enum { RL_PROMOTE_128_BYTES = 2, RL_PROMOTE_256_BYTES = 3 };
@@ -13,7 +18,8 @@ enum { RL_MAP_TFLOAT32 = 11 };
 
 // A broadcast axis gets an extent of 1, so the kernel has to pass 0 for it.
 static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, int64_t box_lines,
-                                int64_t box_length, bool transposed, bool as_tf32, void* map) {
+                                int64_t box_length, bool transposed, bool as_tf32,
+                                const int* corners, void* map) {
   uint64_t extents[RL_MAP_RANK], strides[RL_MAP_RANK];
   unsigned box[RL_MAP_RANK] = {box_length, box_lines, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   for (int axis = 0; axis < tensor->rank; ++axis) {
@@ -29,6 +35,13 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
   int swizzle = __builtin_ctzl(box_length * tensor->element_bytes / RL_LINE_ALIGNMENT);
   // The wider fetches stream weights 2% faster, but cost 10% where lines straddle sectors.
   int promotion = strides[1] % RL_SECTOR_BYTES ? RL_PROMOTE_128_BYTES : RL_PROMOTE_256_BYTES;
+  if (corners) {
+    steps[1] = corners[4], steps[2] = corners[5];
+    return rl_driver(call, "encode a tensor map of an image",
+                     cuTensorMapEncodeIm2col(map, type, tensor->rank, tensor->data, extents,
+                                             strides + 1, corners, corners + 2, box_length,
+                                             box_lines, steps, 0, swizzle, promotion, 0));
+  }
   return rl_driver(call, "encode a tensor map",
                    cuTensorMapEncodeTiled(map, type, tensor->rank, tensor->data, extents,
                                           strides + 1, box, steps, 0, swizzle, promotion, 0));
@@ -36,9 +49,9 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
 
 static int rl_encode_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
                          int64_t box_lines, int64_t box_length, bool transposed, bool as_tf32,
-                         void* map) {
+                         const int* corners, void* map) {
   bool switched;
   RL_TRY(rl_enter(call, code, &switched));
   return rl_leave(switched, rl_encode_in_context(call, tensor, box_lines, box_length, transposed,
-                                                 as_tf32, map));
+                                                 as_tf32, corners, map));
 }

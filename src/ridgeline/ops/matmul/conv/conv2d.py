@@ -1,0 +1,121 @@
+"""The convolutions that users call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ....arrays.library import is_array
+from ....errors import ArgumentValueError
+from ..config import GemmConfig
+from ..dispatch import arranged, dispatch
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, (tuple, list)) else value
+
+
+def _window(stride: Any, padding: Any, dilation: Any, groups: Any, flip: Any) -> tuple[Any, ...]:
+    """As one argument, which a warm call only has to compare with the plan's."""
+    return _frozen(stride), _frozen(padding), _frozen(dilation), groups, flip
+
+
+def _by_channel(bias: Any, weight: Any) -> Any:
+    if not (is_array(bias) and is_array(weight)):
+        return bias
+    if tuple(bias.shape) != tuple(weight.shape[:1]):
+        raise ArgumentValueError(
+            f"conv2d: bias.shape: expected {list(weight.shape[:1])}, got {list(bias.shape)}"
+        )
+    return bias.reshape(bias.shape[0], 1, 1)
+
+
+def conv2d(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    flip: bool = False,
+    c: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Any = (),
+    out_dtype: Any = None,
+    precision: str | None = None,
+    split_k: int | None = None,
+    config: GemmConfig | None = None,
+    out: Any = None,
+) -> Any:
+    """`epilogue(activation(alpha * conv2d(x, weight) + beta * c + bias), *args)`.
+
+    The shapes are PyTorch's, and channels-last memory is fastest. With `flip`, the filter is
+    reversed along both axes, which makes it a convolution in the mathematical sense.
+    """
+    options = "conv2d", activation, out_dtype, split_k, config, precision
+    extras = {"window": _window(stride, padding, dilation, groups, flip)}
+    biases = (_by_channel(bias, weight),)
+    return dispatch(
+        arranged(options, (x, weight), c, alpha, beta, biases, args, extras), epilogue, out
+    )
+
+
+def conv2d_dgrad(
+    input_size: Any,
+    weight: Any,
+    grad_output: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    flip: bool = False,
+    c: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Any = (),
+    out_dtype: Any = None,
+    precision: str | None = None,
+    split_k: int | None = None,
+    config: GemmConfig | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of `conv2d`'s input, as `torch.nn.grad.conv2d_input`, with its options."""
+    options = "conv2d_dgrad", activation, out_dtype, split_k, config, precision
+    window = _window(stride, padding, dilation, groups, flip)
+    extras, factors = {"window": window, "size": (_frozen(input_size),)}, (weight, grad_output)
+    return dispatch(arranged(options, factors, c, alpha, beta, None, args, extras), epilogue, out)
+
+
+def conv2d_wgrad(
+    input: Any,
+    weight_size: Any,
+    grad_output: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    *,
+    flip: bool = False,
+    c: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = 1.0,
+    activation: str | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    args: Any = (),
+    out_dtype: Any = None,
+    precision: str | None = None,
+    split_k: int | None = None,
+    config: GemmConfig | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of `conv2d`'s weight, as `torch.nn.grad.conv2d_weight`, with its options."""
+    options = "conv2d_wgrad", activation, out_dtype, split_k, config, precision
+    window = _window(stride, padding, dilation, groups, flip)
+    extras, factors = {"window": window, "size": (_frozen(weight_size),)}, (input, grad_output)
+    return dispatch(arranged(options, factors, c, alpha, beta, None, args, extras), epilogue, out)

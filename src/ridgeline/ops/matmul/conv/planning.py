@@ -1,0 +1,140 @@
+"""Records the launches of a convolution, or of one of its gradients, on a GPU."""
+
+import math
+from collections.abc import Mapping
+
+from ....arrays.plan import VECTOR_BYTES, Array, Plan
+from ....errors import ArgumentValueError
+from ..arithmetic import Math, math_of
+from ..choice import is_tuned_for
+from ..job import Form, Job, Matrix
+from ..launches import launch, launch_in_parts, without_epilogue
+from ..product import MAX_EXTENT, Options
+from ..request import Request
+from ..skeleton import Misfit, depthwise_skeleton
+from .factors import by_pixel, depthwise_filter_of, filter_of, image_of
+from .folding import folded
+from .geometry import RESULTS, Geometry, Role
+from .window import Axis, Unfolding, Window
+
+_MOST_DEPTHWISE_SPLITS = 512
+
+
+def _rounded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _bare_job(request: Request, kind: Math) -> Job:
+    return Job(request.graph, (), 0, (), (), (), (), (Form(kind), Form(kind)))
+
+
+def record_epilogue(plan: Plan, request: Request, kind: Math = Math.HALF) -> None:
+    """Alone, or on sums of nothing."""
+    with folded(plan, request, _bare_job(request, kind), 1, True, False) as job:
+        launch(plan, [job], None, None)
+
+
+class Planner:
+    def __init__(self, plan: Plan, request: Request, geometry: Geometry, options: Options) -> None:
+        self._plan, self._request, self._options = plan, request, options
+        self._geometry, self._result = geometry, RESULTS[options.op]
+        self._arrays: Mapping[Role, Array] = dict(
+            zip(self._result.others, request.factors, strict=True)
+        )
+        self._math = math_of(request.factors[0].dtype, options.precision)
+        self._is_direct = geometry.is_depthwise and not options.config
+        self._groups = 1 if self._is_direct else geometry.groups
+        self._is_reversed = self._result is Role.INPUT
+        self._axes = [axis.reversed() if self._is_reversed else axis for axis in geometry.axes]
+        has_phases = any(axis.phases > 1 for axis in self._axes)
+        self._unfolding = Unfolding.OF_PHASES if has_phases else Unfolding.OF_ROWS
+        if self._result is Role.FILTER:
+            self._unfolding = Unfolding.OF_K
+
+    def _uses_tma(self, channels: int) -> bool:
+        line, config = self._math.tile_k, self._options.config
+        obstacles = {
+            "this padding, stride or dilation": not all(axis.suits_tma for axis in self._axes),
+            "these groups": self._groups > 1 and channels % line,  # it would read the next one's
+            "this dtype": self._unfolding is Unfolding.OF_K and self._math is not Math.HALF,
+        }
+        obstacle = next((name for name, holds in obstacles.items() if holds), None)
+        if config and config.kind != "portable" and obstacle:
+            raise Misfit(f"kind: expected 'portable' for {obstacle}, got {config.kind!r}")
+        if config:
+            return config.kind != "portable"
+        is_worth_it = 2 * channels >= line and self._math.has_wgmma
+        return is_worth_it and not obstacle and is_tuned_for(self._plan.device)
+
+    def _unfolded(self) -> tuple[Matrix, Window]:
+        role = Role.OUTPUT if self._is_reversed else Role.INPUT
+        images, channels = self._geometry.batched(role)[:2]
+        channels //= self._groups
+        by_tma = not self._is_direct and self._uses_tma(channels)
+        pitch = _rounded(
+            channels, self._math.tile_k if by_tma else VECTOR_BYTES // self._math.element_bytes
+        )
+        image = image_of(self._plan, self._arrays[role], self._groups)
+        down, across = self._axes
+        window = Window(
+            *(self._unfolding, down, across, images, channels, image.shape[3] // self._groups),
+            flips=self._geometry.flip != self._is_reversed,
+            pitch=1 if self._is_direct else pitch,
+            by_tma=by_tma,
+        )
+        self._check_size(window)
+        return image, window
+
+    def _check_size(self, window: Window) -> None:
+        def reach(axis: Axis) -> int:
+            return axis.size + abs(axis.lower) + abs(axis.upper) + axis.taps * axis.dilation
+
+        counts = {
+            "pixels in a batch": window.phases * _rounded(window.pixels(), 1024),
+            "taps times channels": window.taps * window.pitch * self._groups,
+            "channels": max(self._geometry.batched(role)[1] for role in Role),
+            "pixels along a side": max(map(reach, self._axes)),
+        }
+        for name, count in counts.items():
+            if count > MAX_EXTENT:
+                raise ArgumentValueError(
+                    f"{self._options.op}: expected up to {MAX_EXTENT} {name}, got {count}"
+                )
+
+    def _other_factor(self) -> Matrix:
+        if self._result is Role.FILTER:
+            gradient = image_of(self._plan, self._arrays[Role.OUTPUT], self._groups, is_dense=True)
+            channels = self._geometry.shapes[Role.FILTER][0] // self._groups
+            return by_pixel(gradient, self._groups, channels)
+        if self._is_direct:
+            return depthwise_filter_of(self._plan, self._arrays[Role.FILTER])
+        weight = filter_of(self._plan, self._arrays[Role.FILTER], self._groups)
+        return weight.transposed() if self._is_reversed else weight
+
+    def _launch_depthwise(self, job: Job) -> None:
+        sums_pixels = self._unfolding is Unfolding.OF_K
+        # The parts are added up one after another, as each part's pixels are.
+        usual = min(math.isqrt(job.k), _MOST_DEPTHWISE_SPLITS) if sums_pixels else 1
+        splits = min(self._options.split_k or usual, -(-job.k // self._math.tile_k))
+        skeleton = depthwise_skeleton(self._math, self._unfolding, splits > 1)
+        launch_in_parts(self._plan, [job], skeleton, splits, band=1)
+
+    def record(self) -> None:
+        if any(0 in shape for shape in self._geometry.shapes):
+            return record_epilogue(self._plan, self._request, self._math)
+        (image, window), other = self._unfolded(), self._other_factor()
+        plain, unfolded = Form(self._math), Form(self._math, is_unfolded=True)
+        sums_pixels, columns = self._unfolding is Unfolding.OF_K, window.taps * window.pitch
+        fusing = self._unfolding is not Unfolding.OF_PHASES
+        layout = 1 if sums_pixels else self._groups, fusing, sums_pixels and self._is_direct
+        with folded(self._plan, self._request, _bare_job(self._request, self._math), *layout) as of:
+            k = window.pixels() if sums_pixels else columns
+            job = of._replace(
+                k=k, left=(image,), right=(other,), forms=(unfolded, plain), window=window
+            )
+            if self._is_direct:
+                return self._launch_depthwise(job)
+            if sums_pixels:  # its columns are padded to the pitch, so the epilogue comes second
+                shape = 1, self._groups, other.shape[2], columns
+                job = without_epilogue(job).swapped()._replace(shape=shape, then=of)
+            return launch(self._plan, [job], self._options.config, self._options.split_k)

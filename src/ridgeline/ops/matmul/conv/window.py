@@ -1,0 +1,111 @@
+"""How a kernel walks over an image. window.cuh says what the fields mean."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from ....arrays.plan import Extents
+
+# TMA keeps the corners and the taps' offsets in 8 bits each.
+_CORNERS, _MOST_OFFSET, _MOST_TMA_STRIDE = range(-128, 128), 254, 8
+
+AXIS_FIELDS = (
+    *("size", "stride", "lower", "upper", "taps", "dilation"),
+    *("phases", "period", "spacing", "slack", "extent"),
+    *("positions", "multiplier", "shift"),
+)
+WINDOW_FIELDS = (
+    *("images", "channels", "group_stride", "flips", "pixels"),
+    *(
+        f"{name}{part}"
+        for name in ("pitch", "phase_rows")
+        for part in ("", "_multiplier", "_shift")
+    ),
+)
+
+
+class Unfolding(IntEnum):
+    """As in window.cuh."""
+
+    NONE, OF_ROWS, OF_PHASES, OF_K = range(4)
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    shift = (value - 1).bit_length()
+    return value, -(-(1 << 31 + shift) // value), shift
+
+
+class Axis(NamedTuple):
+    """An image of `size` gives a result of `extent`."""
+
+    size: int
+    extent: int
+    taps: int
+    stride: int
+    lower: int
+    dilation: int
+    phases: int = 1
+    slack: int = 0
+
+    def reversed(self) -> "Axis":
+        """From the result's gradient to the image's. The filter has to be flipped as well."""
+        # In an image with stride - 1 zeros between its elements, it would start here.
+        start = -self.lower - (self.taps - 1) * self.dilation
+        lower = -(-start // self.stride)
+        slack = lower * self.stride - start
+        return Axis(self.extent, self.size, self.taps, 1, lower, self.dilation, self.stride, slack)
+
+    @property
+    def positions(self) -> int:
+        return -(-self.extent // self.phases)
+
+    @property
+    def upper(self) -> int:
+        """How far the last position's corner is past the image's last element."""
+        return self.lower + (self.positions - 1) * self.stride - (self.size - 1)
+
+    @property
+    def suits_tma(self) -> bool:
+        reach = ((self.taps - 1) * self.dilation + self.phases - 1) // self.phases
+        fits = self.lower in _CORNERS and self.upper in _CORNERS
+        return fits and reach <= _MOST_OFFSET and self.stride <= _MOST_TMA_STRIDE
+
+    @property
+    def fields(self) -> Extents:
+        common = math.gcd(self.phases, self.dilation)
+        corners = self.lower % 2**32, self.upper % 2**32  # an int's bits: a shape has no signs
+        walk = self.size, self.stride, *corners, self.taps, self.dilation
+        phases = self.phases, self.phases // common, self.dilation // common, self.slack
+        return Extents((*walk, *phases, self.extent, *_divisor(self.positions)))
+
+
+class Window(NamedTuple):
+    unfolding: Unfolding
+    down: Axis
+    across: Axis
+    images: int
+    channels: int
+    group_stride: int
+    flips: bool
+    pitch: int
+    by_tma: bool
+
+    @property
+    def taps(self) -> int:
+        return self.down.taps * self.across.taps
+
+    @property
+    def phases(self) -> int:
+        return self.down.phases * self.across.phases
+
+    def pixels(self, matrices: int = 1) -> int:
+        """In a phase. The images are the rows of one matrix, or each has its own."""
+        return self.images // matrices * self.down.positions * self.across.positions
+
+    def phase_rows(self, matrices: int, multiple: int) -> int:
+        return -(-self.pixels(matrices) // multiple) * multiple
+
+    def fields(self, matrices: int, multiple: int) -> tuple[Extents, ...]:
+        own = self.images, self.channels, self.group_stride, int(self.flips), self.pixels(matrices)
+        divisors = *_divisor(self.pitch), *_divisor(self.phase_rows(matrices, multiple))
+        return self.down.fields, self.across.fields, Extents((*own, *divisors))
