@@ -210,6 +210,13 @@ def test_float64_all_the_way(where, layout, split_k):
     torch.testing.assert_close(found, wanted, rtol=1e-11, atol=1e-11)
 
 
+def test_float64_keeps_a_symbolic_float_whole(device, compiled):
+    a = torch.randn(8, 8, device=device, dtype=torch.float64)
+    function = compiled(lambda x: rl.gemm(a, a, alpha=x), dynamic=True, backend="aot_eager")
+    for alpha in (0.1, 0.3):
+        torch.testing.assert_close(function(alpha), alpha * a @ a, rtol=1e-13, atol=1e-13)
+
+
 CONFIGS = [
     choice.MENU[3],
     choice.MENU[12],
@@ -254,7 +261,9 @@ REFUSED = {
     r"scale_b.shape: expected 1, 300 or 3 along N .* got \[300, 1\]": lambda f: {
         "scale_b": f(300, 1)
     },
-    "scale_b.shape: expected one that broadcasts": lambda f: {"scale_b": f(2, 1, 1)},
+    r"scale_b.shape: expected batch axes .* to \[\], got \[2, 1, 1\]": lambda f: {
+        "scale_b": f(2, 1, 1)
+    },
     "scale_a.shape: .*only float8 has scales by blocks": lambda f: {
         "a": f(4, 256).to(torch.int8),
         "b": f(256, 8).to(torch.int8),

@@ -53,7 +53,8 @@ def specialized(value: Any) -> Any:
 def without_symbolic_floats(values: tuple[Any, ...], example: Any) -> tuple[Any, ...]:
     """torch.compile would compile again for each value of such a float, but not for a tensor."""
     torch = sys.modules["torch"]
+    dtype = torch.float64 if getattr(example, "dtype", None) is torch.float64 else torch.float32
     return tuple(
-        example.new_ones((), dtype=torch.float32) * x if isinstance(x, torch.SymFloat) else x
+        example.new_ones((), dtype=dtype) * x if isinstance(x, torch.SymFloat) else x
         for x in values
     )

@@ -11,7 +11,7 @@ from ...fusion.graph import Graph, Node
 from ..operands import check_array, check_number
 from .arithmetic import BYTES, FLOAT8S
 from .job import Job, Matrix
-from .shapes import Shape, check_broadcasts
+from .shapes import Shape
 
 BLOCK = 128
 
@@ -54,7 +54,14 @@ def checked_scale(op: str, scale: Scale, factor: Array, k_is_last: bool) -> Scal
             f"{'N' if scale.factor else 'M'} and 1 or {blocks(k)} along K, in the order of its "
             f"factor's axes, got {list(value.shape)}"
         )
-    check_broadcasts(op, name, (*value.shape[:-2], 1, 1), (*factor.shape[:-2], rows, k))
+    batch, own = factor.shape[:-2], value.shape[:-2]
+    if len(own) > len(batch) or any(
+        ours != 1 and ours != theirs for ours, theirs in zip(own[::-1], batch[::-1], strict=False)
+    ):
+        raise ArgumentValueError(
+            f"{op}: {name}.shape: expected batch axes that broadcast to {list(batch)}, "
+            f"got {list(value.shape)}"
+        )
     if is_by_rows and along == 1:
         return scale
     if factor.dtype not in FLOAT8S:
