@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -100,6 +101,38 @@ def test_bench_the_other_products(ridgeline, device, suite, count):
     options = ("--shape", "96x48x64", "--device", device, "--rounds", "2", "--json")
     cases = json.loads(ridgeline("bench", suite, *options))["cases"]
     assert [case["contenders"]["ridgeline"]["status"] for case in cases] == ["ok"] * count
+
+
+def test_bench_conv(ridgeline, device):
+    shapes = ("--shape", "2x64x9x32x3x2", "--shape", "2x64x8x32x2x2")
+    options = ("bench", "conv", "--device", device, "--rounds", "2")
+    report = json.loads(ridgeline(*options, *shapes, "--json"))
+    assert report["format"] == 1 and not torch.backends.cudnn.benchmark
+    assert list(report["speed_ups"]) == ["forward", "dgrad", "wgrad", "bias_residual_relu"]
+    first = report["cases"][0]
+    assert first["shape"] == [2, 64, 9, 32, 3, 2]
+    assert first["bytes"] == 2 * (2 * 64 * 9 * 9 + 32 * 64 * 3 * 3 + 2 * 32 * 5 * 5)
+    ours = first["contenders"]["ridgeline"]
+    assert ours["tflops"] * ours["us"]["median"] == pytest.approx(2 * 50 * 32 * 576 / 1e6)
+    for op, found in report["speed_ups"].items():
+        pairs = (case["contenders"].values() for case in report["cases"] if case["op"] == op)
+        a, b = (eager["us"]["median"] / ours["us"]["median"] for ours, eager in pairs)
+        expected = {"cases": 2, "geometric_mean": (a * b) ** 0.5, "worst": min(a, b)}
+        assert found == pytest.approx(expected)
+    assert "BATCHxCHANNELSxSIDE" in ridgeline(*options, "--shape", "8x8x8", fails=True)
+    # Few channels, which leave a GPU only a handful of configs to compile.
+    small = ("--shape", "2x8x9x8x3x1", "--no-backward", "--sweep")
+    swept = ridgeline(*options, *small, fails=device == "cpu")
+    assert ("rl.GemmConfig(" if device == "cuda" else "expected a GPU") in swept
+
+
+@pytest.mark.parametrize("op", ["conv2d", "conv2d_dgrad", "conv2d_wgrad"])
+def test_bench_conv_times_no_wrong_result(ridgeline, monkeypatch, op):
+    options = ("bench", "conv", "--device", "cpu", "--rounds", "1")
+    assert "geometric mean" in ridgeline(*options)
+    monkeypatch.setattr(rl.ops, op, partial(getattr(rl.ops, op), flip=True))
+    assert "elements are wrong" in ridgeline(*options, fails=True)
+    assert not torch.backends.cudnn.benchmark
 
 
 def test_bench(ridgeline, device, tmp_path):

@@ -1,6 +1,7 @@
 """`ridgeline bench gemm`: picks the products and measures them. The report is plain JSON data."""
 
 import math
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -11,20 +12,20 @@ from typing import Any
 import torch
 
 from .. import math as fused
-from .. import ops, settings
+from .. import ops
 from ..errors import ArgumentValueError
-from ..ops.matmul import choice
 from ..spec.dtypes import dtype_name
 from ..system import cuda
 from . import gemm_cases, machine
 from .case import failure, large_copy_clock
+from .conv_cases import CPU_LAYER, LAYERS, Layer, conv_cases
 from .family_cases import EXPERTS, FACTORS, ExpertCase, TypeCase
 from .gemm_cases import LAYOUTS, GemmCase, Kind, Layout
 from .ops import FORMAT, parse_shape
 from .suites import OURS
 from .timing import device_clock, estimate, host_clock, take_turns
 
-SUITES = ("gemm", "gemm_types", "grouped_gemm")
+SUITES = ("gemm", "gemm_types", "grouped_gemm", "conv")
 
 _CPU_SHAPE = (512, 512, 512)
 _QUICK_FLOPS = 2**32  # of a product that takes the host about as long as the GPU
@@ -56,7 +57,13 @@ def pick_cases(
 ) -> list[GemmCase]:
     case, on_gpu = partial(GemmCase, dtype=dtype, device=device), device.type == "cuda"
     if on_gpu and dtype.itemsize != 2:
-        raise ArgumentValueError("--dtype: gemm expects bfloat16 or float16 on a GPU, got float32")
+        raise ArgumentValueError(
+            f"--dtype: {suite} expects bfloat16 or float16 on a GPU, got float32"
+        )
+    if suite == "conv":
+        form = "BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE", "64x128x28x128x3x1"
+        layers = [Layer(*parse_shape(text, *form)) for text in shapes]
+        return conv_cases(layers or (LAYERS if on_gpu else [CPU_LAYER]), backward, dtype, device)
     layouts = LAYOUTS if backward else LAYOUTS[:1]
     given: list[Any] = [parse_shape(text, "MxNxK", "4096x4096x1024") for text in shapes]
     given = given or [_CPU_SHAPE] * (not on_gpu)
@@ -98,21 +105,21 @@ def _measure(case: GemmCase, contenders: dict[str, Any], rounds: int) -> dict[st
         results[name] = {"status": "ok", "us": found.scaled(1e6), "tflops": rate}
     for name, samples in take_turns(host_clocks, rounds).items():
         results[name]["host_us"] = estimate(samples).scaled(1e6)
+    op, layout, shape = case.label
     return {
-        "op": case.name,
-        "layout": case.layout,
-        "shape": list(case.shape),
+        "op": op,
+        "layout": layout,
+        "shape": list(shape),
         "bytes": case.bytes_moved,
         "contenders": {name: results[name] for name in contenders},
     }
 
 
 def _configs(case: GemmCase) -> dict[str, Callable[..., Any]]:
-    """Every config that `gemm` would consider, compiled side by side."""
+    """Every config that the op would consider, compiled side by side."""
     if case.device.type != "cuda":
         raise ArgumentValueError("--sweep: expected a GPU, since a CPU has no configs")
-    gpu = cuda.gpu(torch.cuda.current_device())
-    configs = choice.candidates(case.problem, gpu, None, settings.portable())
+    configs = case.configs(cuda.gpu(torch.cuda.current_device()))
     functions: dict[str, Any] = {repr(x): partial(case.contenders[OURS], config=x) for x in configs}
     inputs = case.inputs()
     with ThreadPoolExecutor() as pool:
@@ -136,26 +143,38 @@ def _first_call_seconds(case: GemmCase) -> float:
         return time.perf_counter() - started
 
 
-def _add_limits(
-    cases: Sequence[dict[str, Any]], units: Sequence[str], device: torch.device
-) -> dict[str, float]:
+def _add_limits(measured: Sequence[dict[str, Any]], cases: Sequence[GemmCase]) -> dict[str, float]:
     """A case's limit is the longer of its arithmetic at the best rate seen, and of a copy."""
-    best = dict.fromkeys(units, 0.0)
-    for case, unit in zip(cases, units, strict=True):
-        best[unit] = max(best[unit], *(x.get("tflops", 0) for x in case["contenders"].values()))
+    device, best = cases[0].device, {case.units: 0.0 for case in cases}
+    for entry, case in zip(measured, cases, strict=True):
+        seen = (x.get("tflops", 0) for x in entry["contenders"].values())
+        best[case.units] = max(best[case.units], *seen)
     rates = {"best_tflops": max(best.values())}
     if device.type == "cuda":
         clock, copied = large_copy_clock(device)
         rates["copy_gb_per_s"] = copied / min(clock() for _ in range(20)) / 1e9
-    for case, unit in zip(cases, units, strict=True):
-        case["limit_us"] = max(
-            2 * math.prod(case["shape"]) / best[unit] / 1e6,
-            case["bytes"] / rates.get("copy_gb_per_s", math.inf) / 1e3,
+    for entry, case in zip(measured, cases, strict=True):
+        entry["limit_us"] = max(
+            case.flops / best[case.units] / 1e6,
+            case.bytes_moved / rates.get("copy_gb_per_s", math.inf) / 1e3,
         )
-        for result in case["contenders"].values():
+        for result in entry["contenders"].values():
             if result["status"] == "ok":
-                result["share"] = case["limit_us"] / result["us"]["median"]
+                result["share"] = entry["limit_us"] / result["us"]["median"]
     return rates
+
+
+def _speed_ups(measured: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    """For each op, over the cases in which eager PyTorch passed."""
+    ratios: dict[str, list[float]] = {}
+    for entry in measured:
+        ours, eager = (entry["contenders"][name].get("us") for name in (OURS, "eager"))
+        if eager:
+            ratios.setdefault(entry["op"], []).append(eager["median"] / ours["median"])
+    return {
+        op: {"cases": len(x), "geometric_mean": statistics.geometric_mean(x), "worst": min(x)}
+        for op, x in ratios.items()
+    }
 
 
 def run(
@@ -169,15 +188,18 @@ def run(
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] {case}")
         more = _configs(case) if sweeps else {}
-        measured.append(_measure(case, {**case.contenders, **more}, rounds))
+        with machine.with_cudnn("benchmark", True):
+            measured.append(_measure(case, {**case.contenders, **more}, rounds))
     report = {
         "format": FORMAT,
         "kind": f"bench {suite}",
         "machine": machine.describe(device),
         "dtype": "each type" if suite == "gemm_types" else dtype_name(cases[0].dtype),
-        **_add_limits(measured, [case.units for case in cases], device),
+        **_add_limits(measured, cases),
         "cases": measured,
     }
+    if suite == "conv":
+        report["speed_ups"] = _speed_ups(measured)
     if device.type == "cuda" and suite == "gemm" and not sweeps:
         report["first_call_s"] = _first_call_seconds(cases[0])
     return report

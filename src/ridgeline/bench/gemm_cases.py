@@ -1,7 +1,7 @@
 """The products that `ridgeline bench gemm` knows: inputs, contenders and references."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import math as fused
-from .. import ops
+from .. import ops, settings
 from ..accuracy import Reference, check_close, random_rows, references
 from ..fusion.once import epilogue
+from ..ops.matmul import choice
+from ..ops.matmul.config import GemmConfig
 from ..ops.matmul.estimate import Problem
 from ..ops.matmul.skeleton import Side
+from ..system.cuda import Gpu
 from .machine import bytes_past_the_cache, with_settings
 from .suites import OURS
 
@@ -34,6 +37,10 @@ Kind: TypeAlias = Literal[
     "3xtf32",
     "float32",
     "float64",
+    "forward",
+    "dgrad",
+    "wgrad",
+    "bias_residual_relu",
 ]
 
 LAYOUTS: tuple[Layout, ...] = ("nt", "nn", "tn")
@@ -103,7 +110,13 @@ class GemmCase:
     device: torch.device
 
     def __str__(self) -> str:
-        return f"{self.name} {self.layout} {' x '.join(map(str, self.shape))}"
+        name, layout, shape = self.label
+        return f"{name} {layout} {' x '.join(map(str, shape))}"
+
+    @property
+    def label(self) -> tuple[str, str, Sequence[int]]:
+        """The op, the layout and the shape, as a report gives them."""
+        return self.name, self.layout, self.shape
 
     @property
     def contenders(self) -> dict[str, Callable[..., Any]]:
@@ -120,8 +133,11 @@ class GemmCase:
 
     @property
     def problem(self) -> Problem:
-        """For a sweep of the configs."""
         return Problem(1, *self.shape, Side(1, self.layout == "tn"), Side(1, self.layout != "nt"))
+
+    def configs(self, gpu: Gpu) -> list[GemmConfig]:
+        """Those that the op would consider."""
+        return choice.candidates(self.problem, gpu, None, settings.portable())
 
     @property
     def flops(self) -> int:
@@ -131,6 +147,11 @@ class GemmCase:
     def bytes_moved(self) -> int:
         m, n, k = self.shape
         return ((m + n) * k + m * n // (1 + (self.kind == "swiglu"))) * self.dtype.itemsize
+
+    @property
+    def bytes_read(self) -> int:
+        m, n, k = self.shape
+        return (m + n) * k * self.dtype.itemsize
 
     def inputs(self, scales: tuple[float, float] = (1, 1)) -> list[Tensor]:
         """`scales` are those of A's rows. B is scaled as weights are."""
@@ -143,8 +164,8 @@ class GemmCase:
 
     def input_sets(self) -> list[list[Tensor]]:
         """Enough to outgrow the cache, so that each call reads from memory."""
-        (m, n, k), on_gpu = self.shape, self.device.type == "cuda"
-        count = bytes_past_the_cache(self.device) // ((m + n) * k * self.dtype.itemsize) + 2
+        on_gpu = self.device.type == "cuda"
+        count = bytes_past_the_cache(self.device) // self.bytes_read + 2
         sets = [self.inputs() for _ in range(min(_MOST_INPUT_SETS, count) if on_gpu else 1)]
         return sets * math.ceil(_FEWEST_GPU_CALLS / len(sets)) if on_gpu else sets
 

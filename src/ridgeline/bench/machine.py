@@ -57,6 +57,17 @@ def with_settings(**variables: str) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def with_cudnn(flag: str, value: bool) -> Iterator[None]:
+    """PyTorch's own `flags` would reset all the others."""
+    before = getattr(torch.backends.cudnn, flag)
+    setattr(torch.backends.cudnn, flag, value)
+    try:
+        yield
+    finally:
+        setattr(torch.backends.cudnn, flag, before)
+
+
 def bytes_past_the_cache(device: torch.device) -> int:
     """Inputs that together take more than this are read from memory."""
     if device.type == "cuda":

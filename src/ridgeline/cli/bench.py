@@ -28,13 +28,17 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="OP | REPO_OR_PATH",
-            help="Row ops such as rms_norm; the default is all. Or gemm, gemm_types or "
-            "grouped_gemm. Or one package, as owner/name or a folder, whose own benchmark "
-            "scripts are run.",
+            help="Row ops such as rms_norm; the default is all. Or gemm, gemm_types, "
+            "grouped_gemm or conv. Or one package, as owner/name or a folder, whose own "
+            "benchmark scripts are run.",
         ),
     ] = None,
     shape: Annotated[
-        list[str] | None, typer.Option(help="ROWSxWIDTH, or MxNxK for gemm; may be repeated.")
+        list[str] | None,
+        typer.Option(
+            help="ROWSxWIDTH, or MxNxK for gemm, or BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE for "
+            "conv; may be repeated."
+        ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
     device: DeviceOption = None,
@@ -45,7 +49,7 @@ def bench(
     ] = None,
     rounds: RoundsOption = 9,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart into this file.")] = None,
-    sweep: Annotated[bool, typer.Option(help="For gemm: time every config for a --shape.")] = False,
+    sweep: Annotated[bool, typer.Option(help="For gemm and conv: time every config.")] = False,
     version: packages.VersionOption = None,
     revision: packages.RevisionOption = None,
     repo_type: packages.RepoTypeOption = "kernel",
@@ -79,13 +83,13 @@ def bench(
         _refuse(context, ("peers",), "row ops")
         _refuse(context, ("dtype",) * (suite == "gemm_types"), "the other suites")
         if len(ops or ()) > 1:
-            raise ArgumentValueError(f"expected gemm or some row ops, got {' '.join(ops or ())}")
+            raise ArgumentValueError(f"expected {suite} or some row ops, got {' '.join(ops or ())}")
         if sweep and not shape and suite == "gemm":
             raise ArgumentValueError("--sweep: expected a --shape, such as 4096x4096x1024")
         products = gemm_bench.pick_cases(suite, shape or [], *place, backward)
         report = gemm_bench.run(suite, products, rounds, sweep, progress)
     else:
-        _refuse(context, ("sweep",), "gemm")
+        _refuse(context, ("sweep",), "gemm and conv")
         cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
         report = op_bench.run(cases, op_bench.pick_contenders(peers), rounds, progress)
     (print_json if as_json else bench_gemm.print_report if suite else print_report)(report)

@@ -28,10 +28,21 @@ def _print_sweep(case: dict[str, Any]) -> None:
         print_table(["config", "us"], rows)
 
 
+def _print_speed_ups(speed_ups: dict[str, dict[str, float]]) -> None:
+    print("\nOur speed-up over eager\n")
+    rows = (
+        [op, str(x["cases"]), f"{x['geometric_mean']:.3f}x", f"{x['worst']:.3f}x"]
+        for op, x in speed_ups.items()
+    )
+    print_table(["op", "cases", "geometric mean", "worst"], rows)
+
+
 def print_report(report: dict[str, Any]) -> None:
     cases = report["cases"]
     names = [name for name in _CONTENDERS if any(name in case["contenders"] for case in cases)]
     print(f"{report['machine']['name']}, {report['dtype']}: microseconds (our speed-up)\n")
+    is_conv = report["kind"] == "bench conv"
+    axes = "batch x in x side x out x filter x stride" if is_conv else "M x N x K"
     rows, hosts, problems = [], [], []
     for case in cases:
         ours, *peers = results = [case["contenders"].get(name) for name in names]
@@ -46,10 +57,12 @@ def print_report(report: dict[str, Any]) -> None:
         problems += [
             f"{n}, {' '.join(_label(case))}: {x['error']}" for n, x in named if x and "error" in x
         ]
-    print_table(["op", "M x N x K", "limit", "TFLOP/s", *names], rows, text_columns=2)
+    print_table(["op", axes, "limit", "TFLOP/s", *names], rows, text_columns=2)
+    if speed_ups := report.get("speed_ups"):
+        _print_speed_ups(speed_ups)
     if hosts:
         print("\nHost microseconds a call\n")
-        print_table(["op", "M x N x K", *names], hosts, text_columns=2)
+        print_table(["op", axes, *names], hosts, text_columns=2)
     if "first_call_s" in report:
         print(f"\nFirst call with a new epilogue: {report['first_call_s']:.2f} s")
     for case in cases:

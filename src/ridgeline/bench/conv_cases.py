@@ -1,0 +1,165 @@
+"""The convolutions of `ridgeline bench conv`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import ops
+from ..accuracy import Reference, check_close, random_rows
+from ..arrays.routine import forget_plans
+from ..ops.matmul import choice
+from ..ops.matmul.config import GemmConfig
+from ..system.cuda import Gpu
+from .gemm_cases import GemmCase, Kind
+from .machine import with_cudnn
+from .suites import OURS
+
+
+class Layer(NamedTuple):
+    """Its images and its filter are square, and it pads by half a filter."""
+
+    batch: int
+    channels: int
+    side: int
+    out: int
+    filter: int
+    stride: int
+
+    @property
+    def padding(self) -> int:
+        return self.filter // 2
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the input, the filter and the output, with the channels last."""
+        side = (self.side + 2 * self.padding - self.filter) // self.stride + 1
+        return [
+            (self.batch, self.side, self.side, self.channels),
+            (self.out, self.filter, self.filter, self.channels),
+            (self.batch, side, side, self.out),
+        ]
+
+
+LAYERS = (
+    Layer(64, 64, 56, 64, 3, 1),
+    Layer(64, 128, 28, 128, 3, 1),
+    Layer(64, 256, 14, 256, 3, 1),
+    Layer(64, 256, 56, 64, 1, 1),
+    Layer(8, 320, 64, 320, 3, 1),
+    Layer(64, 128, 56, 128, 3, 2),
+)
+CPU_LAYER = Layer(4, 32, 28, 32, 3, 1)
+
+# Which of a layer's shapes each kind makes.
+_MADE = {"dgrad": 0, "wgrad": 1, "forward": 2, "bias_residual_relu": 2}
+# Tensor cores truncate a sum after each 16 terms, so its error may grow by a last bit each time.
+_TRUNCATION = 2**-23 / 16
+
+
+def _ours(
+    kind: Kind, layer: Layer, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor, **options: Any
+) -> Any:
+    """`y` is the output's gradient, or the residual."""
+    window = layer.stride, layer.padding
+    if kind == "dgrad":
+        return ops.conv2d_dgrad(x.shape, weight, y, *window, **options)
+    if kind == "wgrad":
+        return ops.conv2d_wgrad(x, weight.shape, y, *window, **options)
+    if kind == "forward":
+        return ops.conv2d(x, weight, None, *window, **options)
+    return ops.conv2d(x, weight, bias, *window, c=y, activation="relu", **options)
+
+
+def _eager(kind: Kind, layer: Layer, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor) -> Any:
+    window = [layer.stride] * 2, [layer.padding] * 2, [1, 1]
+    if kind == "forward":
+        return functional.conv2d(x, weight, None, *window)
+    if kind == "bias_residual_relu":
+        return functional.conv2d(x, weight, bias, *window).add_(y).relu_()
+    # torch.nn.grad's stand-in for the unused operand would cost cuDNN a copy.
+    wanted = [kind == "dgrad", kind == "wgrad", False]
+    found = torch.ops.aten.convolution_backward(
+        y, x, weight, None, *window, False, [0, 0], 1, wanted
+    )
+    return found[_MADE[kind]]
+
+
+@dataclass(frozen=True)
+class ConvCase(GemmCase):
+    """Its shape is that of the forward as a product: pixels, channels out, taps times channels."""
+
+    layer: Layer
+
+    @property
+    def label(self) -> tuple[str, str, Sequence[int]]:
+        return self.name, "nhwc", self.layer
+
+    @property
+    def contenders(self) -> dict[str, Callable[..., Any]]:
+        given = self.kind, self.layer
+        return {OURS: partial(_ours, *given), "eager": partial(_eager, *given)}
+
+    def configs(self, gpu: Gpu) -> list[GemmConfig]:
+        """Padded channels, phases and the kind of loader are known only to the plan."""
+        forget_plans()
+        with patch.object(choice, "best", wraps=choice.best) as best:
+            self.contenders[OURS](*self.inputs())
+        return choice.candidates(*best.call_args.args)
+
+    @property
+    def bytes_moved(self) -> int:
+        sizes = [math.prod(shape) for shape in self.layer.shapes]
+        return (sum(sizes) + sizes[2] * (self.kind == "bias_residual_relu")) * self.dtype.itemsize
+
+    @property
+    def bytes_read(self) -> int:
+        written = math.prod(self.layer.shapes[_MADE[self.kind]]) * self.dtype.itemsize
+        return self.bytes_moved - written
+
+    def inputs(self, scales: tuple[float, float] = (1, 1)) -> list[Tensor]:
+        """`scales` are those of the pixels."""
+        draw = partial(random_rows, dtype=self.dtype, device=self.device)
+        of_weight = self.shape[2] ** -0.5
+        each = scales, (of_weight, of_weight), (1, 1) if self.kind == "wgrad" else scales
+        arrays = (draw(x, scales=of) for x, of in zip(self.layer.shapes, each, strict=True))
+        return [*(x.permute(0, 3, 1, 2) for x in arrays), draw((self.layer.out,), scales=(1, 1))]
+
+    def _reference(self, *given: Tensor) -> Reference:
+        with with_cudnn("enabled", False):  # or it would spend its time tuning for float64
+            value, magnitude = (
+                _eager(self.kind, self.layer, *(x.double() for x in arrays)).permute(0, 2, 3, 1)
+                for arrays in (given, map(torch.abs, given))
+            )
+        pixels, out, terms = self.shape
+        if self.kind == "wgrad":
+            slack = pixels * _TRUNCATION * value.square().mean().sqrt()
+            return Reference(value, pixels, magnitude, slack)
+        return Reference(
+            value, out * self.layer.filter**2 if self.kind == "dgrad" else terms, magnitude
+        )
+
+    def verify(self, function: Callable[..., Any], rounds_between: bool = False) -> None:
+        given = self.inputs(scales=(1e-3, 1e1))
+        function(*given).fill_(math.nan)  # the next call is likely to get this memory
+        result = function(*given).permute(0, 2, 3, 1)
+        check_close(result, self._reference(*given), str(self), rounds_between=rounds_between)
+
+
+def conv_cases(
+    layers: Sequence[Layer], backward: bool, dtype: torch.dtype, device: torch.device
+) -> list[GemmCase]:
+    kinds: tuple[Kind, ...] = ("forward", "dgrad", "wgrad") if backward else ("forward",)
+    kinds += ("bias_residual_relu",)
+
+    def product(layer: Layer) -> tuple[int, int, int]:
+        _, weight, output = layer.shapes
+        return math.prod(output[:3]), layer.out, math.prod(weight[1:])
+
+    return [ConvCase(kind, product(x), "nt", dtype, device, x) for kind in kinds for x in layers]
