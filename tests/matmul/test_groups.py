@@ -115,6 +115,15 @@ def test_operands_for_each_group_and_reductions(where, counts):
     check_with_gradients(ours, stock, tensors, 1e-2)
 
 
+def test_a_float32_alpha_has_a_gradient_past_the_range_of_float16(where):
+    offsets, half = ends_of([3, 5], where), {"device": where, "dtype": torch.float16}
+    a, b = torch.full((8, 16), 8, **half), torch.full((2, 16, 8), 4, **half)
+    alpha = torch.full((2, 1, 1), 2**-6, device=where, requires_grad=True)
+    y = rl.grouped_gemm(a, b, offsets=offsets, alpha=alpha)
+    y.backward(torch.full_like(y, 256))  # each term is 512 * 256
+    assert alpha.grad.flatten().tolist() == [rows * 8 * 512 * 256 for rows in (3, 5)]
+
+
 def test_eight_bit_groups(where):
     offsets = ends_of([130, 0, 45, 3], where)
     a, b = whole(180, 272, device=where), whole(4, 136, 272, device=where).mT
@@ -218,6 +227,10 @@ REFUSED = {
     r"b.shape: expected \[2, K, N\]": lambda x: {"b": x(3, 8, 6)},
     r"b.shape\[1\]: expected 8": lambda x: {"b": x(2, 7, 6)},
     r"bias.shape: expected one that broadcasts to \[2, 1, 6\]": lambda x: {"bias": x(4, 6)},
+    r"args\[0\]: expected no value for each group in arithmetic on reductions": lambda x: {
+        "epilogue": lambda acc, scale: acc.sum(-1, keepdims=True) * scale,
+        "args": (x(2, 1, 1),),
+    },
     "scale_b.shape: expected three axes": lambda x: {
         "a": x(4, 8).to(E4M3),
         "b": x(2, 8, 6).to(E4M3),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....arrays.library import is_array
-from ....errors import ArgumentValueError
+from ....errors import ArgumentTypeError, ArgumentValueError
 from ..config import GemmConfig
 from ..dispatch import arranged, dispatch
 
@@ -20,6 +20,8 @@ def _window(stride: Any, padding: Any, dilation: Any, groups: Any, flip: Any) ->
 
 def _by_channel(bias: Any, weight: Any) -> Any:
     if not (is_array(bias) and is_array(weight)):
+        if isinstance(bias, (tuple, list)):
+            raise ArgumentTypeError(f"conv2d: bias: expected an array, got {type(bias).__name__}")
         return bias
     if tuple(bias.shape) != tuple(weight.shape[:1]):
         raise ArgumentValueError(

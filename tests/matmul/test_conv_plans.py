@@ -1,0 +1,92 @@
+"""What a GPU would run for a convolution, with none at hand."""
+
+import math
+
+import pytest
+import torch
+from layers import LAYERS, OPS, Layer, image
+from products import coarse, whole
+from test_gemm_plans import check_compiles, launches, plans_of
+
+import ridgeline as rl
+from ridgeline.arrays.plan import Allocate
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+def call_of(layer, op, make=coarse, dtype=None, **options):
+    factors = [x.to(dtype) for x in layer.factors(op, make)]
+    return lambda: layer.ours(op, *factors, **options)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("name", ["strided", "few channels", "strided depthwise"])
+def test_each_loader_compiles_cleanly(op, name):
+    check_compiles(call_of(LAYERS[name], op))
+
+
+@pytest.mark.parametrize(
+    ("capability", "call"),
+    [
+        (90, call_of(LAYERS["groups"], "conv2d_dgrad", epilogue=lambda y: (y, y.sum((0, 2, 3))))),
+        (90, call_of(LAYERS["dense"], "conv2d", whole)),
+        (90, call_of(LAYERS["depthwise"], "conv2d", whole)),
+        (80, call_of(LAYERS["dense"], "conv2d", dtype=torch.float32, precision="tf32")),
+        (86, call_of(LAYERS["strided"], "conv2d_dgrad", dtype=torch.float16)),
+        (89, call_of(LAYERS["dense"], "conv2d", whole)),
+        (100, call_of(LAYERS["odd groups"], "conv2d_wgrad", dtype=torch.float32)),
+        (120, call_of(LAYERS["depthwise"], "conv2d")),
+    ],
+)
+def test_other_types_and_gpus_compile_cleanly(capability, call):
+    check_compiles(call, capability)
+
+
+def allocated(call):
+    steps = (step for plan in plans_of(call) for step in plan.steps)
+    return [math.prod(step.target.shape) for step in steps if isinstance(step, Allocate)]
+
+
+@pytest.mark.parametrize("op", ["conv2d", "conv2d_dgrad"])
+@pytest.mark.parametrize("name", ["dense", "strided", "groups", "depthwise"])
+def test_channels_last_images_are_read_in_place(op, name):
+    layer = LAYERS[name]
+    factors = layer.factors(op)
+    sizes = allocated(lambda: layer.ours(op, *factors, split_k=1))
+    of_filter = [math.prod(layer.shapes[1])] * (name == "depthwise")
+    assert sizes == [math.prod(layer.result(op)), *of_filter]
+
+
+def test_another_image_is_copied_once_and_never_unfolded():
+    layer = Layer((5, 8), size=(20, 20))
+    x, weight = layer.factors("conv2d")
+    sizes = allocated(lambda: layer.ours("conv2d", image(x, "channels first"), weight))
+    # The result, the image and the filter, all with 8 channels.
+    assert sizes == [2 * 400 * 8, 2 * 400 * 8, 8 * 9 * 8]
+
+
+def test_a_residual_block_is_one_launch():
+    x, weight = LAYERS["dense"].factors("conv2d")
+    options = {"padding": 1, "c": x, "activation": "relu", "split_k": 1}
+    assert len(launches(plans_of(lambda: rl.conv2d(x, weight, coarse(64), **options)))) == 1
+
+
+@pytest.mark.parametrize(
+    ("layer", "op", "dtype", "obstacle"),
+    [
+        (Layer(stride=9), "conv2d", None, "this padding, stride or dilation"),
+        (Layer((8, 8), padding=(0, 130)), "conv2d", None, "this padding, stride or dilation"),
+        (LAYERS["odd groups"], "conv2d", None, "these groups"),
+        (LAYERS["dense"], "conv2d_wgrad", torch.float32, "this dtype"),
+    ],
+)
+def test_a_config_that_tma_cannot_serve_is_refused(layer, op, dtype, obstacle):
+    assert launches(plans_of(call_of(layer, op, dtype=dtype, precision="tf32")))
+    with pytest.raises(rl.RidgelineError, match=f"expected 'portable' for {obstacle}"):
+        plans_of(call_of(layer, op, dtype=dtype, precision="tf32", config=rl.GemmConfig()))
+
+
+def test_too_many_pixels_are_refused():
+    x = coarse(1, 1, 1, 1)
+    with pytest.raises(ValueError, match=r"conv2d: expected up to \d+ pixels in a batch"):
+        plans_of(lambda: rl.conv2d(x, x, padding=2**15))
