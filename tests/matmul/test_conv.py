@@ -144,7 +144,7 @@ def test_reductions_over_any_axes(where, op, name):
     expected = layer.stock(op, *factors)
     every = [tuple(at for at in range(4) if mask >> at & 1) for mask in range(1, 16)]
     # Each is a kernel, so a GPU gets one that is fused in each way, and one that is not.
-    some = [(0, 2, 3), (1,), (0, 2)] if op == "conv2d" else [(2, 3), (0, 1)]
+    some = [(0, 2, 3), (1,), (0, 3)] if op == "conv2d" else [(2, 3), (0, 1)]
     for chosen in [some] if where == "cuda" else [every[:5], every[5:10], every[10:]]:
 
         def sums(acc, chosen=chosen):

@@ -69,7 +69,12 @@ def folded(
         else:  # its argument is stored, and reduced afterwards
             is_wide = "float64" in (result.dtype, job.real)
             outputs.append(plan.allocate(Layout(whole, "float64" if is_wide else "float32")))
-            unfinished.append((reduction, Matrix.dense(outputs[-1], whole)))
+            # Each line is a matrix of one column, since reduced columns would be read transposed.
+            lines = Matrix.dense(outputs[-1], (1, math.prod(whole[:3]), whole[3], 1))
+            batches = *batch, (whole[2], flags[2])
+            unfinished.append(
+                (Reduction(operation, result, batches, flags[3], False, terms), lines)
+            )
 
     def rows_of(array: Array, first: int) -> int | None:
         strides = ordered(broadcast_strides(array, 4))
