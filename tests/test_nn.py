@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import ridgeline as rl
+from ridgeline.bench.machine import with_cudnn
 
 
-def compare(name, options, make_inputs, device):
+def compare(name, options, make_inputs, device, **tolerances):
     theirs = getattr(torch.nn, name)(**options).to(device)
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter)
@@ -21,7 +22,7 @@ def compare(name, options, make_inputs, device):
         y = module(x.requires_grad_(), *rest)
         return y, *torch.autograd.grad(y.sin().sum(), [x, *module.parameters()])
 
-    torch.testing.assert_close(results(ours), results(theirs))
+    torch.testing.assert_close(results(ours), results(theirs), **tolerances)
     for context in (contextlib.nullcontext(), torch.autocast(device, torch.bfloat16)):
         with context:
             dtypes = [module.bfloat16()(x.bfloat16(), *rest).dtype for module in (ours, theirs)]
@@ -40,6 +41,48 @@ def compare(name, options, make_inputs, device):
 )
 def test_norms(device, name, options):
     compare(name, options, lambda: [torch.randn(2, 3, 8)], device)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("shape", [(2, 4, 6, 7), (4, 6, 7)], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2), "bias": False},
+        {"padding": "valid", "groups": 2},
+        {"padding": "same"},
+        {"padding": "same", "padding_mode": "reflect"},
+        {"padding": (2, 1), "padding_mode": "replicate", "stride": 2},
+        {"padding": 1, "padding_mode": "circular"},
+    ],
+    ids=str,
+)
+def test_conv2d(device, shape, options):
+    options = {"in_channels": 4, "out_channels": 8, "kernel_size": (3, 2), **options}
+    with with_cudnn("enabled", False):  # which would round to TF32
+        compare("Conv2d", options, lambda: [torch.randn(shape)], device, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_conv2d_casts_and_lays_out_as_pytorchs(device, layout, mode):
+    def described(home):
+        module = home.Conv2d(4, 8, 3, padding=1, padding_mode=mode, device=device)
+        with torch.autocast(device, torch.bfloat16):
+            y = module.to(memory_format=layout)(torch.ones(2, 4, 6, 7, device=device))
+        return y.dtype, y.stride()
+
+    assert described(rl.nn) == described(torch.nn)
+
+
+def test_conv2d_runs_ridgelines_op():
+    with pytest.raises(rl.RidgelineError, match=r"conv2d: weight.shape\[1\]: expected 3"):
+        rl.nn.Conv2d(4, 8, 3)(torch.ones(2, 3, 6, 7))
+
+
+def test_conv2d_compiles(compiled):
+    module, x = rl.nn.Conv2d(4, 8, 3, 2, 1, padding_mode="reflect"), torch.randn(2, 4, 6, 7)
+    torch.testing.assert_close(compiled(module, dynamic=True, backend="aot_eager")(x), module(x))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

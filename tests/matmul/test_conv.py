@@ -1,6 +1,7 @@
 """`conv2d` and its two gradients against PyTorch in float64."""
 
 from functools import partial
+from itertools import permutations, product
 
 import pytest
 import torch
@@ -85,20 +86,24 @@ def test_int8_results_round_and_saturate(where):
     assert torch.equal(SMALL.ours("conv2d", *factors, alpha=1 / 256), expected.to(torch.int8))
 
 
-@pytest.mark.parametrize("layouts", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
 @pytest.mark.parametrize(
     "layer",
-    [SMALL, SMALL._replace(taps=(1, 1)), Layer((1, 8)), LAYERS["depthwise"]],
-    ids=["3x3", "1x1", "grey", "depthwise"],
+    [
+        *(SMALL._replace(**change) for change in ({}, {"images": ()}, {"images": (1,)})),
+        *(SMALL._replace(taps=(1, 1), size=size) for size in ((6, 7), (1, 7), (6, 1), (1, 1))),
+        Layer((1, 8)),
+        LAYERS["depthwise"],
+    ],
 )
-def test_the_result_is_laid_out_as_pytorchs(layer, layouts):
-    formats = torch.contiguous_format, torch.channels_last
-    x, weight = (
-        torch.randn(shape).to(memory_format=formats[at])
-        for shape, at in zip(layer.shapes, layouts, strict=False)
-    )
-    expected = torch.nn.functional.conv2d(x, weight, padding=1, groups=layer.groups)
-    assert layer.ours("conv2d", x, weight).stride() == expected.stride()
+def test_the_result_is_laid_out_as_pytorchs(layer):
+    def in_order(shape, order):
+        return torch.empty_permuted(shape, order).zero_()
+
+    of_x, of_weight, _ = layer.shapes
+    for order, of_filter in product(permutations(range(len(of_x))), [(0, 1, 2, 3), (0, 2, 3, 1)]):
+        x, weight = in_order(of_x, order), in_order(of_weight, of_filter)
+        expected = torch.conv2d(x, weight, padding=1, groups=layer.groups)
+        assert layer.ours("conv2d", x, weight).is_contiguous() == expected.is_contiguous(), order
 
 
 def test_bias_residual_and_activation(where):

@@ -24,8 +24,12 @@ def _is_channels_last(array: Any) -> bool:
     """As PyTorch judges it, which is by the strides even of an axis that has one element."""
     if not isinstance(array, Array) or len(array.shape) < 3:
         return False
-    of_channels, down, across = array.strides[-3:]
-    return bool(0 < of_channels <= across and of_channels < down)
+    reach = 1
+    for axis in (-3, -1, -2, -4)[: len(array.shape)]:
+        if array.strides[axis] < reach:
+            return False
+        reach = array.strides[axis] * array.shape[axis]
+    return bool(array.strides[-3] < array.strides[-2] * array.shape[-2])
 
 
 def _channels_last(shape: Shape) -> Shape:
@@ -81,7 +85,10 @@ class Convolution(Product):
 
     def outputs(self, *args: Any) -> dict[int, Layout]:
         layouts = super().outputs(*args)
-        if any(map(_is_channels_last, args[:2] if self.graph.accumulators else args[self.inputs])):
+        deciding = args[self.inputs]
+        if self.graph.accumulators:  # PyTorch never takes an unbatched image for channels-last
+            deciding = tuple(factor for factor in args[:2] if len(factor.shape) == 4)
+        if any(map(_is_channels_last, deciding)):
             for at, (position, _) in zip(layouts, self.graph.results, strict=True):
                 if self.graph.nodes[position][0] not in REDUCTIONS:
                     layouts[at] = layouts[at]._replace(strides=_channels_last(layouts[at].shape))
