@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,10 +12,9 @@ from torch.nn import functional
 
 from .. import ops
 from ..accuracy import Reference, check_close, random_rows
-from ..arrays.routine import forget_plans
-from ..ops.matmul import choice
-from ..ops.matmul.config import GemmConfig
-from ..system.cuda import Gpu
+from ..ops.matmul.conv.window import Unfolding
+from ..ops.matmul.estimate import Problem
+from ..ops.matmul.skeleton import Side
 from .gemm_cases import GemmCase, Kind
 from .machine import with_cudnn
 from .suites import OURS
@@ -106,12 +104,19 @@ class ConvCase(GemmCase):
         given = self.kind, self.layer
         return {OURS: partial(_ours, *given), "eager": partial(_eager, *given)}
 
-    def configs(self, gpu: Gpu) -> list[GemmConfig]:
-        """Padded channels, phases and the kind of loader are known only to the plan."""
-        forget_plans()
-        with patch.object(choice, "best", wraps=choice.best) as best:
-            self.contenders[OURS](*self.inputs())
-        return choice.candidates(*best.call_args.args)
+    @property
+    def problem(self) -> Problem:
+        (pixels, out, terms), layer = self.shape, self.layer
+        image, taps = Side(unfolded=True), layer.filter**2
+        if self.kind == "wgrad":
+            sides = Side(transposed=True), image._replace(transposed=True)
+            return Problem(1, out, terms, pixels, *sides, unfolding=Unfolding.OF_K)
+        if self.kind != "dgrad":
+            return Problem(1, pixels, out, terms, image, unfolding=Unfolding.OF_ROWS)
+        sizes = pixels * layer.stride**2, layer.channels, -(-taps // layer.stride**2) * out
+        unfolding = Unfolding.OF_PHASES if layer.stride > 1 else Unfolding.OF_ROWS
+        weight = Side(transposed=True)
+        return Problem(1, *sizes, image, weight, can_swap=layer.stride == 1, unfolding=unfolding)
 
     @property
     def bytes_moved(self) -> int:

@@ -6,7 +6,9 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ import torch
 from .. import math as fused
 from .. import ops
 from ..errors import ArgumentValueError
+from ..ops.matmul.skeleton import Misfit
 from ..spec.dtypes import dtype_name
 from ..system import cuda
 from . import gemm_cases, machine
@@ -122,9 +125,14 @@ def _configs(case: GemmCase) -> dict[str, Callable[..., Any]]:
     configs = case.configs(cuda.gpu(torch.cuda.current_device()))
     functions: dict[str, Any] = {repr(x): partial(case.contenders[OURS], config=x) for x in configs}
     inputs = case.inputs()
+
+    def fits(function: Callable[..., Any]) -> bool:
+        with suppress(Misfit):  # a convolution's plan knows more than its case does
+            return function(*inputs) is not None
+        return False
+
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda function: function(*inputs).shape, functions.values()))
-    return functions
+        return dict(compress(functions.items(), pool.map(fits, functions.values())))
 
 
 def _first_call_seconds(case: GemmCase) -> float:

@@ -54,9 +54,8 @@ MENU = (
 )
 # Swapped, the sizes that are no multiple of 64 divide M instead of N.
 SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
-# For float8 and groups, whose registers rule out some of those. A cluster along N wastes no rows.
+# For float8 and groups, whose registers rule out some of those.
 FURTHER_MENU = (
-    _tile(128, 256, 1, (1, 2)),
     _tile(256, 128, 2),
     _tile(128, 128, 2, (2, 1)),
     _tile(128, 128, 4),
@@ -70,26 +69,20 @@ SPLIT_MENU = (
 )
 # Convolutions often have few channels, and millions of pixels.
 CONV_MENU = (
+    *(_tile(256, n, 1) for n in (16, 32, 64, 128)),
+    *(_tile(128, n, 4) for n in (128, 192)),
     *(_tile(m, 64, 1, kind="pingpong") for m in (128, 192, 256)),
-    _tile(256, 64, 1),
-    _tile(256, 32, 1),
-    _tile(256, 64, 1, (2, 1)),
-    _tile(256, 128, 1),
-    _tile(256, 128, 1, (2, 1)),
-    _tile(192, 128, 1, (2, 1), kind="pingpong"),
-    _tile(128, 128, 1, (2, 1), kind="pingpong"),
-    _tile(128, 160, 1, (2, 1), kind="pingpong"),
-    _tile(256, 160, 1, (2, 1)),
+    *(_tile(128, n, 1, kind="pingpong") for n in (96, 160)),
 )
-# For a filter's gradient, whose columns come in slabs of 64.
+SWAPPED_CONV_MENU = (
+    _tile(128, 256, 1, swap=True),
+    *(_tile(m, n, 1, kind="pingpong", swap=True) for m, n in ((64, 256), (128, 192))),
+)
+# A filter's gradient has few tiles and a long K, so it is nearly always split.
 FILTER_MENU = (
     *SPLIT_MENU,
-    _tile(128, 192, 2),
-    _tile(64, 192, 2),
-    _tile(256, 128, 2),
-    _tile(128, 64, 2),
-    _tile(256, 64, 2),
-    _tile(192, 128, 2),
+    *(_tile(m, n, 2) for m, n in ((64, 192), (128, 64), (128, 192), (192, 128), (256, 128))),
+    *(_tile(m, 160, 2, swap=True) for m in (128, 256)),
 )
 # Largest first.
 PORTABLE_MENU = tuple(
@@ -168,12 +161,16 @@ def _would_spill(skeleton: Skeleton, matrices: int) -> bool:
         has_column_scales = skeleton.b.scales % skeleton.out_tile[1] > 0
         return busy > (128 if has_column_scales else 160 if skeleton.gathers else 192)
     is_crowded = matrices > (1 if kind is Math.TF32 else 2)
+    if skeleton.unfolding in (Unfolding.OF_ROWS, Unfolding.OF_K):
+        return busy > (128 if is_crowded else 176 if matrices > 1 else 192)
     return busy > 128 and (is_crowded or skeleton.producer_registers > 24)
 
 
 def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None:
     if config.swap and not problem.can_swap:
         return None
+    if problem.groups is Groups.OF_ROWS and config.cluster != (1, 1):
+        return None  # they measure 2% to 6% slower
     skeleton = _fitted(
         config, problem.a, problem.b, gpu.block_shared_bytes, problem.groups, problem.unfolding
     )
@@ -186,12 +183,15 @@ def _split(config: GemmConfig, splits: int, mode: Any) -> GemmConfig:
 
 
 def _splits(problem: Problem, config: GemmConfig, gpu: Gpu) -> Iterator[GemmConfig]:
-    """Those that leave each block a few steps, and that run in one wave."""
+    """Those that leave each block a few steps, and that run in one wave, or a filter's in two."""
     if not (skeleton := _skeleton(problem, config, gpu)):
         return
     tiles = (problem.swapped() if config.swap else problem).clusters(skeleton)
-    most = min(gpu.multiprocessors // tiles, problem.steps // _FEWEST_STEPS, MAX_SPLITS)
-    for splits in sorted({most, most // 2} - {0, 1}):
+    allowed = min(problem.steps // _FEWEST_STEPS, MAX_SPLITS)
+    most = min(gpu.multiprocessors // tiles, allowed)
+    in_two_waves = min(2 * gpu.multiprocessors // tiles, allowed)
+    counts = {most, most // 2, in_two_waves * (problem.unfolding is Unfolding.OF_K)}
+    for splits in sorted(counts - {0, 1}):
         yield _split(config, splits, "parallel")
     for splits in (2, 3, 4, 6, MAX_CLUSTER_SPLITS):
         if splits <= most and tiles <= resident_clusters(gpu, splits) and skeleton.math_warps == 4:
@@ -211,25 +211,16 @@ def candidates(
         found = [replace(config, split_k=count) for config in PORTABLE_MENU for count in splits]
         return [config for config in found if _skeleton(problem, config, gpu)]
     thin = thin_configs(problem.m, True) + thin_configs(problem.n, False)
-    if problem.unfolding is Unfolding.OF_K:
-        found = [_split(x, split_k or 1, "parallel") for x in FILTER_MENU]
-        splits_of = (_splits(problem, x, gpu) for x in FILTER_MENU * (split_k is None))
-        found += [x for options in splits_of for x in options if x.split_mode == "parallel"]
-        return [config for config in found if _skeleton(problem, config, gpu)]
+    splittable = *(FILTER_MENU if problem.unfolding is Unfolding.OF_K else SPLIT_MENU), *thin
     if split_k and split_k > 1:
         modes = ("parallel", "cluster")[: 1 + (split_k <= MAX_CLUSTER_SPLITS)]
-        found = [_split(x, split_k, mode) for x in (*SPLIT_MENU, *thin) for mode in modes]
+        found = [_split(x, split_k, mode) for x in splittable for mode in modes]
     else:
         found = [*MENU, *SWAPPED_MENU * problem.may_swap, *thin]
         found += FURTHER_MENU * bool(problem.a.math.is_float8 or problem.groups)
-        found += CONV_MENU * bool(problem.unfolding)
-        found += [
-            replace(x, swap=True)
-            for x in MENU
-            if problem.unfolding and problem.may_swap and x.tile_n % 64 == 0 and x.tile_n > 128
-        ]
+        found += (*CONV_MENU, *SWAPPED_CONV_MENU * problem.may_swap) if problem.unfolding else ()
     if split_k is None:
-        found += [split for x in (*SPLIT_MENU, *thin) for split in _splits(problem, x, gpu)]
+        found += [split for x in splittable for split in _splits(problem, x, gpu)]
     return [config for config in found if _skeleton(problem, config, gpu)]
 
 

@@ -1,7 +1,7 @@
 """A model of how long a config takes on Hopper. It only has to rank them.
 
 Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
-sweeps of 300 products on an H100, so they are what ranks best rather than the hardware's limits.
+sweeps of 300 products and 100 convolutions on an H100, so they are what ranks best rather than the hardware's limits.
 """
 
 import math
@@ -22,12 +22,14 @@ L2_RATE = 1.6e7
 # What a load costs if two blocks share it, if it is transposed, and if its rows are unaligned.
 MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.55, 0.9, 1.8
 STRADDLING_LOAD = 1.7  # of a transposed tile that starts within a line
+CONV_LOAD, MULTICAST_FILTER = 1.35, 2.2  # all blocks read the same filter, so sharing it only binds
 STALLS, MOST_STALLS = 0.23, 1.3
 SHORTEST_STEP = 0.054
-LONE_PROMOTION = 1.5  # a guess: the slowdown where no second warpgroup fills in meanwhile
+LONE_PROMOTION = 1.5  # not fitted: the slowdown where no second warpgroup fills in meanwhile
 SHARPNESS = 4.7  # of the change from one limit to another
 
 TILE_GAP = 0.15
+PHASE_GAP = 0.5  # between two warpgroups' tiles, whose lengths then differ
 STORE_WORK, MATRIX_WORK = 4.7, 8.6  # in instructions an element
 HIDDEN_SLOWDOWN = 1.3  # of an epilogue that runs under the other warpgroup's math
 SWAPPED_STORES = 1.01  # the slowdown of a large tile whose result is stored transposed
@@ -35,6 +37,9 @@ SWAPPED_STORES = 1.01  # the slowdown of a large tile whose result is stored tra
 CLUSTER_START = 0.41
 CLUSTER_SUM, CLUSTER_SUM_RATE = 1.7, 2.9e4
 SECOND_LAUNCH, PARTIAL_RATE = 0.52, 1.5e6
+FILTER_SPLIT = 0.1  # a filter has too few tiles to hide the latency of each of its many parts
+
+_GROUP_OF_SMS = 16  # on average; which are disabled differs from card to card
 
 
 class Problem(NamedTuple):
@@ -74,7 +79,10 @@ class Problem(NamedTuple):
 
 def resident_clusters(gpu: Gpu, size: int) -> int:
     """A cluster stays within one group of SMs, which leaves some over if it is larger than two."""
-    return max(1, (gpu.multiprocessors if size <= 2 else gpu.multiprocessors * 10 // 11) // size)
+    if size <= 2:
+        return max(1, gpu.multiprocessors // size)
+    in_groups = gpu.multiprocessors // _GROUP_OF_SMS * (_GROUP_OF_SMS // size)
+    return max(1, min(in_groups, gpu.multiprocessors * 9 // 10 // size))
 
 
 def _slowest(*limits: float) -> float:
@@ -96,6 +104,11 @@ def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
         for side, sharers in zip((problem.a, problem.b), sharing, strict=True)
     ]
     costs[1] *= STRADDLING_LOAD if problem.b.transposed and skeleton.tile_n % 64 else 1
+    if problem.unfolding:
+        filter_at = int(problem.a.unfolded)
+        if sharing[filter_at] > 1 and problem.unfolding is not Unfolding.OF_K:
+            costs[filter_at] *= MULTICAST_FILTER
+        costs = [CONV_LOAD * cost for cost in costs]
     from_l2 = LINE_BYTES * (rows * costs[0] + columns * costs[1]) * blocks / L2_RATE
     # The more a tile loads for its arithmetic, the more often some stage comes late.
     stalls = 1 + STALLS * (from_l2 * CLOCK / cycles) ** 2
@@ -117,6 +130,7 @@ def microseconds(problem: Problem, config: GemmConfig, skeleton: Skeleton, gpu: 
     main = -(-problem.steps // splits) * _step(problem, skeleton, size * -(-jobs // waves))
     epilogue = _epilogue(problem, skeleton)
     if skeleton.pingpong:
+        main += PHASE_GAP * (problem.unfolding is Unfolding.OF_PHASES)
         busy = waves * max(main, (main + HIDDEN_SLOWDOWN * epilogue) / 2)
     else:
         busy = waves * (main + TILE_GAP) + (waves - 1) * epilogue
@@ -137,4 +151,5 @@ def microseconds(problem: Problem, config: GemmConfig, skeleton: Skeleton, gpu: 
         sums = 4 * skeleton.tile_m * skeleton.tile_n
         return total + waves * (CLUSTER_SUM + sums / CLUSTER_SUM_RATE)
     partials = 4 * results * splits * problem.a.sources * problem.b.sources
+    total += FILTER_SPLIT * splits * (problem.unfolding is Unfolding.OF_K)
     return total + (splits > 1) * (SECOND_LAUNCH + partials / PARTIAL_RATE)

@@ -127,8 +127,8 @@ class Job(NamedTuple):
 
     @property
     def can_swap(self) -> bool:
-        is_fixed = self.groups is Groups.OF_ROWS or self.scatter
-        return not is_fixed and self.unfolding in (Unfolding.NONE, Unfolding.OF_ROWS)
+        moves_rows = self.scatter or self.unfolding is Unfolding.OF_PHASES
+        return not (moves_rows or self.groups is Groups.OF_ROWS or self.then)
 
     @property
     def unfolding(self) -> Unfolding:

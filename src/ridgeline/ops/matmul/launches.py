@@ -18,7 +18,7 @@ from .job import Form, Job, Matrix, Reduction
 from .repack import readable, sides_of
 from .shapes import Groups
 from .signature import gemm_kernel
-from .skeleton import Misfit, Skeleton, pointwise_skeleton, skeleton_of
+from .skeleton import PARALLEL, Misfit, Skeleton, pointwise_skeleton, skeleton_of
 
 _MOST_JOBS = 2**31 - 2**16
 _MOST_PROBLEMS, _MOST_ARGUMENT_BYTES = 32, 32764
@@ -106,6 +106,7 @@ def _launch_product(plan: Plan, jobs: Sequence[Job], config: GemmConfig) -> None
         )
         for job in jobs
     ]
+    skeleton = skeleton._replace(split=PARALLEL) if jobs[0].then else skeleton
     splits = min(config.split_k, -(-jobs[0].k // a.math.tile_k))
     launch_in_parts(plan, jobs, skeleton, splits, config.band)
 

@@ -15,7 +15,7 @@ from .shapes import Groups
 from .signature import FOLDER, view
 from .skeleton import Side
 
-_BLOCK, _VECTORS_A_THREAD = 256, 4
+_BLOCK, _VECTORS_A_THREAD, _SLAB = 256, 4, 64
 
 
 @cache
@@ -51,6 +51,9 @@ def _side_of(factors: Sequence[Matrix], sources: int, form: Form, job: Job, at: 
         return side
     if form.is_unfolded or (job.window and not (job.window.by_tma or sums_pixels)):
         return side._replace(transposed=sums_pixels)  # cp.async takes a filter's taps along K
+    is_filter = job.window and not sums_pixels
+    if is_filter and not (factors[0].transposed().suits_tma and factors[0].shape[2] >= _SLAB):
+        return side  # transposed, each step would load 64 lines however few its rows are
     if all(x.suits_tma for x in factors):
         return side
     row_stride, k_stride = factors[0].strides[2:]

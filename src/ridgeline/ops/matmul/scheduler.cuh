@@ -27,6 +27,12 @@ class Scheduler {
     return kSplit == Split::kCluster ? job / splits_ : job - split(job) * tiles_;
   }
 
+  // A group's last band could be a sliver, which would stream all of B for a few rows.
+  unsigned even_band(unsigned usual) const {
+    const unsigned bands = max(1, (down_ + usual / 2) / usual);
+    return max(1, (down_ + bands - 1) / bands);
+  }
+
  public:
   explicit Scheduler(const Params& params)
       : Scheduler(params, limited<ROW_LIMIT>(params, params.m)) {}
@@ -35,7 +41,7 @@ class Scheduler {
       : down_((rows + kOutM * CLUSTER_M - 1) / (kOutM * CLUSTER_M)),
         across_((unsigned(params.n) + kOutN * CLUSTER_N - 1) / (kOutN * CLUSTER_N)),
         inner_(params.inner),
-        band_(params.band),
+        band_(kGroups == Groups::kOfRows ? even_band(params.band) : params.band),
         splits_(kSplit == Split::kNone ? 1 : params.splits),
         steps_((limited<K_LIMIT>(params, params.k) + kTileK - 1) / kTileK),
         tiles_(K_LIMIT >= 0 && !steps_ ? 0 : unsigned(params.outer) * inner_ * down_ * across_) {}

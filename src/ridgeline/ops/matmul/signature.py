@@ -15,7 +15,7 @@ from ...spec.interface import Arg, Struct, TensorMap
 from ...spec.params import Access, Param, View
 from .access import Operands, Reader, Writer
 from .arithmetic import FACTOR_DTYPES, FLOAT8S, Math
-from .conv.window import AXIS_FIELDS, WINDOW_FIELDS, Unfolding
+from .conv.window import FIELDS, Unfolding, in_shapes
 from .shapes import Groups
 from .skeleton import Side, Skeleton
 from .source import chunk_of, constants_of, source_of
@@ -58,10 +58,8 @@ def _factor_maps(
 
 def _window() -> tuple[list[Shape], tuple[Var, ...]]:
     """The parameters of a convolution's `Window`, and those of their fields that TMA needs."""
-    parts = {"down": AXIS_FIELDS, "across": AXIS_FIELDS, "window": WINDOW_FIELDS}
-    shapes = [
-        Shape(x, [Var(f"{x}_{name}", "int64") for name in names]) for x, names in parts.items()
-    ]
+    fields = [Var(name, "int64") for name in FIELDS]
+    shapes = [Shape(f"window{at}", part) for at, part in enumerate(in_shapes(fields))]
     walk = product(("lower", "upper", "stride"), ("across", "down"))
     return shapes, tuple(Var(f"{axis}_{name}", "int64") for name, axis in walk)
 

@@ -225,8 +225,6 @@ def skeleton_of(
         stages=config.stages or min(fitting[-1], 3 if is_portable else MOST_STAGES),
         split=1 + SPLIT_MODES.index(config.split_mode) if config.split_k > 1 else 0,
     )
-    if unfolding is Unfolding.OF_K:
-        return skeleton._replace(split=PARALLEL)
     if config.split_mode == "cluster" and config.split_k > 1:
         if config.tile_m * config.tile_n * 4 > skeleton.stages * skeleton.stage_bytes:
             raise Misfit("stages: a split over a cluster needs room for a tile's sums in them")

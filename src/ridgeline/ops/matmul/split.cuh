@@ -34,12 +34,18 @@ inline void store_partials(const Params& params, const Patch& patch, int split,
 inline void sum_partials(const Params& params, const Patch& patch, Accumulators& sums) {
   sums = {};
   constexpr int kAtOnce = sizeof sums <= 64 ? 8 : 1;
-#pragma unroll kAtOnce
-  for (int split = 0; split < params.splits; ++split)
-    for_each_partial(params, patch, split, sums, [](bool inside, Sums* pair, auto& x, auto& y) {
-      const Sums part = inside ? __ldcg(pair) : Sums{};
-      x = plus(x, part.x), y = plus(y, part.y);
-    });
+#pragma unroll 1
+  for (int first = 0; first < int(params.splits); first += kAtOnce) {
+    // The last few too are loaded together, which the compiler's own unrolling would not do.
+    UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      const int split = first + i;
+      const bool exists = kAtOnce == 1 || split < int(params.splits);
+      for_each_partial(params, patch, split, sums, [=](bool inside, Sums* pair, auto& x, auto& y) {
+        const Sums part = exists & inside ? __ldcg(pair) : Sums{};
+        x = plus(x, part.x), y = plus(y, part.y);
+      });
+    }
+  }
 }
 
 // Leaves this warp's sums for the other splits. Says whether it now holds their total: with a

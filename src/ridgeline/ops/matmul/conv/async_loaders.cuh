@@ -16,11 +16,14 @@ inline Channels in_image(const Window& window, const Matrix& image, const Taps& 
                          int pixel, Tap tap) {
   const Pixel corner = window.corner(pixel);
   const int y = corner.y + taps.down(tap), x = corner.x + taps.across(tap);
-  const bool is_inside = taps.has(tap) && corner.image < int(window.images) &&
-                         unsigned(y) < unsigned(window.down.size) &&
-                         unsigned(x) < unsigned(window.across.size);
-  return {image.at<T>(corner.image, y, x, 0) + (group * int(window.group_stride) + tap.channel),
-          is_inside ? int(window.channels) - tap.channel : 0};
+  const bool is_inside = taps.has(tap) & (corner.image < int(window.images)) &
+                         (unsigned(y) < unsigned(window.down.size)) &
+                         (unsigned(x) < unsigned(window.across.size));
+  // In two terms, of which a loop changes only one.
+  const T* of_pixel = image.at<T>(corner.image, corner.y, corner.x, 0);
+  const int64_t of_tap = taps.down(tap) * image.inner_stride + taps.across(tap) * image.row_stride +
+                         (group * int(window.group_stride) + tap.channel);
+  return {of_pixel + of_tap, is_inside ? int(window.channels) - tap.channel : 0};
 }
 
 // Loads the image if it is `unfolded`, and else the filter: (group, tap, row, channel).

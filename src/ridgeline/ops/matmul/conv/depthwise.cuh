@@ -13,37 +13,97 @@ struct alignas(16) Vector {
 constexpr int kRows = 2 * kSlabs;
 static_assert(kColumns == 4 * kPiece);
 
+// Without a branch, so that the loads of several taps are in flight together.
 inline Vector load_if(bool is_there, const T* first) {
-  return bit_cast<Vector>(is_there ? __ldg(reinterpret_cast<const uint4*>(first)) : uint4{});
+  uint4 words = {};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+               : "l"(first), "r"(int(is_there)));
+  return bit_cast<Vector>(words);
 }
 
-inline void multiply(const Params& params, const Tile& tile, const Patch& patch,
-                     Accumulator (&sums)[kRows][kPiece]) {
-  const Window& window = params.window();
-  const Taps taps(window, tile.row());
-  const int channel = patch.first_column + lane() % 4 * kPiece;
-  const int end =
-      min(kSumsPixels ? int(params.k) : taps.columns(), tile.k(tile.first_step + tile.steps));
-  Tap tap = kSumsPixels ? Tap{} : taps.at(tile.k(tile.first_step));
-  constexpr int kAtOnce = kSumsPixels ? 8 : 3;
-#pragma unroll kAtOnce
-  for (int k = tile.k(tile.first_step); k < end; ++k, taps.advance(tap, 1)) {
-    const T* line = params.factors[1].at<T>(0, 0, 0, kSumsPixels ? k : taps.in_filter(tap));
-    const Vector weights = load_if(channel < patch.n, line + channel);
-    UNROLL for (int j = 0; j < kRows; ++j) {
-      const int row = patch.top(j / 2) + j % 2 * 8 + lane() / 4;
-      const Channels found = in_image(window, params.factors[0], taps, 0,
-                                      kSumsPixels ? k : window.index(tile.outer, row),
-                                      kSumsPixels ? taps.at(row) : tap);
-      const Vector values = load_if(found.count && channel < patch.n, found.first + channel);
-      UNROLL for (int i = 0; i < kPiece; ++i) {
-        sums[j][i] += Accumulator(values.at[i]) * Accumulator(weights.at[i]);
+inline void add_products(Accumulator (&sums)[kPiece], Vector a, Vector b) {
+  UNROLL for (int i = 0; i < kPiece; ++i) sums[i] += Accumulator(a.at[i]) * Accumulator(b.at[i]);
+}
+
+class Depthwise {
+  const Params& params_;
+  const Patch& patch_;
+  const Window& window_;
+  const Taps taps_;
+  const int channel_, begin_, end_;
+
+  Vector of_image(int pixel, Tap tap, bool counts = true) const {
+    const Channels found = in_image(window_, params_.factors[0], taps_, 0, pixel, tap);
+    return load_if(counts & (found.count > 0) & (channel_ < patch_.n), found.first + channel_);
+  }
+
+  Vector of_other(int k, bool counts = true) const {
+    return load_if(counts & (channel_ < patch_.n), params_.factors[1].at<T>(0, 0, 0, k) + channel_);
+  }
+
+  void sum_taps(Accumulator (&sums)[kRows][kPiece]) const {
+    // NVRTC 13.0 drops the exit tests of a loop that a pragma unrolls three times.
+    constexpr int kAtOnce = sizeof(T) > 1 ? 3 : 1;
+    Tap tap = taps_.at(begin_);
+#pragma unroll 1
+    for (int k = begin_; k < end_; k += kAtOnce) {
+      Vector weights[kAtOnce], values[kAtOnce][kRows];
+      UNROLL for (int i = 0; i < kAtOnce; ++i, taps_.advance(tap, 1)) {
+        weights[i] = of_other(taps_.in_filter(tap), k + i < end_);
+        UNROLL for (int j = 0; j < kRows; ++j) {
+          const int row = patch_.top(j / 2) + j % 2 * 8 + lane() / 4;
+          values[i][j] = of_image(window_.index(patch_.outer, row), tap, k + i < end_);
+        }
+      }
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        UNROLL for (int j = 0; j < kRows; ++j) add_products(sums[j], values[i][j], weights[i]);
       }
     }
   }
-}
 
-__global__ void __launch_bounds__(THREADS) gemm(const __grid_constant__ Problems problems) {
+  // For `count` of a slab's rows, which are taps. Each quad of lanes takes every eighth pixel.
+  template <int first, int count> void sum_pixels(Accumulator (&sums)[kRows][kPiece]) const {
+    if (patch_.top(0) + first >= patch_.m) return;
+    Accumulator parts[count][kPiece] = {};
+#pragma unroll 1
+    for (int pixel = begin_ + lane() / 4; pixel < end_; pixel += 8) {
+      const Vector gradients = of_other(pixel);
+      Tap tap = taps_.at(patch_.top(0) + first);
+      Vector values[count];
+      UNROLL for (Vector& value : values) value = of_image(pixel, tap), taps_.advance(tap, 1);
+      UNROLL for (int j = 0; j < count; ++j) add_products(parts[j], values[j], gradients);
+    }
+    UNROLL for (int j = 0; j < count * kPiece; ++j) {
+      Accumulator total = parts[j / kPiece][j % kPiece];
+      UNROLL for (int bit = 4; bit < 32; bit *= 2) total += __shfl_xor_sync(~0u, total, bit);
+      const int row = first + j / kPiece;
+      if (lane() / 4 == row % 8) sums[row / 8][j % kPiece] = total;
+    }
+  }
+
+ public:
+  Depthwise(const Params& params, const Tile& tile, const Patch& patch)
+      : params_(params),
+        patch_(patch),
+        window_(params.window()),
+        taps_(window_, tile.row()),
+        channel_(patch.first_column + lane() % 4 * kPiece),
+        begin_(tile.k(tile.first_step)),
+        end_(min(kSumsPixels ? int(params.k) : taps_.columns(),
+                 tile.k(tile.first_step + tile.steps))) {}
+
+  void run(Accumulator (&sums)[kRows][kPiece]) const {
+    if (patch_.first_column >= patch_.n) return;
+    if constexpr (kSumsPixels)
+      sum_pixels<0, 9>(sums), sum_pixels<9, 7>(sums);  // so that 3 x 3 takes one pass
+    else
+      sum_taps(sums);
+  }
+};
+
+__global__ void __launch_bounds__(THREADS, kHasPhases ? 3 : 4)
+    gemm(const __grid_constant__ Problems problems) {
   __shared__ __align__(1024) char buffers[kTileWarps][BUFFER_BYTES];
   __shared__ __align__(16) Accumulator lines[kTileWarps][8][kColumns + 4];
   const int warp = warp_index();
@@ -55,7 +115,7 @@ __global__ void __launch_bounds__(THREADS) gemm(const __grid_constant__ Problems
   rl_release_next_kernel();
 
   Accumulator vectors[kRows][kPiece] = {};
-  multiply(params, tile, patch, vectors);
+  Depthwise(params, tile, patch).run(vectors);
 
   Accumulators sums;
   Accumulator* line = lines[warp][lane() / 4];

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from ....arrays.plan import VECTOR_BYTES, Array, Plan
 from ....errors import ArgumentValueError
 from ..arithmetic import Math, math_of
 from ..choice import is_tuned_for
-from ..job import Form, Job, Matrix
+from ..config import MAX_SPLITS
+from ..job import Form, Job, Matrix, Reduction
 from ..launches import launch, launch_in_parts, without_epilogue
 from ..product import MAX_EXTENT, Options
 from ..request import Request
@@ -16,8 +18,6 @@ from .factors import by_pixel, depthwise_filter_of, filter_of, image_of
 from .folding import folded
 from .geometry import RESULTS, Geometry, Role
 from .window import Axis, Unfolding, Window
-
-_MOST_DEPTHWISE_SPLITS = 512
 
 
 def _rounded(count: int, multiple: int) -> int:
@@ -32,6 +32,31 @@ def record_epilogue(plan: Plan, request: Request, kind: Math = Math.HALF) -> Non
     """Alone, or on sums of nothing."""
     with folded(plan, request, _bare_job(request, kind), 1, True, False) as job:
         launch(plan, [job], None, None)
+
+
+def _of_filter(product: Job, folded: Job, groups: int, window: Window) -> Job:
+    """The product has a column for each tap and channel, but `folded` has a row for each tap.
+
+    Unless its operands lie so that both views fit, the epilogue takes a second launch.
+    """
+    outer, _, rows, channels = folded.shape
+    shape = 1, groups, outer * rows // (groups * window.taps), window.taps * window.pitch
+
+    def fits(x: Any) -> bool:
+        if not isinstance(x, Matrix):
+            return not isinstance(x, Reduction)
+        return window.taps == 1 or x.strides[2] == channels * x.strides[3]
+
+    def joined(x: Any) -> Any:
+        if not isinstance(x, Matrix):
+            return x
+        of_row = window.taps * x.strides[2]
+        return Matrix(x.array, shape, (0, shape[2] * of_row * (groups > 1), of_row, x.strides[3]))
+
+    if outer > 1 or window.pitch != channels or not all(map(fits, folded.inputs + folded.outputs)):
+        return without_epilogue(product)._replace(shape=shape, then=folded)
+    inputs, outputs = (tuple(map(joined, arrays)) for arrays in (folded.inputs, folded.outputs))
+    return product._replace(shape=shape, inputs=inputs, outputs=outputs)
 
 
 class Planner:
@@ -87,7 +112,13 @@ class Planner:
 
     def _check_size(self, window: Window) -> None:
         def reach(axis: Axis) -> int:
-            return axis.size + abs(axis.lower) + abs(axis.upper) + axis.taps * axis.dilation
+            return (
+                axis.size
+                + abs(axis.lower)
+                + abs(axis.upper)
+                + axis.taps * axis.dilation
+                + 2 * axis.phases
+            )
 
         counts = {
             "pixels in a batch": window.phases * _rounded(window.pixels(), 1024),
@@ -114,7 +145,7 @@ class Planner:
     def _launch_depthwise(self, job: Job) -> None:
         sums_pixels = self._unfolding is Unfolding.OF_K
         # The parts are added up one after another, as each part's pixels are.
-        usual = min(math.isqrt(job.k), _MOST_DEPTHWISE_SPLITS) if sums_pixels else 1
+        usual = min(math.isqrt(job.k), MAX_SPLITS) if sums_pixels else 1
         splits = min(self._options.split_k or usual, -(-job.k // self._math.tile_k))
         skeleton = depthwise_skeleton(self._math, self._unfolding, splits > 1)
         launch_in_parts(self._plan, [job], skeleton, splits, band=1)
@@ -134,7 +165,5 @@ class Planner:
             )
             if self._is_direct:
                 return self._launch_depthwise(job)
-            if sums_pixels:  # its columns are padded to the pitch, so the epilogue comes second
-                shape = 1, self._groups, other.shape[2], columns
-                job = without_epilogue(job).swapped()._replace(shape=shape, then=of)
+            job = _of_filter(job.swapped(), of, self._groups, window) if sums_pixels else job
             return launch(self._plan, [job], self._options.config, self._options.split_k)

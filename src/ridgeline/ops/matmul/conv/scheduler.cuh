@@ -7,7 +7,8 @@ class PhaseScheduler : public Scheduler {
   const Params& params_;
 
   static unsigned rows(const Window& window) {
-    return window.down.phases * window.across.phases * window.phase_rows.value;
+    return int(window.down.phases.value) * int(window.across.phases.value) *
+           int(window.phase_rows.value);
   }
 
  public:

@@ -22,8 +22,8 @@ struct Axis {
   int64_t size, stride, lower, upper, taps, dilation;
   // Every period-th tap reaches a phase, and they read `spacing` apart. Phase 0 starts `slack`
   // late. Position p of a phase is element p * phases + phase, of `extent` in the result.
-  int64_t phases, period, spacing, slack, extent;
-  Divisor positions;
+  int64_t spacing, slack, extent;
+  Divisor phases, period, positions;
 };
 
 struct Pixel {
@@ -62,8 +62,8 @@ struct Phase {
 
   Phase(const Window& window, int row) {
     if constexpr (kHasPhases) {
-      const unsigned number = window.phase_rows.quotient(row), across = window.across.phases;
-      y = number / across, x = number % across;
+      const int number = window.phase_rows.quotient(row);
+      y = window.across.phases.quotient(number), x = window.across.phases.remainder(number);
     }
   }
 
@@ -71,8 +71,8 @@ struct Phase {
   int place(const Window& window, int row, int otherwise) const {
     const int index = window.phase_rows.remainder(row);
     const Pixel pixel = window.position(index);
-    const int down = pixel.y * int(window.down.phases) + y, height = window.down.extent;
-    const int across = pixel.x * int(window.across.phases) + x, width = window.across.extent;
+    const int down = pixel.y * int(window.down.phases.value) + y, height = window.down.extent;
+    const int across = pixel.x * int(window.across.phases.value) + x, width = window.across.extent;
     const bool is_inside = index < int(window.pixels) && down < height && across < width;
     return is_inside ? (pixel.image * height + down) * width + across : otherwise;
   }
@@ -90,11 +90,11 @@ class Taps {
 
     Run(const Axis& axis, int phase) : count(axis.taps) {
       if constexpr (kHasPhases) {
-        const int phases = axis.phases, period = axis.period;
-        int reach = phase - int(axis.slack);
+        int reach = phase + int(axis.phases.value) - int(axis.slack);  // kept positive
 #pragma unroll 1
-        for (; first < count && reach % phases; ++first) reach += int(axis.dilation);
-        count = unsigned(count - first + period - 1) / period, offset = reach / phases;
+        for (; first < count && axis.phases.remainder(reach); ++first) reach += int(axis.dilation);
+        count = axis.period.quotient(count - first + int(axis.period.value) - 1);
+        offset = axis.phases.quotient(reach) - 1;
       }
     }
 
@@ -103,7 +103,7 @@ class Taps {
     }
 
     int in_filter(const Axis& axis, int i) const {
-      return kHasPhases ? first + i * int(axis.period) : i;
+      return kHasPhases ? first + i * int(axis.period.value) : i;
     }
   };
 

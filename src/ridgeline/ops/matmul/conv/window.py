@@ -1,27 +1,35 @@
 """How a kernel walks over an image. window.cuh says what the fields mean."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ....arrays.plan import Extents
+from ....spec.params import MAX_RANK
 
 # TMA keeps the corners and the taps' offsets in 8 bits each.
 _CORNERS, _MOST_OFFSET, _MOST_TMA_STRIDE = range(-128, 128), 254, 8
 
-AXIS_FIELDS = (
-    *("size", "stride", "lower", "upper", "taps", "dilation"),
-    *("phases", "period", "spacing", "slack", "extent"),
-    *("positions", "multiplier", "shift"),
+
+def _with_magic(*names: str) -> list[str]:
+    return [f"{name}{part}" for name in names for part in ("", "_multiplier", "_shift")]
+
+
+_AXIS_FIELDS = (
+    *("size", "stride", "lower", "upper", "taps", "dilation", "spacing", "slack", "extent"),
+    *_with_magic("phases", "period", "positions"),
 )
-WINDOW_FIELDS = (
-    *("images", "channels", "group_stride", "flips", "pixels"),
-    *(
-        f"{name}{part}"
-        for name in ("pitch", "phase_rows")
-        for part in ("", "_multiplier", "_shift")
-    ),
+FIELDS = (
+    *(f"{axis}_{name}" for axis in ("down", "across") for name in _AXIS_FIELDS),
+    *("images", "channels", "group_stride", "flips", "pixels", *_with_magic("pitch", "phase_rows")),
 )
+_Field = TypeVar("_Field")
+
+
+def in_shapes(fields: Sequence[_Field]) -> list[Sequence[_Field]]:
+    """A launcher takes them as shapes, whose length is limited."""
+    return [fields[start : start + MAX_RANK] for start in range(0, len(fields), MAX_RANK)]
 
 
 class Unfolding(IntEnum):
@@ -71,12 +79,16 @@ class Axis(NamedTuple):
         return fits and reach <= _MOST_OFFSET and self.stride <= _MOST_TMA_STRIDE
 
     @property
-    def fields(self) -> Extents:
+    def fields(self) -> tuple[int, ...]:
         common = math.gcd(self.phases, self.dilation)
         corners = self.lower % 2**32, self.upper % 2**32  # an int's bits: a shape has no signs
         walk = self.size, self.stride, *corners, self.taps, self.dilation
-        phases = self.phases, self.phases // common, self.dilation // common, self.slack
-        return Extents((*walk, *phases, self.extent, *_divisor(self.positions)))
+        divisors = (
+            *_divisor(self.phases),
+            *_divisor(self.phases // common),
+            *_divisor(self.positions),
+        )
+        return *walk, self.dilation // common, self.slack, self.extent, *divisors
 
 
 class Window(NamedTuple):
@@ -105,7 +117,7 @@ class Window(NamedTuple):
     def phase_rows(self, matrices: int, multiple: int) -> int:
         return -(-self.pixels(matrices) // multiple) * multiple
 
-    def fields(self, matrices: int, multiple: int) -> tuple[Extents, ...]:
+    def fields(self, matrices: int, multiple: int) -> list[Extents]:
         own = self.images, self.channels, self.group_stride, int(self.flips), self.pixels(matrices)
         divisors = *_divisor(self.pitch), *_divisor(self.phase_rows(matrices, multiple))
-        return self.down.fields, self.across.fields, Extents((*own, *divisors))
+        return [*map(Extents, in_shapes((*self.down.fields, *self.across.fields, *own, *divisors)))]
