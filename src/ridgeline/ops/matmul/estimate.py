@@ -1,7 +1,8 @@
 """A model of how long a config takes on Hopper. It only has to rank them.
 
 Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
-sweeps of 300 products and 100 convolutions on an H100, so they are what ranks best rather than the hardware's limits.
+sweeps of 300 products and 100 convolutions on an H100, so they are what ranks best rather than
+the hardware's limits.
 """
 
 import math
@@ -39,7 +40,7 @@ CLUSTER_SUM, CLUSTER_SUM_RATE = 1.7, 2.9e4
 SECOND_LAUNCH, PARTIAL_RATE = 0.52, 1.5e6
 FILTER_SPLIT = 0.1  # a filter has too few tiles to hide the latency of each of its many parts
 
-_GROUP_OF_SMS = 16  # on average; which are disabled differs from card to card
+_GROUP_OF_SMS = 16
 
 
 class Problem(NamedTuple):
@@ -81,8 +82,8 @@ def resident_clusters(gpu: Gpu, size: int) -> int:
     """A cluster stays within one group of SMs, which leaves some over if it is larger than two."""
     if size <= 2:
         return max(1, gpu.multiprocessors // size)
-    in_groups = gpu.multiprocessors // _GROUP_OF_SMS * (_GROUP_OF_SMS // size)
-    return max(1, min(in_groups, gpu.multiprocessors * 9 // 10 // size))
+    whole, rest = divmod(gpu.multiprocessors * 10 // 11, _GROUP_OF_SMS)
+    return max(1, whole * (_GROUP_OF_SMS // size) + rest // size)
 
 
 def _slowest(*limits: float) -> float:

@@ -19,7 +19,7 @@ INDEX_NAMES = ("offsets", "gather_a", "gather_b", "scatter")
 _GATHERS = INDEX_NAMES[1:3]
 _FEW = 16  # below one in so many, picking strided rows beats turning the whole factor
 # Gathering in the main loop slows it by 8%. From these sizes on, a copy of the rows costs less.
-_MANY_ROWS, _MANY_USES = 4096, 8192
+_MANY_ROWS, MANY_USES = 4096, 8192
 
 
 def check_vectors(op: str, indices: Mapping[str, Array]) -> None:
@@ -97,7 +97,7 @@ def record_checks(plan: Plan, op: str, request: Request) -> None:
 def _is_copied(factor: Matrix, math: Math, count: int, others: int) -> bool:
     """Whether its rows are picked beforehand. Only TMA would round TF32 on the way in."""
     is_sparse = not factor.suits_tma and count * _FEW < factor.shape[2]
-    is_much_used = count >= _MANY_ROWS and others >= _MANY_USES
+    is_much_used = count >= _MANY_ROWS and others >= MANY_USES
     return math is Math.TF32 or is_sparse or is_much_used or not factor.shape[2]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...arrays.plan import Array
 from ...arrays.resizing import with_extents
+from .indices import MANY_USES
 
 _EXTENTS = (1, 2, 3, 8, 10, 11, 16, 18, 19, 32, 64, 66, 67)
 
@@ -38,7 +39,7 @@ def other_products(
         places = [in_a, *[in_b] * (factors - 1), *map(own.get, extras)]
         leading = len(places)
         places += [in_result] * (len(args) - leading)
-        for new in _EXTENTS:
+        for new in _EXTENTS + (MANY_USES,) * any(name.startswith("gather") for name in extras):
             call = [_resized(arg, axis, old, new) for arg, axis in zip(args, places, strict=True)]
             yield call
             yield [*call[:leading], *args[leading:]]  # an extent of 1 may have been a broadcast
