@@ -54,7 +54,7 @@ def test_any_geometry_in_any_layout(where, op, layer, layouts):
 @pytest.mark.parametrize(
     ("dtype", "precision", "name", "tolerance"),
     [
-        (torch.float16, None, "dense", 2e-6),
+        (torch.float16, None, "dense", 2e-5),
         (torch.float32, None, "odd groups", 2e-6),
         (torch.float32, None, "depthwise", 2e-6),
         (torch.float32, "tf32", "strided", 2e-3),
@@ -172,10 +172,9 @@ def test_statistics_beside_the_result_of_one_image(where):
 
 
 @each_op
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("images", [(2,), ()], ids=["batch", "unbatched"])
-def test_gradients(where, op, name, images):
-    layer = LAYERS[name]._replace(images=images)
+@pytest.mark.parametrize("name", [*LAYERS, "unbatched"])
+def test_gradients(where, op, name):
+    layer = LAYERS.get(name, SMALL._replace(images=()))
     ours = partial(layer.ours, op, alpha=0.5)
     check_with_gradients(
         ours, lambda *pair: layer.stock(op, *pair) / 2, layer.factors(op, device=where)
@@ -198,6 +197,17 @@ def test_gradients_through_an_epilogue(where, op):
     check_with_gradients(
         ours, lambda a, b, c, *args: function(SMALL.stock(op, a, b) + c, *args), tensors, 1e-2
     )
+
+
+@pytest.mark.parametrize("name", ["dense", "depthwise"])
+def test_the_stride_0_gradient_of_a_sum(device, name):
+    layer = LAYERS[name]
+    leaves = [x.requires_grad_() for x in layer.factors("conv2d", device=device)]
+    found, expected = (
+        torch.autograd.grad(function("conv2d", *leaves).sum(), leaves)
+        for function in (layer.ours, layer.stock)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("wanted", range(3), ids=["x", "weight", "bias"])

@@ -30,12 +30,16 @@ def predictions(monkeypatch, capsys):
 
 @torch.no_grad()
 def random_model(x):
-    """Its norms have the statistics of `x`, and its classes are equally likely there."""
+    """Its norms have the statistics of `x`, and each of those images is a class."""
     model = example.ResNet18()
     for norm in (layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)):
         norm.momentum = 1
         norm.weight.uniform_(0.5, 1.5), norm.bias.normal_(0, 0.5)
-    model.fc.bias -= model(x).mean(0)
+    fc, model.fc = model.fc, torch.nn.Identity()
+    features = model(x)
+    fc.weight[: len(x)] = torch.nn.functional.normalize(features - features.mean(0))
+    fc.bias.copy_(-fc.weight @ features.mean(0))
+    model.fc = fc
     return model.eval()
 
 
@@ -45,9 +49,8 @@ def test_random_weights(where):
     model = random_model(x)
     expected = model(x)
     found = example.FusedResNet18(model.to(where), torch.float16)(x.to(where)).cpu()
-    assert len(set(expected.argmax(1).tolist())) > 3
-    assert torch.equal(found.argmax(1), expected.argmax(1))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0.02 * expected.abs().max())
+    assert found.argmax(1).tolist() == expected.argmax(1).tolist() == [*range(6)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0.005 * expected.abs().max())
 
 
 def test_weights_and_an_image_from_files(predictions, tmp_path):
