@@ -87,7 +87,7 @@ FILTER_MENU = (
 # Largest first.
 PORTABLE_MENU = tuple(
     GemmConfig(kind="portable", tile_m=m, tile_n=n, split_mode="parallel")
-    for m, n in ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64))
+    for m, n in ((128, 256), (128, 128), (128, 64), (128, 32), (64, 128), (64, 64))
 )
 
 
@@ -230,7 +230,7 @@ def _portable(problem: Problem, gpu: Gpu, split_k: int | None) -> GemmConfig:
         skeleton = _skeleton(problem, config, gpu)
         if skeleton and skeleton.stages > 2:
             chosen, tiles = config, problem.clusters(skeleton)
-            is_filled = problem.m > config.tile_m // 2 and max(problem.n, 64) > config.tile_n // 2
+            is_filled = problem.m > config.tile_m // 2 and max(problem.n, 32) > config.tile_n // 2
             if is_filled and (tiles >= gpu.multiprocessors or problem.unfolding is Unfolding.OF_K):
                 break
     splits = min(2 * gpu.multiprocessors // tiles, problem.steps // _FEWEST_STEPS, MAX_SPLITS)

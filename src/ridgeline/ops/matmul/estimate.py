@@ -109,6 +109,7 @@ def _step(problem: Problem, skeleton: Skeleton, blocks: int) -> float:
         filter_at = int(problem.a.unfolded)
         if sharing[filter_at] > 1 and problem.unfolding is not Unfolding.OF_K:
             costs[filter_at] *= MULTICAST_FILTER
+        rows, columns = skeleton.tile_m, skeleton.stage_rows - skeleton.tile_m  # zeros cost too
         costs = [CONV_LOAD * cost for cost in costs]
     from_l2 = LINE_BYTES * (rows * costs[0] + columns * costs[1]) * blocks / L2_RATE
     # The more a tile loads for its arithmetic, the more often some stage comes late.
