@@ -318,3 +318,10 @@ def test_r5_an_input_past_4_gb(where):
     assert (rl.conv2d(x, weight, padding=1) == expected).all()
     x[1] *= 2  # an address that wrapped round would read the first image's ones
     assert (rl.conv2d(x, weight, padding=1)[1] == 2 * expected).all()
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_filters_gradient_from_one_pixel_of_one_channel(where, groups):
+    layer = Layer((8, 1), groups, images=(1,), size=(3, 3), padding=0)
+    factors = layer.factors("conv2d_wgrad", device=where)
+    check_near(layer.ours("conv2d_wgrad", *factors), layer.stock("conv2d_wgrad", *factors))

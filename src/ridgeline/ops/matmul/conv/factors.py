@@ -42,7 +42,9 @@ def by_pixel(image: Matrix, groups: int, channels: int) -> Matrix:
     count = image.shape[0] * image.shape[1] * image.shape[2]
     step = joined_stride(image.shape[:3], image.strides[:3]) or 0
     of_group = image.shape[3] // groups * (groups > 1)
-    return Matrix(image.array, (1, groups, channels, count), (0, of_group, 1, step))
+    # A loader finds the address of a row past the last too, and that has to be aligned.
+    of_channel = int(channels > 1)
+    return Matrix(image.array, (1, groups, channels, count), (0, of_group, of_channel, step))
 
 
 def filter_of(plan: Plan, array: Array, groups: int) -> Matrix:
