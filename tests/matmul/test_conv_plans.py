@@ -6,12 +6,16 @@ import pytest
 import torch
 from layers import LAYERS, OPS, Layer, image
 from products import coarse, whole
-from test_gemm_plans import check_compiles, launches, plans_of
+from test_gemm_plans import GPUS, check_compiles, launches, plans_of
 
 import ridgeline as rl
+from ridgeline.arrays import routine
 from ridgeline.arrays.plan import Allocate
+from ridgeline.arrays.resizing import with_arrays
+from ridgeline.system import Device, cuda
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+GPU = Device("cuda", 0)
 
 
 def call_of(layer, op, make=coarse, dtype=None, **options):
@@ -90,3 +94,33 @@ def test_too_many_pixels_are_refused():
     x = coarse(1, 1, 1, 1)
     with pytest.raises(ValueError, match=r"conv2d: expected up to \d+ pixels in a batch"):
         plans_of(lambda: rl.conv2d(x, x, padding=2**15))
+
+
+def planned_calls(call, monkeypatch, capability=90):
+    """The routines that `call` runs on arrays with no data, and their arguments on a GPU."""
+    calls = []
+    monkeypatch.setattr(cuda, "gpu", lambda ordinal: GPUS[capability])
+    monkeypatch.setattr(routine, "OBSERVERS", [lambda *seen: calls.append(seen[:2])])
+    call()
+    monkeypatch.setattr(routine, "OBSERVERS", [])
+    return [(owner, with_arrays(args, device=GPU, aligned=True)) for owner, args in calls]
+
+
+def meta(*shape):
+    layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+    return torch.empty(shape, device="meta", dtype=torch.float16, memory_format=layout)
+
+
+TOO_MANY_ROWS = {
+    "pixels in a batch": lambda: rl.conv2d(meta(1, 0, 1, 1), meta(1, 0, 1, 1), padding=2**15),
+    "taps times channels": lambda: rl.conv2d_wgrad(
+        meta(1, 1, 7, 7), (2**26, 1, 7, 7), meta(1, 2**26, 1, 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TOO_MANY_ROWS)
+def test_too_many_rows_for_the_epilogue_are_refused(name, monkeypatch):
+    ((owner, args),) = planned_calls(TOO_MANY_ROWS[name], monkeypatch)
+    with pytest.raises(ValueError, match=rf"expected up to \d+ {name}"):
+        owner.plan_on(None, args)

@@ -123,9 +123,11 @@ class Planner:
         counts = {
             "pixels in a batch": window.phases * _rounded(window.pixels(), 1024),
             "taps times channels": window.taps * window.pitch * self._groups,
-            "channels": max(self._geometry.batched(role)[1] for role in Role),
             "pixels along a side": max(map(reach, self._axes)),
         }
+        self._check_counts(counts)
+
+    def _check_counts(self, counts: Mapping[str, int]) -> None:
         for name, count in counts.items():
             if count > MAX_EXTENT:
                 raise ArgumentValueError(
@@ -151,6 +153,10 @@ class Planner:
         launch_in_parts(self._plan, [job], skeleton, splits, band=1)
 
     def record(self) -> None:
+        first, _, height, width = self._geometry.batched(self._result)
+        rows = "taps times channels" if self._result is Role.FILTER else "pixels in a batch"
+        channels = max(self._geometry.batched(role)[1] for role in Role)
+        self._check_counts({rows: first * height * width, "channels": channels})
         if any(0 in shape for shape in self._geometry.shapes):
             return record_epilogue(self._plan, self._request, self._math)
         (image, window), other = self._unfolded(), self._other_factor()
