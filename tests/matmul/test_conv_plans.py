@@ -1,6 +1,7 @@
 """What a GPU would run for a convolution, with none at hand."""
 
 import math
+from contextlib import suppress
 
 import pytest
 import torch
@@ -124,3 +125,27 @@ def test_too_many_rows_for_the_epilogue_are_refused(name, monkeypatch):
     ((owner, args),) = planned_calls(TOO_MANY_ROWS[name], monkeypatch)
     with pytest.raises(ValueError, match=rf"expected up to \d+ {name}"):
         owner.plan_on(None, args)
+
+
+@pytest.mark.parametrize("seen", [1, 64])
+@pytest.mark.parametrize(("size", "groups"), [(1, 1), (4, 1), (7, 64)])
+def test_a_pack_would_hold_the_kernels_of_every_batch_size(seen, size, groups, monkeypatch):
+    def calls(images):
+        shapes = (images, 64, size, size), (64, 64 // groups, 1, 1), (64,)
+        x, weight, bias = (meta(*shape).requires_grad_() for shape in shapes)
+
+        def step():
+            rl.conv2d(x, weight, bias, groups=groups, c=x, activation="relu").backward(x.detach())
+
+        return planned_calls(step, monkeypatch)
+
+    def kernels(owner, args, device):
+        with suppress(ValueError):
+            return {step.load.func for step in launches([owner.plan_on(device, args)])}
+        return set()
+
+    listed = [(owner, x) for owner, args in calls(seen) for x in (args, *owner.resized(*args))]
+    packed = set().union(*(kernels(owner, call, GPU) for owner, call in listed))
+    for images in (1, 2, 3, 9, 20, 65, 1001):
+        for owner, args in calls(images):
+            assert set() < kernels(owner, args, None) <= packed, (images, args)

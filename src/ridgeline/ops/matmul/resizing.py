@@ -13,7 +13,7 @@ from .indices import MANY_USES
 _EXTENTS = (1, 2, 3, 8, 10, 11, 16, 18, 19, 32, 64, 66, 67)
 
 
-def _resized(arg: Any, axis: int | None, old: int, new: int) -> Any:
+def resized(arg: Any, axis: int | None, old: int, new: int) -> Any:
     if axis is None or not isinstance(arg, Array) or len(arg.shape) < -axis:
         return arg
     return with_extents(arg, {len(arg.shape) + axis: new}) if arg.shape[axis] == old else arg
@@ -40,7 +40,7 @@ def other_products(
         leading = len(places)
         places += [in_result] * (len(args) - leading)
         for new in _EXTENTS + (MANY_USES,) * any(name.startswith("gather") for name in extras):
-            call = [_resized(arg, axis, old, new) for arg, axis in zip(args, places, strict=True)]
+            call = [resized(arg, axis, old, new) for arg, axis in zip(args, places, strict=True)]
             yield call
             yield [*call[:leading], *args[leading:]]  # an extent of 1 may have been a broadcast
 
@@ -48,5 +48,5 @@ def other_products(
 def other_epilogues(shape: Sequence[int], *args: Any) -> Iterator[Sequence[Any]]:
     """For an epilogue alone, whose kernel differs only between one row and several."""
     for new in (1, 8) if len(shape) > 1 else ():
-        resized = (_resized(arg, -2, shape[-2], new) for arg in args)
-        yield [(*shape[:-2], new, shape[-1]), *resized]
+        others = (resized(arg, -2, shape[-2], new) for arg in args)
+        yield [(*shape[:-2], new, shape[-1]), *others]

@@ -3,7 +3,7 @@
 With no accumulators it is the epilogue alone, on images.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..product import Product
 from ..shapes import Shape, Shapes, shapes_of_result
 from .geometry import NAMES, RESULTS, Geometry, Role, geometry_of
 from .planning import Planner, record_epilogue
+from .resizing import other_convolutions, other_epilogues
 
 
 def _is_channels_last(array: Any) -> bool:
@@ -62,8 +63,9 @@ class Convolution(Product):
         op = self.options.op
         return [NAMES[op][role] for role in RESULTS[op].others] if op in NAMES else ["shape"]
 
-    def _resized(self) -> None:
-        """Its configs are the same for any size."""
+    def _resized(self) -> Callable[..., Iterable[Sequence[Any]]]:
+        convolutions = partial(other_convolutions, self.options.op, self.options.extras)
+        return convolutions if self.graph.accumulators else other_epilogues
 
     def _geometry(self, args: Sequence[Any]) -> Geometry:
         op, extras = self.options.op, self.extras(args)
