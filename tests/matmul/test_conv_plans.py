@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 
+import numpy as np
 import pytest
 import torch
 from layers import LAYERS, OPS, Layer, image
@@ -149,3 +150,9 @@ def test_a_pack_would_hold_the_kernels_of_every_batch_size(seen, size, groups, m
     for images in (1, 2, 3, 9, 20, 65, 1001):
         for owner, args in calls(images):
             assert set() < kernels(owner, args, None) <= packed, (images, args)
+
+
+def test_a_gradients_size_may_hold_numpys_integers():
+    x, weight, y = (coarse(*shape) for shape in LAYERS["dense"].shapes)
+    assert plans_of(lambda: rl.conv2d_dgrad(tuple(np.array(x.shape)), weight, y, padding=1))
+    assert plans_of(lambda: rl.conv2d_wgrad(x, tuple(np.array(weight.shape)), y, padding=1))

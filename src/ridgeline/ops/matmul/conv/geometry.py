@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from enum import IntEnum
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from ....arrays.library import is_array
@@ -114,6 +115,8 @@ def geometry_of(op: str, shapes: Sequence[Any], window: Sequence[Any]) -> Geomet
     (x, weight, *output), (stride, padding, dilation, groups, flip) = shapes, window
     _check_shape(op, NAMES[op][0], x, (3, 4), "[N, C, H, W] or [C, H, W]")
     _check_shape(op, NAMES[op][1], weight, (4,), "[K, C / groups, R, S]")
+    # NumPy's integers would wrap round, and lack some of int's methods. Symbols stay as they are.
+    x, weight = (tuple(int(n) if isinstance(n, Integral) else n for n in s) for s in (x, weight))
     _check_channels(op, x, weight, groups)
     check_switch(op, "flip", flip)
     stride, dilation = _pair(op, "stride", stride, 1), _pair(op, "dilation", dilation, 1)
