@@ -325,3 +325,11 @@ def test_a_filters_gradient_from_one_pixel_of_one_channel(where, groups):
     layer = Layer((8, 1), groups, images=(1,), size=(3, 3), padding=0)
     factors = layer.factors("conv2d_wgrad", device=where)
     check_near(layer.ours("conv2d_wgrad", *factors), layer.stock("conv2d_wgrad", *factors))
+
+
+@each_op
+@pytest.mark.parametrize("name", ["dense", "few channels", "depthwise"])
+def test_a_stride_far_past_the_image(where, op, name):
+    layer = LAYERS[name]._replace(stride=2000)
+    factors = layer.factors(op, device=where)
+    check_near(layer.ours(op, *factors), layer.stock(op, *factors))

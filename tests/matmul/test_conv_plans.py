@@ -156,3 +156,11 @@ def test_a_gradients_size_may_hold_numpys_integers():
     x, weight, y = (coarse(*shape) for shape in LAYERS["dense"].shapes)
     assert plans_of(lambda: rl.conv2d_dgrad(tuple(np.array(x.shape)), weight, y, padding=1))
     assert plans_of(lambda: rl.conv2d_wgrad(x, tuple(np.array(weight.shape)), y, padding=1))
+
+
+def test_a_stride_past_the_image_adds_no_phases():
+    def sizes(stride):
+        steps = launches(plans_of(call_of(Layer(stride=stride), "conv2d_dgrad")))
+        return [step.args[0] for step in steps]
+
+    assert sizes(2000) == sizes((6, 7))

@@ -59,9 +59,11 @@ class Axis(NamedTuple):
         """From the result's gradient to the image's. The filter has to be flipped as well."""
         # In an image with stride - 1 zeros between its elements, it would start here.
         start = -self.lower - (self.taps - 1) * self.dilation
-        lower = -(-start // self.stride)
-        slack = lower * self.stride - start
-        return Axis(self.extent, self.size, self.taps, 1, lower, self.dilation, self.stride, slack)
+        # With one position any stride will do, and phases past the image would be empty tiles.
+        phases = self.stride if self.extent > 1 else min(self.stride, max(1, self.size))
+        lower = -(-start // phases)
+        slack = lower * phases - start
+        return Axis(self.extent, self.size, self.taps, 1, lower, self.dilation, phases, slack)
 
     @property
     def positions(self) -> int:
