@@ -11,6 +11,7 @@ FORWARD = {
     "weight: expected .* got (None|nothing)": lambda x: {"weight": None},
     r"x.shape: expected \[N, C, H, W\] or \[C, H, W\], got \[5, 5\]": lambda x: {"x": x(5, 5)},
     r"weight.shape: expected \[K, C / groups, R, S\]": lambda x: {"weight": x(6, 4, 3)},
+    r"weight.shape: expected .* got \[\]": lambda x: {"weight": x(1)[0], "bias": x(1)[0]},
     r"weight.shape\[1\]: expected 2 .* got 4": lambda x: {"groups": 2},
     "weight.shape: expected a filter of at least 1 x 1": lambda x: {"weight": x(6, 4, 0, 3)},
     "x.shape: expected an image that holds .* 7 x 3, got 5 x 5": lambda x: {"dilation": (3, 1)},

@@ -27,7 +27,7 @@ def _by_channel(bias: Any, weight: Any) -> Any:
         raise ArgumentValueError(
             f"conv2d: bias.shape: expected {list(weight.shape[:1])}, got {list(bias.shape)}"
         )
-    return bias.reshape(bias.shape[0], 1, 1)
+    return bias.reshape(*bias.shape, 1, 1)
 
 
 def conv2d(
