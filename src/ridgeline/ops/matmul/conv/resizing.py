@@ -4,12 +4,22 @@ A few small images can make a thin tile, a single row, or too few pixels to spli
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ....arrays.plan import Array
 from ..resizing import resized
 from .geometry import RESULTS, Role
 
 _BATCHES = (1, 2, 4, 8, 16, 32, 128)
+
+
+def _rebatched(arg: Any, old: int, new: int) -> Any:
+    if isinstance(arg, Array) and len(arg.shape) == 4 and arg.shape[0] == old == 1:
+        # One image may have any stride, but several follow one another.
+        step = max(n * stride for n, stride in zip(arg.shape[1:], arg.strides[1:], strict=True))
+        arg = replace(arg, strides=(step, *arg.strides[1:]))
+    return resized(arg, -4, old, new)
 
 
 def other_convolutions(op: str, extras: Sequence[str], *args: Any) -> Iterator[Sequence[Any]]:
@@ -19,15 +29,15 @@ def other_convolutions(op: str, extras: Sequence[str], *args: Any) -> Iterator[S
     for new in _BATCHES if len(shape) == 4 else ():
         call = list(args[:leading])
         for at in images:
-            call[at] = resized(call[at], -4, shape[0], new)
+            call[at] = _rebatched(call[at], shape[0], new)
         if result is Role.INPUT:
             at = 2 + extras.index("size")
             call[at] = ((new, *call[at][0][1:]),)
         yield [*call, *args[leading:]]  # a batch of 1 may have been a broadcast
         if result is not Role.FILTER:
-            yield [*call, *(resized(arg, -4, shape[0], new) for arg in args[leading:])]
+            yield [*call, *(_rebatched(arg, shape[0], new) for arg in args[leading:])]
 
 
 def other_epilogues(shape: Sequence[int], *args: Any) -> Iterator[Sequence[Any]]:
     for new in (1, 8) if len(shape) == 4 else ():
-        yield [(new, *shape[1:]), *(resized(arg, -4, shape[0], new) for arg in args)]
+        yield [(new, *shape[1:]), *(_rebatched(arg, shape[0], new) for arg in args)]
