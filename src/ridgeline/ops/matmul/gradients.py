@@ -170,7 +170,9 @@ class ProductOp(Op):
         if rest := {at: targets[at] for at in derivative.gradients if at not in found}:
             graph = _summed(derivative, rest, shape, kept.stand_ins)
             results = self._pointwise(graph, kept.shapes, values, offsets)
-            found |= {at: x.reshape(rest[at].shape) for at, x in zip(rest, results, strict=True)}
+            for at, x in zip(rest, results, strict=True):
+                # Even to its own shape, a reshape would hide that one image is channels-last.
+                found[at] = x if tuple(x.shape) == rest[at].shape else x.reshape(rest[at].shape)
         for at in sorted(per_group.keys() & found.keys()):
             found[at] = _summed_by_group(found[at], offsets, per_group[at])
         return found, alphas
