@@ -75,13 +75,14 @@ struct Columns {
   }
 
   template <class Function> void each_edge(Function function) const {
-    if constexpr (RAGGED)
+    if constexpr (RAGGED) {  // NVRTC 12 needs these braces around a pragma
 #pragma unroll
       for (int i = 0; i < kEdges; ++i) {
         const int rank = member() + i * kTeam, into_tail = rank - kMostHead;
         if (into_tail < 0 ? rank < head : into_tail < tail)
           function(Slot<1>{i, into_tail < 0 ? rank : end + into_tail});
       }
+    }
   }
 
   Columns unless(bool is_absent) const {

@@ -132,29 +132,35 @@ constexpr int requested_at(int index) {
   return index < 0 ? 0 : 1 + index + (AHEAD ? AHEAD + index / 2 : 0);
 }
 
+// Functions, because NVRTC 12.6 cannot expand a pack inside nested lambdas.
+template <class Function, class... Operands>
+void visit_span(const Columns& columns, int start, Function& function, Operands&... operands) {
+#pragma unroll
+  for (int i = 0; i < VECS; ++i) {
+    columns.each_vector(start, requested_at(i - 1), requested_at(i),
+                        [&](auto slot) { (operands.request(slot), ...); });
+    columns.each_vector(start, i, i + 1, [&](auto slot) { function(slot, operands[slot]...); });
+  }
+}
+
+template <class Function, class... Operands>
+void visit_row(const Columns& columns, Function& function, Operands&... operands) {
+  if constexpr (STREAMS) {
+#pragma unroll 1
+    for (int start = columns.start(); start < columns.end; start += kSpan) {
+      (operands.fetch(columns, start), ...);
+      visit_span(columns, start, function, operands...);
+    }
+    (operands.fetch_edges(columns), ...);
+  } else {
+    visit_span(columns, columns.start(), function, operands...);
+  }
+  columns.each_edge([&](auto slot) { function(slot, operands[slot]...); });
+}
+
 // A pass: over(row, a, b)(function) calls function(slot, a's values, b's values) for each slot.
 template <class... Operands> auto over(const Columns& columns, Operands&... operands) {
-  return [&](auto function) {
-    const auto visit_span = [&](int start) {
-#pragma unroll
-      for (int i = 0; i < VECS; ++i) {
-        columns.each_vector(start, requested_at(i - 1), requested_at(i),
-                            [&](auto slot) { (operands.request(slot), ...); });
-        columns.each_vector(start, i, i + 1, [&](auto slot) { function(slot, operands[slot]...); });
-      }
-    };
-    if constexpr (STREAMS) {
-#pragma unroll 1
-      for (int start = columns.start(); start < columns.end; start += kSpan) {
-        (operands.fetch(columns, start), ...);
-        visit_span(start);
-      }
-      (operands.fetch_edges(columns), ...);
-    } else {
-      visit_span(columns.start());
-    }
-    columns.each_edge([&](auto slot) { function(slot, operands[slot]...); });
-  };
+  return [&](auto function) { visit_row(columns, function, operands...); };
 }
 
 // Row kernels are launched with PDL: this comes before their first global access.
