@@ -1,6 +1,7 @@
 // A stand-in for libcuda with two GPUs, which records what a launcher asks of it.
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static __thread long contexts[8], depth;
 long launch_context, launch_attributes;
@@ -9,7 +10,14 @@ static int setting(const char* name, int usual) {
   return getenv(name) ? atoi(getenv(name)) : usual;
 }
 
-int cuInit(int flags) { return 0; }
+// Like the real one, it serves only the process that started it.
+static int starter;
+static int if_forked(void) { return starter && starter != getpid() ? 3 : 0; }
+
+int cuInit(int flags) {
+  if (!starter) starter = getpid();
+  return setting("FAKE_INIT_STATUS", if_forked());
+}
 int cuDriverGetVersion(int* version) {
   *version = setting("FAKE_VERSION", 99000);
   return 0;
@@ -20,7 +28,7 @@ int cuDeviceGetCount(int* count) {
 }
 int cuDeviceGet(int* device, int ordinal) {
   *device = ordinal;
-  return 0;
+  return if_forked();
 }
 int cuDeviceGetName(char* name, int size, int device) {
   strcpy(name, "Fake GPU");
@@ -36,7 +44,7 @@ int cuDevicePrimaryCtxRetain(long* context, int device) {
 }
 int cuCtxGetCurrent(long* context) {
   *context = contexts[depth];
-  return 0;
+  return if_forked();
 }
 int cuCtxGetDevice(int* device) { return depth ? *device = contexts[depth] - 100, 0 : 201; }
 int cuCtxPushCurrent_v2(long context) {

@@ -87,11 +87,24 @@ def test_a_gpu_before_hopper_drops_pdl_and_refuses_clusters(with_fake_driver):
     ("variables", "advice"),
     [
         ({"FAKE_VERSION": 11080}, "install driver 525"),
+        ({"FAKE_INIT_STATUS": 100}, "Check nvidia-smi and CUDA_VISIBLE_DEVICES"),
         ({"FAKE_MAJOR": 7}, "sm_80 (Ampere) or later"),
     ],
 )
 def test_too_old_a_driver_or_gpu(with_fake_driver, variables, advice):
     assert advice in with_fake_driver("print(error_of(launcher))", **variables)[0]
+
+
+def test_a_fork_after_cuda_started_is_told_to_spawn(with_fake_driver):
+    lines = with_fake_driver("""
+        launch = launcher()
+        if not os.fork():
+            print(error_of(lambda: launch(on_gpu(1))))
+            print(error_of(lambda: rl.system.cuda.gpu(0)), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    assert [line.endswith('"spawn" method') for line in lines] == [True, True]
 
 
 def test_doctor_notices_a_driver_older_than_nvrtc(with_fake_driver):

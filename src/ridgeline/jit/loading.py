@@ -1,12 +1,14 @@
 """Loads a kernel and its launcher into this process: from a pack, or else through `build`."""
 
 import ctypes
+import os
 import re
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,6 +100,20 @@ def _library_file(piece: _Piece, binary: Binary) -> Iterator[str]:
             ) from None
 
 
+@contextmanager
+def _leaving_cuda_unstarted() -> Iterator[None]:
+    """Importing tvm_ffi asks PyTorch if there is a GPU, which would spoil CUDA for a later fork."""
+    switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    is_needed = "tvm_ffi" not in sys.modules and switch not in os.environ
+    if is_needed:
+        os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        if is_needed:
+            os.environ.pop(switch, None)
+
+
 def _load_binder(launcher: _Piece, binary: Binary) -> Callable[..., Any]:
     import tvm_ffi
 
@@ -128,7 +144,8 @@ def load(
     if launcher.key in _binders:
         binary = kernel.binary()
     else:
-        with ThreadPoolExecutor(2) as pool:  # the compilers and a slow import run side by side
+        # The compilers and a slow import run side by side.
+        with nullcontext() if is_cuda else _leaving_cuda_unstarted(), ThreadPoolExecutor(2) as pool:
             binaries = pool.map(_Piece.binary, (launcher, kernel))
             import_module("tvm_ffi")
             launcher_binary, binary = binaries

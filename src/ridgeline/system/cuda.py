@@ -9,6 +9,12 @@ from ..errors import SetupError
 # Library management (cuLibraryLoadData) came with CUDA 12.
 OLDEST_DRIVER = (12, 0)
 
+_NOT_INITIALIZED = 3
+_FORK_ADVICE = (
+    "A process that was forked after CUDA had started cannot use it: start it with "
+    'multiprocessing\'s "spawn" method'
+)
+
 # CUdevice_attribute
 _MULTIPROCESSORS, _L2_BYTES, _MAJOR, _MINOR, _BLOCK_SHARED_BYTES = 16, 38, 75, 76, 97
 
@@ -79,6 +85,8 @@ def _call(function: str, *args: object) -> None:
         raise SetupError(
             f"the NVIDIA driver answered {function} with: {(text.value or b'').decode()} "
             f"(error {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            + f". {_FORK_ADVICE}"
+            * (status == _NOT_INITIALIZED)
         )
 
 

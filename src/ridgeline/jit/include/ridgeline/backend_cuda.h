@@ -19,6 +19,7 @@ typedef struct {
 } rl_cu_config;
 
 enum { RL_LAUNCH_CLUSTER = 4, RL_LAUNCH_PDL = 6, RL_DEVICE_MAX_SHARED = 97 };
+enum { RL_NOT_INITIALIZED = 3 };
 enum {
   RL_MAX_THREADS = 0,
   RL_STATIC_SHARED = 1,
@@ -59,8 +60,12 @@ static int rl_driver(const rl_call* call, const char* step, int status) {
   if (!status) return 0;
   const char* text = NULL;
   cuGetErrorString(status, &text);
-  return rl_refuse(call, RL_LAUNCH_ERROR, "the CUDA driver failed to %s: %s (error %d)", step,
-                   text ? text : "unknown error", status);
+  const char* advice = status == RL_NOT_INITIALIZED
+                           ? ". A process that was forked after CUDA had started cannot use it: "
+                             "start it with multiprocessing's \"spawn\" method"
+                           : "";
+  return rl_refuse(call, RL_LAUNCH_ERROR, "the CUDA driver failed to %s: %s (error %d)%s", step,
+                   text ? text : "unknown error", status, advice);
 }
 
 // The library is never unloaded: a captured graph may outlive the Python object.
