@@ -79,3 +79,17 @@ def test_refusals():
         jax.grad(lambda table: rl.rotary(x, table, table).sum())(x[:, :4])
     with pytest.raises(TypeError, match="weight: expected a JAX array, like x, got a PyTorch"):
         rl.rms_norm(x, torch.ones(8))
+
+
+def test_a_gradient_has_its_arguments_dtype():
+    residual = jnp.ones((2, 8))
+    gradient = jax.grad(lambda x: rl.add_rms_norm(x, residual)[1].sum())
+    assert gradient(residual.astype("bfloat16")).dtype == "bfloat16"
+
+
+def test_a_gradient_that_shard_map_would_not_sum_is_refused():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:1], "rows")
+    rows, whole = jax.sharding.PartitionSpec("rows"), jax.sharding.PartitionSpec()
+    norm = jax.shard_map(rl.rms_norm, mesh=mesh, in_specs=(rows, whole), out_specs=rows)
+    with pytest.raises(NotImplementedError, match="check_vma=False"):
+        jax.jit(jax.grad(lambda weight: norm(jnp.ones((2, 8)), weight).sum())).trace(jnp.ones(8))

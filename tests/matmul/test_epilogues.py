@@ -198,7 +198,7 @@ def test_a_scalar_is_never_stale_and_never_recompiles(device, decorate, monkeypa
         monkeypatch.setitem(globals(), "SCALE", scale)
         results = [rl.gemm(a, a.T, epilogue=function, args=(scale,)) for function in functions]
         assert torch.stack([*results, rl.gemm(a, a.T, alpha=scale)]).unique().tolist() == [scale]
-        counts.add(product.cache_info().currsize)
+        counts.add(product.cache_info().misses)
     assert len(counts) == 1
 
 

@@ -1,6 +1,7 @@
 """JAX arrays and tracers: each launch of a plan becomes an FFI call in the traced program."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,13 +14,14 @@ from ..errors import SetupError, UnsupportedError
 from ..settings import NAMESPACE
 from ..system import CPU, Device, cpu
 from .adapter import Adapter, Context, Differentiable, gradients
-from .plan import Array, Compute, Copy, Host, Launch, as_result, dense_strides
+from .batching import Batch
+from .plan import Array, Compute, Copy, Host, Launch, Plan, as_result, dense_strides
 from .routine import Routine
 
 _serial = itertools.count()
 
 
-@cache
+@cache  # JAX never forgets a target, and jax-tvm-ffi limits their number
 def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str:
     try:
         import jax_tvm_ffi
@@ -28,7 +30,15 @@ def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str
     name = f"{NAMESPACE}.{next(_serial)}"
     order = ["args", "rets", *(f"attrs.s{index}" for index in range(scalars))]
     platform = "gpu" if device_type == "cuda" else "cpu"
-    jax_tvm_ffi.register_ffi_target(name, function, order, platform, allow_cuda_graph=True)
+    try:
+        jax_tvm_ffi.register_ffi_target(name, function, order, platform, allow_cuda_graph=True)
+    except RuntimeError as error:
+        if "cannot register more" not in str(error):
+            raise
+        raise SetupError(
+            f"jax-tvm-ffi has no room for another kernel in this process ({error}). Use fewer "
+            "distinct epilogues, configs and constants, or divide the work among processes"
+        ) from None
     return name
 
 
@@ -36,6 +46,8 @@ def _attribute(value: Any) -> Any:
     if isinstance(value, Host):
         # No pool: an address in the program would outlive this process in JAX's cache.
         return numpy.int64(cpu.thread_count() if value is Host.THREAD_COUNT else 0)
+    if isinstance(value, numpy.floating):  # the bridge takes no 16-bit float
+        return float(value)
     return numpy.asarray(value, numpy.int64) if isinstance(value, tuple | list) else value
 
 
@@ -60,18 +72,17 @@ def _launch(step: Launch, values: dict[int, Any], device: Device) -> None:
     values.update((output.slot, result) for output, result in zip(outputs, results, strict=True))
 
 
-def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
+def _described(arg: Any, slot: int, device: Device) -> Any:
+    if not isinstance(arg, jax.Array):
+        return arg
+    return Array(slot, arg.shape, dense_strides(arg.shape), arg.dtype.name, device, writable=False)
+
+
+def _follow(plan: Plan, args: Sequence[Any]) -> Any:
     values = {slot: arg for slot, arg in enumerate(args) if isinstance(arg, jax.Array)}
-    described = list(args)
-    for slot, array in values.items():
-        strides = dense_strides(array.shape)
-        described[slot] = Array(
-            slot, array.shape, strides, array.dtype.name, device, writable=False
-        )
-    plan = routine.plan(described)
     for step in plan.steps:  # XLA allocates
         if isinstance(step, Launch):
-            _launch(step, values, device)
+            _launch(step, values, plan.device)
         elif isinstance(step, Copy):
             source = jax.numpy.swapaxes(values[step.source.slot], step.swapped_axis, -1)
             values[step.target.slot] = jax.numpy.broadcast_to(source, step.target.shape)
@@ -80,6 +91,51 @@ def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
             slots = (target.slot for target in step.targets)
             values.update(zip(slots, step.function(*given), strict=True))
     return as_result([array and values[array.slot] for array in plan.results])
+
+
+def _has_launches(plan: Plan) -> bool:
+    """If not, it consists of JAX's own ops, which JAX can batch."""
+    return any(isinstance(step, Launch) for step in plan.steps)
+
+
+def _run(routine: Routine, args: Sequence[Any], device: Device) -> Any:
+    plan = routine.plan([_described(arg, slot, device) for slot, arg in enumerate(args)])
+    is_traced = any(isinstance(arg, jax.core.Tracer) for arg in args)
+    if not (is_traced and routine.batched and _has_launches(plan)):
+        return _follow(plan, args)
+    arrays, others = _split(args)
+    one = jax.custom_batching.custom_vmap(lambda arrays: _follow(plan, _joined(arrays, others)))
+
+    def every(size: int, is_mapped: Sequence[Any], arrays: list[Any]) -> Any:
+        batch = Batch(size, frozenset(at for at, flag in enumerate(is_mapped[0]) if flag))
+        results = _run_batch(routine, plan, batch, one, arrays)
+        return results, jax.tree.map(lambda _: True, results)
+
+    one.def_vmap(every)
+    return one(arrays)
+
+
+def _run_batch(
+    routine: Routine, plan: Plan, batch: Batch, one: Callable[..., Any], arrays: Sequence[Any]
+) -> Any:
+    """`plan` and `one` are for a single item. The mapped arrays have the items on axis 0."""
+    call = routine.batched and routine.batched(batch, *plan.args)
+    if not call:
+        mapped = [array if at in batch.mapped else None for at, array in enumerate(arrays)]
+        return jax.lax.map(lambda item: one(list(_joined(item, arrays))), mapped)
+    args = [
+        _fitted(arrays[arg.slot], arg.shape, batch.size) if isinstance(arg, Array) else arg
+        for arg in call.args
+    ]
+    results = _run(call.routine or routine, args, plan.device)
+    pairs = zip(results if plan.results[1:] else [results], plan.results, strict=True)
+    return as_result([item and result.reshape(batch.size, *item.shape) for result, item in pairs])
+
+
+def _fitted(array: Any, shape: Sequence[int], items: int) -> Any:
+    if array.size != math.prod(shape):  # the items share it, and the kernel cannot
+        array = jax.numpy.broadcast_to(array, (items, *array.shape))
+    return array.reshape(shape)
 
 
 def _device(device: Any) -> Device:
@@ -121,12 +177,17 @@ class JaxAdapter(Adapter):
         if not any(isinstance(arg, jax.core.Tracer) for arg in args):
             return op.forward(*args)
         arrays, others = _split(args)
+        dtypes = [None if array is None else array.dtype for array in arrays]
 
         def forward(arrays: list[Any]) -> Any:
             return op.forward(*_joined(arrays, others))
 
         def forward_and_save(primals: list[Any]) -> tuple[Any, _Saved]:
             arrays = [primal and primal.value for primal in primals]
+            if any(_varies_by_shard(array) for array in arrays if array is not None):
+                raise UnsupportedError(
+                    f"{op.name}: for a gradient inside jax.shard_map, pass it check_vma=False"
+                )
             outputs, saved = op.forward_and_save(_joined(arrays, others))
             needs_grad = tuple(bool(primal and primal.perturbed) for primal in primals)
             kept, constants = _split(saved)
@@ -136,7 +197,10 @@ class JaxAdapter(Adapter):
             context = Context(_joined(saved.arrays, saved.others), saved.needs_grad)
             given = jax.tree.map(partial(_materialized, op.takes_none), incoming)
             several = isinstance(given, tuple | list)
-            return (list(gradients(op, context, given if several else [given])),)
+            found = gradients(op, context, given if several else [given])
+            # PyTorch casts a gradient to its argument's dtype, so a backward need not.
+            pairs = zip(found, dtypes, strict=True)
+            return ([None if x is None else x.astype(dtype) for x, dtype in pairs],)
 
         function = jax.custom_vjp(forward)
         function.defvjp(forward_and_save, backward, symbolic_zeros=True)
@@ -151,6 +215,13 @@ class _Saved:
     arrays: list[Any]
     others: Sequence[Any]
     needs_grad: tuple[bool, ...]
+
+
+def _varies_by_shard(array: Any) -> bool:
+    """An FFI call's results never do, so JAX would leave the sum over shards out of a gradient."""
+    kind = jax.typeof(array)
+    axes = getattr(kind, "manual_axis_type", None)
+    return bool(getattr(kind, "vma", ()) if axes is None else axes.varying)
 
 
 def _materialized(takes_none: bool, gradient: Any) -> Any:

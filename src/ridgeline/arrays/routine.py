@@ -19,16 +19,20 @@ from ..errors import (
 )
 from ..system import Device, cuda
 from . import adapter_named, adapter_of, common_adapter, dynamo_is_tracing
+from .batching import Batched
 from .executable import MISS, Executable
 from .plan import Array, Launch, Layout, Plan
 
 MAX_PLANS = 1024
 _SPARE_ATTEMPTS = 3
+_MAX_NAMES = 1024  # later ones share a count
 
 # Compiled graphs name the routine that they call. A token is never reused, or a graph that was
 # traced for one kernel would serve its redefinition.
 BY_TOKEN: "weakref.WeakValueDictionary[str, Routine]" = weakref.WeakValueDictionary()
 _serials: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+# A graph holds only the token, and outlives the cache that a built-in op's routine came from.
+_IN_GRAPHS: "set[Routine]" = set()
 
 # Each is told of every call that is planned, and of those on arrays that have no data.
 OBSERVERS: "list[Callable[[Routine, Sequence[Any], Device], None]]" = []
@@ -50,6 +54,9 @@ class Routine:
     If its choice of kernels depends on a size that follows the batch or the prompt, a third lets
     packs hold them all: `resized(*args)` yields the arguments of other calls, enough to reach
     every choice. Those that `outputs` refuses are passed over.
+
+    Under `jax.vmap` it runs once for each item, unless `batched(batch, *args)`, which sees one
+    item's arguments, returns a single call for them all.
     """
 
     def __init__(
@@ -67,12 +74,15 @@ class Routine:
         lead: int = 0,
         second: int | None = None,
         resized: Callable[..., Iterable[Sequence[Any]]] | None = None,
+        batched: Callable[..., Batched | None] | None = None,
+        has_owner: bool = False,
     ) -> None:
         self.title = title or name
         self.names = tuple(names)
         self.outputs = outputs
         self.record = record
         self.resized = resized
+        self.batched = batched
         self.results = tuple(results)
         self.written = (*results, *also_written)
         self.unkeyed = frozenset(unkeyed)
@@ -83,8 +93,16 @@ class Routine:
         self._attempts: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
         # Earlier ones for the same shape, as when two kinds of layer take turns.
         self._spares: dict[Hashable, list[Callable[[Sequence[Any]], Any]]] = {}
-        self.token = f"{name}.{next(_serials[name])}"
+        self._has_owner = has_owner
+        counted = name if name in _serials or len(_serials) < _MAX_NAMES else ""
+        self.token = f"{name}.{next(_serials[counted])}"
         BY_TOKEN[self.token] = self
+
+    def token_for_graph(self) -> str:
+        """The routine then lives as long as its owner, or with none, as the process."""
+        if not self._has_owner:
+            _IN_GRAPHS.add(self)
+        return self.token
 
     def call(self, args: Sequence[Any], otherwise: Callable[..., Any]) -> Any:
         """The warm path: runs the last plan for this shape if it fits, and else `otherwise`.
@@ -239,5 +257,6 @@ def by_token(token: str) -> Routine:
 
 def forget_plans() -> None:
     """A plan keeps the config of its time, so whatever changes how those are chosen calls this."""
-    for routine in BY_TOKEN.values():
-        routine.forget()
+    for reference in BY_TOKEN.valuerefs():  # a copy, since other threads may add routines
+        if routine := reference():
+            routine.forget()

@@ -54,7 +54,7 @@ def _take_apart(routine: Routine, args: Sequence[Any]) -> tuple[Any, ...]:
         )
         for i, (name, arg) in enumerate(zip(routine.names, args, strict=True))
     ]
-    return routine.token, json.dumps(form), *lists.values()
+    return routine.token_for_graph(), json.dumps(form), *lists.values()
 
 
 # Not a closure: a recursive one is a reference cycle, which would keep the tensors alive.

@@ -1,7 +1,7 @@
 """An epilogue's derivative, as more nodes of its graph, and what the forward has to save for it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from .functions import log, where
@@ -65,7 +65,7 @@ def _is_constant(node: Node) -> bool:
     return node[0] in COMPARISONS or node[0::2] == ("cast", "bool")
 
 
-@cache
+@lru_cache(maxsize=256)
 def differentiate(graph: Graph, leaves: frozenset[int], results: frozenset[int]) -> Derivative:
     """With respect to the nodes in `leaves`, given gradients for the numbered `results`."""
     tape = Tape(trusts_numbers=True)
@@ -122,7 +122,7 @@ def _tolerates_rounding(
     return True
 
 
-@cache
+@lru_cache(maxsize=256)
 def saved_values(graph: Graph, leaves: frozenset[int]) -> tuple[Saved, ...]:
     """The values that stand in for the accumulators in any derivative of the graph.
 

@@ -8,6 +8,8 @@ from typing import Any
 from ..errors import ArgumentTypeError
 from .surroundings import Surroundings
 
+_MAX_TRACES = 256
+
 
 class Epilogue:
     """What `@rl.epilogue` returns. Calling it calls the function."""
@@ -20,14 +22,17 @@ class Epilogue:
 
     def kept(self, key: Hashable) -> Any:
         """What `keep` was given, unless something that the function reads has changed since."""
-        if self._surroundings and not self._surroundings.are_unchanged():
+        surroundings = self._surroundings  # once, since another thread may drop it
+        if surroundings and not surroundings.are_unchanged():
             self._traces, self._surroundings = {}, None
         return self._traces.get(key)
 
     def keep(self, key: Hashable, trace: Any, captured: Sequence[Any]) -> None:
         # Looked at after the run, so that a function that counts its runs does not outdate itself.
-        self._surroundings = Surroundings(self.function)
-        if self._surroundings.explain(captured):
+        self._surroundings = surroundings = Surroundings(self.function)
+        if surroundings.explain(captured):
+            if len(self._traces) >= _MAX_TRACES:
+                self._traces = {}
             self._traces[key] = trace
 
     def __call__(self, *args: Any, **named: Any) -> Any:

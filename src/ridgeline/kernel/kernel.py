@@ -41,6 +41,7 @@ def _routine(code: Code) -> Routine:
         backends=code.backends,
         title=interface.text,
         lead=min(tensors, key=lambda i: tensors[i].is_output, default=0),
+        has_owner=True,
     )
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from ...arrays.library import Library, library_of
@@ -25,7 +25,7 @@ _MULTIPROCESSORS, _MOST_SPLITS = 132, 64
 _SPLIT_COST, _COST_OF_EACH_SPLIT = 1.03, 0.003  # blocks that split K share no loads
 
 
-@cache
+@lru_cache(maxsize=1024)
 def input_config(rows: int, width: int) -> GemmConfig:
     """K is split where that fills the waves of SMs better."""
     down, across = -(-rows // _INPUT_CONFIG.tile_m), -(-width // _INPUT_CONFIG.tile_n)

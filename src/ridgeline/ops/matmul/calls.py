@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -224,7 +224,7 @@ class _Traced:
         return [self._returned(*call, own) for call, own in zip(calls, each, strict=True)]
 
 
-_traced = cache(_Traced)
+_traced = lru_cache(maxsize=256)(_Traced)
 
 
 def _options(options: tuple[Any, ...]) -> Options:

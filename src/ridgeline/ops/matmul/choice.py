@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from ... import settings
@@ -139,7 +139,7 @@ def problem_of(jobs: Sequence[Job]) -> Problem:
     )
 
 
-@cache
+@lru_cache(maxsize=8192)
 def _fitted(
     config: GemmConfig, a: Side, b: Side, shared_bytes: int, groups: Groups, unfolding: Unfolding
 ) -> Skeleton | None:
@@ -177,7 +177,7 @@ def _skeleton(problem: Problem, config: GemmConfig, gpu: Gpu) -> Skeleton | None
     return None if skeleton and _would_spill(skeleton, problem.matrices) else skeleton
 
 
-@cache
+@lru_cache(maxsize=8192)
 def _split(config: GemmConfig, splits: int, mode: Any) -> GemmConfig:
     return replace(config, split_k=splits, split_mode=mode)
 

@@ -19,6 +19,7 @@ Arranged: TypeAlias = tuple[
 ]
 
 _READY_MADE: dict[Any, Call] = {}
+_MAX_READY_MADE = 1024
 
 
 def _named(op: str, extras: dict[str, Any], accumulators: int) -> dict[str, Any]:
@@ -123,6 +124,8 @@ def _trace_and_keep(
         trace = trace_call(options, counts, epilogue, given)
         call = prepare(options, trace)
         if epilogue is None:
+            if len(_READY_MADE) >= _MAX_READY_MADE:
+                _READY_MADE.clear()
             _READY_MADE[key] = call
         elif isinstance(epilogue, Epilogue):
             epilogue.keep(key, call, trace.captured)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...arrays.adapter import Context
@@ -252,7 +252,7 @@ class ListOp(Op):
         return found
 
 
-@cache
+@lru_cache(maxsize=256)
 def _names_read(
     graph: Graph, leaves: frozenset[int], stand_ins: tuple[tuple[int, str], ...]
 ) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from ...arrays.plan import Layout, Plan
@@ -71,7 +71,7 @@ class ProductList:
             launch(plan, [job._replace(groups=Groups.LIST) for job in jobs], options.config, None)
 
 
-@cache
+@lru_cache(maxsize=256)
 def product_list(graph: Graph, options: Options, count: int) -> ProductList:
     return ProductList(graph, options, count)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from ...arrays.plan import Array, Layout, Plan, has_distinct_elements
@@ -14,6 +14,7 @@ from ...system import cuda
 from ..operands import check_array, check_number, check_out, check_out_dtype
 from . import partials
 from .arithmetic import FACTOR_DTYPES, FLOAT8S, math_of, out_dtypes, wide_dtype
+from .batching import as_one_product
 from .config import GemmConfig
 from .folding import folded
 from .groups import check_operand, grouped
@@ -88,7 +89,11 @@ class Product:
             lead=0 if self.sums_partials else 1,
             second=0 if graph.accumulators else None,
             resized=self._resized(),
+            batched=partial(as_one_product, self),
         )
+
+    def with_graph(self, graph: Graph) -> "Product":
+        return product(graph, self.options)
 
     def _names_of_factors(self) -> list[str]:
         if self.sums_partials:
@@ -249,7 +254,7 @@ class Product:
                 )
 
 
-@cache
+@lru_cache(maxsize=256)
 def product(graph: Graph, options: Options) -> Product:
     family: type[Product] = options.family or Product
     return family(graph, options)

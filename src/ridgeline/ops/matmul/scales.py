@@ -1,7 +1,7 @@
 """The scales of 8-bit factors. Those by blocks go to the main loop, and others to the epilogue."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ...arrays.library import Library, is_array
@@ -95,7 +95,7 @@ def times_scale(library: Library, rows_by_k: Any, scale: Any, sharers: int, k_is
     return rows_by_k * scale
 
 
-@cache
+@lru_cache(maxsize=256)
 def _scaled(graph: Graph, scales: tuple[tuple[str, int], ...]) -> Graph:
     """With a first input for each of `scales`, which multiplies its factor's accumulators."""
     nodes: list[Node] = [("input", (), name) for name, _ in scales]

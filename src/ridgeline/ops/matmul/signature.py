@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -190,7 +190,7 @@ class _Problem:
         return Tensor(name, [count], dtype, strides=[stride])
 
 
-@cache
+@lru_cache(maxsize=1024)
 def gemm_kernel(skeleton: Skeleton, graph: Graph, operands: Operands) -> Kernel:
     suffixes = ["", *(f"_of_{number}" for number in range(1, operands.problems))]
     problems = [_Problem(skeleton, graph, operands, suffix) for suffix in suffixes]

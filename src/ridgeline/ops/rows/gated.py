@@ -109,6 +109,7 @@ _backward = Routine(
     ),
     results=[4, 5],
     resized=other_layouts,
+    batched=lambda batch, *args: batch.stacking(args, (0, 1, 2)),
 )
 
 
@@ -134,7 +135,15 @@ def _define(name: str, is_gelu: bool, has_halves: bool) -> tuple[Routine, Op]:
         return {4: result_layout(name, shape, gate.dtype, out_dtype, out)}
 
     names = ["x" if has_halves else "gate", "up", "approximate", "out_dtype", "out"]
-    routine = Routine(name, names, outputs, _record_forward, results=[4], resized=other_layouts)
+    routine = Routine(
+        name,
+        names,
+        outputs,
+        _record_forward,
+        results=[4],
+        resized=other_layouts,
+        batched=lambda batch, *args: batch.stacking(args, (0, 1)),
+    )
     return routine, Op(name, routine, _gradients)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ...arrays import reusable
 from ...arrays.adapter import Context
+from ...arrays.batching import Batch, Batched
 from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError, UnsupportedError
@@ -203,16 +204,38 @@ def _record_backward(plan: Plan, logits: Array, dloss: Array, target: Array, *re
         launch(plan, backward_kernel(config, form), *arrays, *scalars)
 
 
+def _batched_forward(batch: Batch, *args: Any) -> Batched | None:
+    return batch.stacking(args, (0, 1)) if args[4] == "none" else None
+
+
+def _batched_backward(batch: Batch, logits: Array, dloss: Array, *rest: Any) -> Batched | None:
+    target, _, _, divisors = rest[:4]
+    is_reduced = divisors or dloss.shape != target.shape
+    return None if is_reduced else batch.stacking([logits, dloss, *rest], (0, 1, 2, 4))
+
+
 _FLOAT_OPTIONS = ("label_smoothing", "z_loss", "softcap")
 _NAMES = (
     *("logits", "target", "weight", "ignore_index", "reduction", *_FLOAT_OPTIONS),
     *("overwrite_logits", "out", "saved", "divisors"),
 )
 _forward = Routine(
-    _NAME, _NAMES, _forward_outputs, _record_forward, results=[9], resized=other_layouts
+    _NAME,
+    _NAMES,
+    _forward_outputs,
+    _record_forward,
+    results=[9],
+    resized=other_layouts,
+    batched=_batched_forward,
 )
 _saving = Routine(
-    _NAME, _NAMES, _saving_outputs, _record_forward, results=[9, 10, 11], resized=other_layouts
+    _NAME,
+    _NAMES,
+    _saving_outputs,
+    _record_forward,
+    results=[9, 10, 11],
+    resized=other_layouts,
+    batched=_batched_forward,
 )
 logit_gradient = Routine(
     f"{_NAME}_backward",
@@ -224,6 +247,7 @@ logit_gradient = Routine(
     _record_backward,
     results=[10],
     resized=other_layouts,
+    batched=_batched_backward,
 )
 
 

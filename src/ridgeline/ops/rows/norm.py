@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
+from ...arrays.batching import Batch, Batched
 from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
@@ -184,8 +185,15 @@ def _forward_routine(name: str, centers: bool, adds: bool, saves: bool) -> Routi
             passed = (x, residual, weight, bias, y, total, saved, eps, offset)
             launch_reduction(plan, kernel, config, x.shape, 3 if centers else 1, *passed)
 
-    results = [7, *[8] * adds, *[9] * saves]
-    return Routine(name, _FORWARD_NAMES, outputs, record, results=results, resized=other_layouts)
+    return Routine(
+        name,
+        _FORWARD_NAMES,
+        outputs,
+        record,
+        results=[7, *[8] * adds, *[9] * saves],
+        resized=other_layouts,
+        batched=lambda batch, *args: batch.stacking(args, (0, 1)),
+    )
 
 
 def _backward_outputs(dy: Any, dtotal: Any, x: Array, *rest: Any) -> dict[int, Layout]:
@@ -219,6 +227,11 @@ def _record_backward(plan: Plan, *args: Any) -> None:
     sum_columns(plan, partials, totals)
 
 
+def _batched_backward(batch: Batch, *args: Any) -> Batched | None:
+    sums_rows = any(dtype is not None for dtype in args[8:10])
+    return None if sums_rows else batch.stacking(args, (0, 1, 2, 4))
+
+
 _backward = Routine(
     "norm_backward",
     [
@@ -229,6 +242,7 @@ _backward = Routine(
     _record_backward,
     results=[10, 11, 12, 13],
     resized=other_layouts,
+    batched=_batched_backward,
 )
 
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from ...arrays.adapter import Context
+from ...arrays.batching import Batch, Batched, padded
 from ...arrays.plan import Array, Copy, Layout, Plan
 from ...arrays.routine import GENERAL, Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
@@ -206,6 +207,17 @@ def _record(whole_tables: bool, plan: Plan, query: Array, key: Array | None, *re
             _record_launch(plan, group, *shared, whole_tables)
 
 
+def _batched(batch: Batch, *item: Any) -> Batched | None:
+    rank = max(len(x.shape) for x in item[:2] if x)
+    ranks = {0: rank, 1: rank}
+    if 4 in batch.mapped:
+        ranks[4] = rank - 1
+    elif not item[4] and batch.mapped & {2, 3}:
+        ranks |= {2: rank, 3: rank}
+    args = [padded(arg, ranks[at]) if at in ranks and arg else arg for at, arg in enumerate(item)]
+    return batch.stacking(args, ranks)
+
+
 def _define(names: Sequence[str], whole_tables: bool = False) -> tuple[Routine, Op]:
     routine = Routine(
         _NAME,
@@ -216,6 +228,7 @@ def _define(names: Sequence[str], whole_tables: bool = False) -> tuple[Routine, 
         partial(_outputs, names, whole_tables),
         partial(_record, whole_tables),
         results=range(9, 9 + len(names)),
+        batched=_batched,
     )
 
     def save(args: tuple[Any, ...], outputs: Any) -> Sequence[Any]:

@@ -1,9 +1,10 @@
 """Softmax and log-softmax."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from ...arrays.adapter import Context
+from ...arrays.batching import Batch, Batched, padded
 from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentIndexError
@@ -55,6 +56,12 @@ def _record(plan: Plan, log: bool, dim: int, inputs: list[Array], out: Array) ->
         launch_reduction(plan, kernel, config, y.shape or (1,), 1 if backward else 2, *inputs, y)
 
 
+def _batched(inputs: int, batch: Batch, *args: Any) -> Batched | None:
+    arrays, dim = [padded(array, 1) for array in args[:inputs]], args[inputs]
+    shifted = dim if dim < 0 else dim + 1
+    return batch.stacking([*arrays, shifted, *args[inputs + 1 :]], range(inputs))
+
+
 def _define(name: str, log: bool) -> tuple[Routine, Op]:
     def outputs(x: Any, dim: Any, out_dtype: Any, out: Any) -> dict[int, Layout]:
         check_array(name, "x", x)
@@ -71,6 +78,7 @@ def _define(name: str, log: bool) -> tuple[Routine, Op]:
         lambda plan, x, dim, _, out: _record(plan, log, dim, [x], out),
         results=[3],
         resized=lambda *args: other_widths(args[1], args),
+        batched=partial(_batched, 1),
         unkeyed=(),
     )
     backward = Routine(
@@ -80,6 +88,7 @@ def _define(name: str, log: bool) -> tuple[Routine, Op]:
         lambda plan, dy, y, dim, _, dx: _record(plan, log, dim, [dy, y], dx),
         results=[4],
         resized=lambda *args: other_widths(args[2], args),
+        batched=partial(_batched, 2),
         unkeyed=(),
     )
 
