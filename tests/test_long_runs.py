@@ -1,0 +1,76 @@
+"""What a program meets when it runs for long, or starts other processes."""
+
+import gc
+import json
+import runpy
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from helpers import run_python
+
+import ridgeline as rl
+from ridgeline.arrays.routine import BY_TOKEN
+
+SOAK = Path(__file__).parent.parent / "benchmarks" / "soak.py"
+
+
+def test_old_epilogues_are_dropped_unless_a_graph_calls_them(compiled):
+    def flood(numbers):
+        for number in numbers:
+
+            def epilogue(acc, number=number):
+                for bit in f"{number:b}":
+                    acc = -acc if bit == "1" else abs(acc)
+                return acc
+
+            rl.gemm(ones, ones, epilogue=epilogue)
+        gc.collect()
+        return len(BY_TOKEN)
+
+    ones, x = numpy.ones((1, 1), "float32"), torch.ones(2, 2)
+    graph = compiled(lambda x: rl.gemm(x, x, epilogue=lambda y: y * y + y), backend="aot_eager")
+    graph(x)
+    assert flood(range(300)) >= flood(range(300, 400))
+    assert graph(x).unique().tolist() == [6]
+
+
+def test_a_cpu_op_leaves_cuda_unstarted_for_a_later_fork():
+    code = """
+        import os, torch, ridgeline as rl
+        asks_nvml = lambda: print(torch.cuda._nvml_based_avail())
+        torch.cuda.is_available = asks_nvml
+        rl.softmax(torch.ones(4))
+        asks_nvml()
+    """
+    assert run_python(code).split() == ["True", "False"]
+
+
+@pytest.mark.gpu
+def test_a_child_can_use_the_gpu_after_cpu_ops():
+    code = """
+        import os, torch, ridgeline as rl
+        rl.softmax(torch.ones(4))
+        if not os.fork():
+            print(rl.softmax(torch.ones(4, device="cuda")).tolist(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(code) == "[0.25, 0.25, 0.25, 0.25]\n"
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "guard band"])
+def test_the_soak_finds_a_planted_fault(fault, monkeypatch, capsys):
+    def faulty(a, b, out, gemm=rl.gemm, **options):
+        gemm(a, b, out=out, **options)
+        if fault:
+            out.as_strided((1,), (1,), out.storage_offset() - (fault != "wrong")).fill_(77)
+
+    monkeypatch.setattr(rl, "gemm", faulty)
+    options = "--device cpu --calls 80 --threads 2 --cases 8 --ops gemm linear grouped_gemm conv2d"
+    status = runpy.run_path(str(SOAK))["main"](options.split())
+    report = json.loads(capsys.readouterr().out)
+    assert (status, report["format"]) == (int(bool(fault)), 1)
+    assert {found["kind"] for found in report["faults"]} == ({fault} if fault else set())
+    assert fault or report["calls"] == 80
