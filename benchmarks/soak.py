@@ -8,6 +8,7 @@ wrong result, a damaged guard band, an error, a hang or a growth of memory.
 """
 
 import argparse
+import ctypes
 import faulthandler
 import gc
 import json
@@ -197,6 +198,7 @@ class Soak:
 
     def memory_mib(self) -> dict[str, float]:
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # what the allocator merely keeps is no growth
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         used = {"host": pages * os.sysconf("SC_PAGE_SIZE")}
         if self.on_gpu:

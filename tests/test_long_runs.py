@@ -2,13 +2,15 @@
 
 import gc
 import json
+import multiprocessing
 import runpy
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
-from helpers import run_python
+from helpers import run_python, scale_kernel
 
 import ridgeline as rl
 from ridgeline.arrays.routine import BY_TOKEN
@@ -45,6 +47,12 @@ def test_a_cpu_op_leaves_cuda_unstarted_for_a_later_fork():
         asks_nvml()
     """
     assert run_python(code).split() == ["True", "False"]
+
+
+def test_a_spawned_process_runs_a_kernel_that_it_is_sent():
+    context, x = multiprocessing.get_context("spawn"), numpy.ones(2, "float32")
+    with ProcessPoolExecutor(1, context) as pool:
+        assert pool.submit(scale_kernel(), x, 3.0).result().tolist() == [3, 3]
 
 
 @pytest.mark.gpu
