@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 static __thread long contexts[8], depth;
-long launch_context, launch_attributes;
+long launch_context, launch_attributes, loads;
 
 static int setting(const char* name, int usual) {
   return getenv(name) ? atoi(getenv(name)) : usual;
@@ -55,7 +55,10 @@ int cuCtxPopCurrent_v2(long* context) {
   *context = contexts[depth--];
   return 0;
 }
-int cuLibraryLoadData(long* library) { return 0; }
+int cuLibraryLoadData(long* library) {
+  ++loads;
+  return 0;
+}
 int cuLibraryGetKernel(long* kernel) { return 0; }
 int cuKernelGetFunction(long* function) {
   *function = contexts[depth];

@@ -95,6 +95,13 @@ def test_too_old_a_driver_or_gpu(with_fake_driver, variables, advice):
     assert advice in with_fake_driver("print(error_of(launcher))", **variables)[0]
 
 
+def test_geometries_share_one_loaded_cubin(with_fake_driver):
+    code = """
+        print(launcher(shared_memory=16) != launcher(shared_memory=32), seen("loads"))
+    """
+    assert with_fake_driver(code) == ["True 1"]
+
+
 def test_a_fork_after_cuda_started_is_told_to_spawn(with_fake_driver):
     lines = with_fake_driver("""
         launch = launcher()

@@ -23,13 +23,16 @@ from ..errors import (
     SetupError,
 )
 from ..spec.dtypes import ELEMENTS
-from ..system import cpu
+from ..system import cpu, cuda
 from . import build, packs
 from .sources import CPU_ENTRY
 from .unit import Binary, Source, Unit
 
 # Loaded code is never unloaded, so each piece is loaded once.
 _binders: dict[str, Callable[..., Any]] = {}
+_entries: dict[tuple[str, str], int | None] = {}
+# These are cheap to bind again, and each kernel holds its own.
+_MAX_FUNCTIONS = 4096
 _functions: dict[tuple[object, ...], Callable[..., Any]] = {}
 
 
@@ -134,8 +137,8 @@ def load(
     """The TVM-FFI function that checks its arguments and runs the kernel."""
     kernel, launcher = _piece(kernel_source, signature), _piece(launcher_source, signature)
     identity = (launcher.key, kernel.key, kernel_source.target, signature, table)
-    if identity in _functions:
-        return _functions[identity]
+    if (known := _functions.get(identity)) is not None:
+        return known
     is_cuda = kernel_source.kind == "cuda"
     if is_cuda and isinstance(kernel.origin, Unit):
         build.check_driver_runs_cubins()
@@ -150,6 +153,13 @@ def load(
             import_module("tvm_ffi")
             launcher_binary, binary = binaries
         _binders[launcher.key] = _load_binder(launcher, launcher_binary)
-    image = binary.image if is_cuda else _entry_address(kernel, binary)
-    function = _binders[launcher.key](settings.NAMESPACE, signature, image, binary.symbol, *table)
+    if (code := (kernel.key, kernel_source.target)) not in _entries:
+        _entries[code] = (
+            cuda.load_kernel(binary.image, binary.symbol, signature)
+            if is_cuda
+            else _entry_address(kernel, binary)
+        )
+    function = _binders[launcher.key](settings.NAMESPACE, signature, _entries[code], *table)
+    if len(_functions) >= _MAX_FUNCTIONS:
+        _functions.clear()
     return _functions.setdefault(identity, function)

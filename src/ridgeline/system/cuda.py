@@ -4,7 +4,7 @@ import ctypes
 from dataclasses import dataclass
 from functools import cache
 
-from ..errors import SetupError
+from ..errors import LaunchError, SetupError
 
 # Library management (cuLibraryLoadData) came with CUDA 12.
 OLDEST_DRIVER = (12, 0)
@@ -78,15 +78,38 @@ def _library() -> ctypes.CDLL:
         ) from None
 
 
+def _reason(status: int) -> str:
+    text = ctypes.c_char_p()
+    _library().cuGetErrorString(status, ctypes.byref(text))
+    return f"{(text.value or b'unknown error').decode()} (error {status})"
+
+
+def _fork_advice(status: int) -> str:
+    return f". {_FORK_ADVICE}" if status == _NOT_INITIALIZED else ""
+
+
+def load_kernel(cubin: bytes, symbol: str, title: str) -> int:
+    """A handle that serves every context. It is never unloaded: a captured graph may hold it."""
+    library, kernel, driver = ctypes.c_void_p(), ctypes.c_void_p(), _library()
+    no_options = None, None, 0
+    step = "load"
+    status = driver.cuLibraryLoadData(ctypes.byref(library), cubin, *no_options, *no_options)
+    if not status:
+        step = "find"
+        status = driver.cuLibraryGetKernel(ctypes.byref(kernel), library, symbol.encode())
+    if status:
+        raise LaunchError(
+            f"{title}: the CUDA driver failed to {step} the kernel: {_reason(status)}"
+            + _fork_advice(status)
+        )
+    return kernel.value or 0
+
+
 def _call(function: str, *args: object) -> None:
     if status := getattr(_library(), function)(*args):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
         raise SetupError(
-            f"the NVIDIA driver answered {function} with: {(text.value or b'').decode()} "
-            f"(error {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            + f". {_FORK_ADVICE}"
-            * (status == _NOT_INITIALIZED)
+            f"the NVIDIA driver answered {function} with: {_reason(status)}. "
+            f"Check nvidia-smi and CUDA_VISIBLE_DEVICES{_fork_advice(status)}"
         )
 
 

@@ -1,6 +1,6 @@
 // What a launcher hands to a back end once every check has passed.
 //
-// A back end defines RL_DEVICE_TYPE, `rl_code`, `rl_load` and `rl_launch`.
+// A back end defines RL_DEVICE_TYPE, `rl_code` with an `entry`, and `rl_launch`.
 #pragma once
 #include "ridgeline/arguments.h"
 

@@ -8,11 +8,6 @@ typedef struct {
   void (*entry)(void** args);
 } rl_code;
 
-static int rl_load(const rl_call* call, const TVMFFIAny* image, const char* symbol, rl_code* code) {
-  code->entry = image->v_ptr;
-  return 0;
-}
-
 static inline void* rl_current_stream(const rl_call* call) { return NULL; }
 
 static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {

@@ -38,9 +38,6 @@ int cuFuncSetAttribute(void* function, int attribute, int value);
 int cuGetErrorString(int status, const char** text);
 int cuKernelGetFunction(void** function, void* kernel);
 int cuLaunchKernelEx(const rl_cu_config* config, void* function, void** args, void** extra);
-int cuLibraryGetKernel(void** kernel, void* library, const char* name);
-int cuLibraryLoadData(void** library, const void* image, void*, void*, unsigned, void*, void*,
-                      unsigned);
 int cuMemsetD8Async(void* address, unsigned char value, size_t bytes, void* stream);
 
 enum { RL_MAX_DEVICES = 64, RL_PORTABLE_CLUSTER = 8 };
@@ -52,7 +49,7 @@ typedef struct {
 } rl_on_device;
 
 typedef struct {
-  void* kernel;
+  void* entry;  // a CUkernel
   rl_on_device on[RL_MAX_DEVICES];
 } rl_code;
 
@@ -66,15 +63,6 @@ static int rl_driver(const rl_call* call, const char* step, int status) {
                            : "";
   return rl_refuse(call, RL_LAUNCH_ERROR, "the CUDA driver failed to %s: %s (error %d)%s", step,
                    text ? text : "unknown error", status, advice);
-}
-
-// The library is never unloaded: a captured graph may outlive the Python object.
-static int rl_load(const rl_call* call, const TVMFFIAny* image, const char* symbol, rl_code* code) {
-  void* library;
-  RL_TRY(
-      rl_driver(call, "load the kernel",
-                cuLibraryLoadData(&library, rl_bytes(image).data, NULL, NULL, 0, NULL, NULL, 0)));
-  return rl_driver(call, "find the kernel", cuLibraryGetKernel(&code->kernel, library, symbol));
 }
 
 static inline void* rl_current_stream(rl_call* call) {
@@ -181,5 +169,5 @@ static int rl_launch(rl_call* call, rl_code* code, const rl_job* job) {
   bool switched;
   RL_TRY(rl_enter(call, code, &switched));
   rl_on_device* on = &code->on[call->device.device_id];
-  return rl_leave(switched, rl_launch_in_context(call, code->kernel, job, on));
+  return rl_leave(switched, rl_launch_in_context(call, code->entry, job, on));
 }

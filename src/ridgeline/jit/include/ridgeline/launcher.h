@@ -1,7 +1,7 @@
 // The frame of a generated launcher; RL_PARAMS and a back end's header come before it.
 //
 // One compiled launcher serves every kernel with a signature of the same form. Its export,
-// `bind(owner, signature, image, symbol, *table)`, returns the TVM-FFI function for one of them.
+// `bind(owner, signature, entry, *table)`, returns the TVM-FFI function for one of them.
 // The table holds what may differ: where each parameter is among the arguments, the dtypes,
 // and the numbers in the launch geometry.
 #pragma once
@@ -62,7 +62,7 @@ static void rl_release(void* handle) {
 
 TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void* handle, const TVMFFIAny* args, int32_t count,
                                       TVMFFIAny* result) {
-  enum { OWNER, SIGNATURE, IMAGE, SYMBOL, TABLE };
+  enum { OWNER, SIGNATURE, ENTRY, TABLE };
   rl_bound* bound = calloc(1, sizeof(rl_bound) + (count - TABLE) * sizeof(int64_t));
   if (!bound || !(bound->owner = strdup(rl_bytes(&args[OWNER]).data)) ||
       !(bound->signature = strdup(rl_bytes(&args[SIGNATURE]).data))) {
@@ -70,10 +70,9 @@ TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void* handle, const TVMFFIAny* args, int32
     TVMFFIErrorSetRaisedFromCStr("MemoryError", "no memory for the launcher");
     return -1;
   }
-  rl_call call = {bound->owner, bound->signature};
+  bound->code.entry = args[ENTRY].v_ptr;
   for (int index = TABLE; index < count; ++index) bound->table[index - TABLE] = args[index].v_int64;
-  if (rl_load(&call, &args[IMAGE], rl_bytes(&args[SYMBOL]).data, &bound->code) ||
-      TVMFFIFunctionCreate(bound, rl_invoke, rl_release, (TVMFFIObjectHandle*)&result->v_obj)) {
+  if (TVMFFIFunctionCreate(bound, rl_invoke, rl_release, (TVMFFIObjectHandle*)&result->v_obj)) {
     rl_release(bound);
     return -1;
   }
