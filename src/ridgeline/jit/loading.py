@@ -1,12 +1,14 @@
 """Loads a kernel and its launcher into this process: from a pack, or else through `build`."""
 
 import ctypes
+import os
 import re
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,13 +23,16 @@ from ..errors import (
     SetupError,
 )
 from ..spec.dtypes import ELEMENTS
-from ..system import cpu
+from ..system import cpu, cuda
 from . import build, packs
 from .sources import CPU_ENTRY
 from .unit import Binary, Source, Unit
 
 # Loaded code is never unloaded, so each piece is loaded once.
 _binders: dict[str, Callable[..., Any]] = {}
+_entries: dict[tuple[str, str], int | None] = {}
+# These are cheap to bind again, and each kernel holds its own.
+_MAX_FUNCTIONS = 4096
 _functions: dict[tuple[object, ...], Callable[..., Any]] = {}
 
 
@@ -98,6 +103,20 @@ def _library_file(piece: _Piece, binary: Binary) -> Iterator[str]:
             ) from None
 
 
+@contextmanager
+def _leaving_cuda_unstarted() -> Iterator[None]:
+    """Importing tvm_ffi asks PyTorch if there is a GPU, which would spoil CUDA for a later fork."""
+    switch = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    is_needed = "tvm_ffi" not in sys.modules and switch not in os.environ
+    if is_needed:
+        os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        if is_needed:
+            os.environ.pop(switch, None)
+
+
 def _load_binder(launcher: _Piece, binary: Binary) -> Callable[..., Any]:
     import tvm_ffi
 
@@ -118,8 +137,8 @@ def load(
     """The TVM-FFI function that checks its arguments and runs the kernel."""
     kernel, launcher = _piece(kernel_source, signature), _piece(launcher_source, signature)
     identity = (launcher.key, kernel.key, kernel_source.target, signature, table)
-    if identity in _functions:
-        return _functions[identity]
+    if (known := _functions.get(identity)) is not None:
+        return known
     is_cuda = kernel_source.kind == "cuda"
     if is_cuda and isinstance(kernel.origin, Unit):
         build.check_driver_runs_cubins()
@@ -128,11 +147,19 @@ def load(
     if launcher.key in _binders:
         binary = kernel.binary()
     else:
-        with ThreadPoolExecutor(2) as pool:  # the compilers and a slow import run side by side
+        # The compilers and a slow import run side by side.
+        with nullcontext() if is_cuda else _leaving_cuda_unstarted(), ThreadPoolExecutor(2) as pool:
             binaries = pool.map(_Piece.binary, (launcher, kernel))
             import_module("tvm_ffi")
             launcher_binary, binary = binaries
         _binders[launcher.key] = _load_binder(launcher, launcher_binary)
-    image = binary.image if is_cuda else _entry_address(kernel, binary)
-    function = _binders[launcher.key](settings.NAMESPACE, signature, image, binary.symbol, *table)
+    if (code := (kernel.key, kernel_source.target)) not in _entries:
+        _entries[code] = (
+            cuda.load_kernel(binary.image, binary.symbol, signature)
+            if is_cuda
+            else _entry_address(kernel, binary)
+        )
+    function = _binders[launcher.key](settings.NAMESPACE, signature, _entries[code], *table)
+    if len(_functions) >= _MAX_FUNCTIONS:
+        _functions.clear()
     return _functions.setdefault(identity, function)
