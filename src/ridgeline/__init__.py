@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from . import spec
     from .fusion.once import epilogue
     from .kernel import Cuda, Kernel, Op
+    from .kernel.raw import DeviceArray, MemoryPool
     from .ops import (
         GemmConfig,
         add_layer_norm,
@@ -42,8 +43,10 @@ __version__ = "0.1.0"
 __all__ = [
     "CompileError",
     "Cuda",
+    "DeviceArray",
     "GemmConfig",
     "Kernel",
+    "MemoryPool",
     "Mode",
     "Op",
     "RidgelineError",
@@ -78,6 +81,7 @@ __all__ = [
 # Names load on first use, so that `import ridgeline` costs next to nothing.
 _HOMES = {
     **dict.fromkeys(("Cuda", "Kernel", "Op"), ".kernel"),
+    **dict.fromkeys(("DeviceArray", "MemoryPool"), ".kernel.raw"),
     **dict.fromkeys(("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"), ".ops"),
     **dict.fromkeys(("softmax", "log_softmax", "cross_entropy", "rotary"), ".ops"),
     **dict.fromkeys(("swiglu", "geglu", "silu_and_mul", "gelu_and_mul"), ".ops"),

@@ -29,6 +29,10 @@ class LaunchError(RidgelineError, RuntimeError):
     """The CUDA driver refused to load or launch a kernel."""
 
 
+class OutOfMemoryError(RidgelineError, MemoryError):
+    """A memory pool is at its limit, or its GPU is full."""
+
+
 class SetupError(RidgelineError, RuntimeError):
     """The machine lacks something: a compiler, a driver or an optional package."""
 

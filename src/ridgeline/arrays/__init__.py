@@ -40,6 +40,17 @@ def adapter_of(value: object) -> "Adapter | None":
     return None
 
 
+def register(array_type: type, adapter: "Adapter") -> None:
+    """For an array type that a higher floor defines."""
+    _ADAPTER_BY_TYPE[array_type] = adapter
+
+
+def has_no_framework(value: object) -> bool:
+    """Whether it is an array that only our own kernels can compute with."""
+    adapter = adapter_of(value)
+    return adapter is not None and not adapter.has_functions
+
+
 def common_adapter(title: str, names: Sequence[str], args: Sequence[Any]) -> "Adapter | None":
     """The adapter of the arrays among `args`, which have to come from one framework."""
     common, first = None, ""

@@ -48,6 +48,7 @@ def gradients(op: Differentiable, context: Context, incoming: Sequence[Any]) -> 
 
 class Adapter(ABC):
     name: str
+    has_functions = True  # of its own, for arithmetic and indexing
 
     @abstractmethod
     def call(self, routine: Routine, args: Sequence[Any]) -> Any: ...
@@ -92,6 +93,10 @@ class EagerAdapter(Adapter):
         for target, result in zip(targets, function(*args), strict=True):
             if result is not target:
                 self.copy(target, result, -1)
+
+    def scope(self, plan: Plan, name_of: Callable[[Any], str]) -> str | None:
+        """A Python expression for a context manager, inside which the plan's steps run."""
+        return None
 
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
         """A conversion, for an array that TVM-FFI cannot take as it is."""

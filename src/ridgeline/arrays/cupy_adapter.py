@@ -1,6 +1,5 @@
 """CuPy arrays, on CuPy's current stream."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,26 +10,28 @@ import tvm_ffi
 from ..spec.dtypes import ELEMENTS
 from ..system import Device
 from .adapter import EagerAdapter
-from .numpy_adapter import _numpy_dtype
-from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides
+from .dlpack import StandIn
+from .numpy_adapter import is_builtin, numpy_dtype
+from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides, span_of
 from .routine import Routine
 
 _ALLOCATOR_ALIGNMENT = 256
-_NO_SYNC = -1  # DLPack's stream for a consumer that orders its own work
 
 
-def _export(array: Any) -> Any:
-    return tvm_ffi.from_dlpack(array.__dlpack__(stream=_NO_SYNC))
+def _allocator(layout: Layout) -> Callable[[], Any]:
+    shape, dtype, alignment = layout.shape, numpy_dtype(layout.dtype), layout.alignment
+    is_usual = not layout.strides and alignment <= _ALLOCATOR_ALIGNMENT
+    if is_usual and ELEMENTS[layout.dtype].kind != "storage":  # `empty` refuses float8
+        return partial(cupy.empty, shape, dtype)
+    strides = layout.strides or dense_strides(shape)
+    size = len(span_of(shape, strides)) * dtype.itemsize + alignment
+    in_bytes = tuple(stride * dtype.itemsize for stride in strides)
 
+    def allocate() -> Any:
+        memory = cupy.cuda.alloc(size)
+        return cupy.ndarray(shape, dtype, memory + -memory.ptr % alignment, in_bytes)
 
-def _allocate(layout: Layout) -> Any:
-    shape, dtype, size = layout.shape, _numpy_dtype(layout.dtype), ELEMENTS[layout.dtype].size
-    if not math.prod(shape) or (not layout.strides and layout.alignment <= _ALLOCATOR_ALIGNMENT):
-        return cupy.empty(shape, dtype)
-    strides = [stride * size for stride in layout.strides or dense_strides(shape)]
-    reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-    memory = cupy.cuda.alloc(reach + size + layout.alignment)
-    return cupy.ndarray(shape, dtype, memory + -memory.ptr % layout.alignment, strides)
+    return allocate
 
 
 class CupyAdapter(EagerAdapter):
@@ -39,11 +40,18 @@ class CupyAdapter(EagerAdapter):
 
     def key(self, array: Any) -> Hashable:
         aligned = array.data.ptr % VECTOR_BYTES == 0
-        return array.shape, array.strides, array.dtype, array.device.id, aligned
+        return array.shape, array.strides, array.dtype, array.data.device_id, aligned
 
     def guard(self, arrays: Mapping[str, Any], name_of: Callable[[Any], str]) -> str:
-        """TVM-FFI does not know CuPy's stream, so every call has to come through `call`."""
-        return "False"
+        """The launcher sees stand-ins, so it can only tell whether the data are aligned."""
+        ordinal = next(iter(arrays.values())).data.device_id
+        terms = (
+            f"({name}.shape, {name}.strides, {name}.dtype, {name}.data.device_id) == "
+            + name_of((example.shape, example.strides, example.dtype, ordinal))
+            for name, example in arrays.items()
+        )
+        # CuPy allocates on the current device.
+        return " and ".join([*terms, f"{name_of(cupy.cuda.get_device_id)}() == {ordinal}"])
 
     def describe(self, array: Any, slot: int) -> Array:
         size = array.itemsize
@@ -52,26 +60,38 @@ class CupyAdapter(EagerAdapter):
             array.shape,
             tuple(stride // size for stride in array.strides),
             array.dtype.name,
-            Device("cuda", array.device.id),
+            Device("cuda", array.data.device_id),
             aligned=array.data.ptr % VECTOR_BYTES == 0,
             addressable=not any(stride % size for stride in array.strides),
         )
 
     def allocation(self, layout: Layout, plan: Plan, name_of: Callable[[Any], str]) -> str:
-        return f"{name_of(partial(_allocate, layout))}()"
+        return f"{name_of(_allocator(layout))}()"
 
     def copy(self, target: Any, source: Any, swapped_axis: int) -> None:
+        if target.dtype == source.dtype and not is_builtin(target.dtype.type.__name__):
+            bits = f"u{target.itemsize}"  # CuPy has no kernels for float8
+            target, source = target.view(bits), source.view(bits)
         cupy.copyto(target, source if swapped_axis == -1 else source.swapaxes(swapped_axis, -1))
 
+    def scope(self, plan: Plan, name_of: Callable[[Any], str]) -> str:
+        ordinal = plan.device.ordinal
+        use = partial(tvm_ffi.use_raw_stream, tvm_ffi.device("cuda", ordinal))
+        return f"{name_of(use)}({name_of(cupy.cuda.get_current_stream)}({ordinal}).ptr)"
+
     def exporter(self, array: Array) -> Callable[[Any], Any]:
-        return _export
+        stand_in = StandIn(array)
+
+        def export(given: Any) -> Any:
+            stand_in.data.value = given.data.ptr
+            return stand_in.tensor
+
+        return export
 
     def call(self, routine: Routine, args: Sequence[Any]) -> Any:
-        ordinal = next(arg.device.id for arg in args if isinstance(arg, cupy.ndarray))
+        ordinal = next(arg.data.device_id for arg in args if isinstance(arg, cupy.ndarray))
         with cupy.cuda.Device(ordinal):
-            stream = cupy.cuda.get_current_stream().ptr
-            with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", ordinal), stream):
-                return super().call(routine, args)
+            return super().call(routine, args)
 
 
 ADAPTER = CupyAdapter()

@@ -66,6 +66,12 @@ class Executable:
         plan = self._plan
         yield f"[{', '.join(f's{slot}' for slot in range(len(plan.args)))}] = args"
         yield f"if not ({guard}): return MISS" if guard else "global fingerprint"
+        if scope := self._adapter.scope(plan, self._name):
+            yield f"with {scope}:"
+        yield from ("    " * bool(scope) + line for line in self._steps(example, guard))
+
+    def _steps(self, example: Sequence[Any], guard: str | None) -> Iterator[str]:
+        plan = self._plan
         for step in plan.steps:
             if isinstance(step, Allocate):
                 yield f"s{step.target.slot} = {self._allocation(step, example)}"

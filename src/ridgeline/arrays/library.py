@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import UnsupportedError
 from ..spec.dtypes import dtype_name
+from . import dynamo_is_tracing, has_no_framework
 
 _ROOT_HALF, _GELU_SCALE, _GELU_CUBIC = math.sqrt(0.5), math.sqrt(8 / math.pi), 0.044715
 
@@ -100,7 +101,7 @@ class Library:
         """`arrays` are the input, the filter and the output's gradient. It makes the None."""
         raise UnsupportedError(
             f"{op}: on a CPU it calls the framework's own convolution, and NumPy has none. Pass "
-            "torch or JAX arrays"
+            'torch or JAX arrays, or device="cuda"'
         )
 
     def erfc(self, x: Any) -> Any:
@@ -197,6 +198,19 @@ class JaxLibrary(Library):
 
 
 class CupyLibrary(Library):
+    """A number becomes an array by a kernel: a copy from the host could not be captured."""
+
+    def like(self, value: Any, example: Any, dtype: str) -> Any:
+        return self.cast(value, dtype) if is_array(value) else self.module.full((), value, dtype)
+
+    def masked(self, x: Any, keeps: Any, rest: Any = 0) -> Any:
+        keeps = keeps.reshape(-1, *[1] * (x.ndim - 1))
+        chosen = self.module.where(keeps, x, self.module.full((), rest, x.dtype))
+        return chosen.astype(x.dtype, copy=False)  # CuPy's `where` widens bfloat16
+
+    def take(self, x: Any, rows: Any) -> Any:
+        return x.take(rows, axis=0)
+
     def erfc(self, x: Any) -> Any:
         return import_module("cupyx.scipy.special").erfc(x).astype(x.dtype)
 
@@ -327,6 +341,11 @@ def library_of(values: Sequence[Any]) -> Library:
         for framework, array_type, library, module in _LIBRARIES:
             if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
                 return library(sys.modules[module])
+        if not dynamo_is_tracing() and has_no_framework(value):
+            raise UnsupportedError(
+                "an rl.DeviceArray has no arithmetic of its own: use rl.math in an epilogue, or "
+                "hand the array to a framework's from_dlpack"
+            )
     import numpy
 
     return Library(numpy)

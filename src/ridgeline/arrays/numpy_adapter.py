@@ -1,45 +1,50 @@
 """NumPy arrays, on the CPU. Calls with no array at all come here too."""
 
-import ctypes
 import math
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy
 
-from ..errors import ArgumentTypeError
+from ..errors import ArgumentTypeError, SetupError, UnsupportedError
 from ..spec.dtypes import ELEMENTS
 from ..system import CPU
+from . import dlpack
 from .adapter import EagerAdapter
 from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides
 from .routine import Routine
 
-# Where the dtype's code lies in a DLManagedTensorVersioned.
-_DTYPE_CODE_OFFSET = 52
-_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
+# While it is set, it runs the calls on NumPy arrays in place of this adapter.
+DETOUR: ContextVar[Callable[[Routine, Sequence[Any]], Any] | None] = ContextVar(
+    "detour", default=None
 )
 
 
-def _is_builtin(dtype: str) -> bool:
+def is_builtin(dtype: str) -> bool:
     return hasattr(numpy, dtype)
 
 
-def _numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
-    if not _is_builtin(dtype):
-        import ml_dtypes  # noqa: F401 (it registers bfloat16 and the float8 types)
-    return numpy.dtype(dtype)
+def numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
+    if is_builtin(dtype):
+        return numpy.dtype(dtype)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise SetupError(f"NumPy needs ml_dtypes for {dtype}: pip install ml_dtypes") from None
+    if not hasattr(ml_dtypes, dtype):
+        raise UnsupportedError(f"neither NumPy nor ml_dtypes has the dtype {dtype}")
+    return numpy.dtype(getattr(ml_dtypes, dtype))
 
 
-def _export(array: Any) -> Any:
+def _export(dtype: str, array: Any) -> Any:
     """Only a versioned capsule takes a read-only array, and none takes one of ml_dtypes."""
     import tvm_ffi
 
     capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=(1, 0))
-    code = _capsule_address(capsule, b"dltensor_versioned") + _DTYPE_CODE_OFFSET
-    ctypes.c_uint8.from_address(code).value = ELEMENTS[array.dtype.name].dlpack_code
+    dlpack.tensor_in(capsule).code = ELEMENTS[dtype].dlpack_code
     return tvm_ffi.from_dlpack(capsule)
 
 
@@ -55,7 +60,7 @@ class NumpyAdapter(EagerAdapter):
             f"{name}.dtype == {name_of(example.dtype)} and {name}.flags.num == {example.flags.num}"
             for name, example in arrays.items()
         )
-        return " and ".join(terms) or "True"
+        return " and ".join([*terms, f"{name_of(DETOUR.get)}() is None"])
 
     def describe(self, array: Any, slot: int) -> Array:
         size = array.itemsize or 1
@@ -74,7 +79,7 @@ class NumpyAdapter(EagerAdapter):
         )
 
     def allocation(self, layout: Layout, plan: Plan, name_of: Callable[[Any], str]) -> str:
-        shape, dtype, alignment = layout.shape, _numpy_dtype(layout.dtype), layout.alignment
+        shape, dtype, alignment = layout.shape, numpy_dtype(layout.dtype), layout.alignment
         if layout.strides is None and alignment <= VECTOR_BYTES:
             return f"{name_of(partial(numpy.empty, shape, dtype))}()"
         strides = [stride * dtype.itemsize for stride in layout.strides or dense_strides(shape)]
@@ -99,7 +104,8 @@ class NumpyAdapter(EagerAdapter):
             super().compute(function, args, targets)
 
     def exporter(self, array: Array) -> Callable[[Any], Any] | None:
-        return None if array.writable and _is_builtin(array.dtype) else _export
+        is_plain = array.writable and is_builtin(array.dtype)
+        return None if is_plain else partial(_export, array.dtype)
 
     def call(self, routine: Routine, args: Sequence[Any]) -> Any:
         for name, arg in zip(routine.names, args, strict=True):
@@ -107,6 +113,8 @@ class NumpyAdapter(EagerAdapter):
                 raise ArgumentTypeError(
                     f"{routine.title}: {name}: expected a plain array, got a masked one"
                 )
+        if detour := DETOUR.get():
+            return detour(routine, args)
         torch = sys.modules.get("torch")
         if "cpu" in routine.backends or not (torch and torch.cuda.is_initialized()):
             return super().call(routine, args)

@@ -32,6 +32,14 @@ def has_distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> range:
+    """The offsets, from an array's first element, of its lowest element up to its highest."""
+    if 0 in shape:
+        return range(0)
+    steps = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return range(sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps) + 1)
+
+
 class Layout(NamedTuple):
     """An array to allocate. With no strides it is dense."""
 

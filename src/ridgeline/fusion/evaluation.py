@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..arrays.library import is_array, library_of
+from ..arrays.library import Library, is_array, library_of
 from .graph import COMPARISONS, REDUCTIONS, Graph
 
 
 def evaluate(
-    graph: Graph, given: Sequence[Any], dtype: str, shape: Sequence[int] | None = None
+    graph: Graph,
+    given: Sequence[Any],
+    dtype: str,
+    shape: Sequence[int] | None = None,
+    library: Library | None = None,
 ) -> list[Any]:
     """Computes in `dtype`. `given` are the accumulators and the inputs.
 
     With `shape`, each value counts as broadcast to it, as it does in a kernel. An input that is a
     result and names no dtype is returned as it came.
     """
-    library, example = library_of(given), next(filter(is_array, given))
+    library, example = library or library_of(given), next(filter(is_array, given))
     leaves = dict(zip(graph.positions("accumulator", "input"), given, strict=True))
     last_use = {operand: at for at, node in enumerate(graph.nodes) for operand in node[1]}
     wanted = {position for position, _ in graph.results}

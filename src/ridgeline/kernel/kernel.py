@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from ..jit.sources import Constant
 from ..spec.dtypes import dtype_name
 from ..spec.expr import Var, variables
 from ..spec.interface import Arg, Interface, integers_in
-from ..spec.params import Param, Tensor
+from ..spec.params import Param, Stream, Tensor
 from ..system.cpu import instruction_set
 from .binding import output_layouts
 from .code import Code
 from .cuda import Cuda
+from .placement import call_on
 
 
 def _routine(code: Code) -> Routine:
@@ -48,7 +50,8 @@ class Kernel:
     """A C function for CUDA, the CPU or both, behind a launcher that checks every call.
 
     `params` are what Python passes, and `args` what the function called `name` receives. A call
-    may leave the outputs out, to have them allocated. It returns the "write" tensors.
+    may leave the outputs out, to have them allocated. It returns the "write" tensors. With
+    `device="cuda"`, it takes NumPy arrays to a GPU and back.
     """
 
     def __init__(
@@ -83,6 +86,8 @@ class Kernel:
         names, inputs = self._routine.names, self._inputs
         if len(args) == len(names) and not named:
             return self._routine(*args)
+        if "device" in named and "device" not in names:
+            return self._call_on(named.pop("device"), args, named)
         positions = inputs if len(args) == len(inputs) else range(len(names))
         given = dict(zip(positions, args, strict=False))
         for name, value in named.items():
@@ -96,6 +101,15 @@ class Kernel:
                 f"got {len(args) + len(named)}"
             )
         return self._routine(*[given.get(position) for position in range(len(names))])
+
+    def _call_on(self, device: object, args: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        call, interface = partial(self, *args, **named), self.code.interface
+        if device is None:
+            return call()
+        if str(device) != "cpu" and any(isinstance(param, Stream) for param in interface.params):
+            expected = "None, since the copies would not be on the kernel's Stream"
+            raise ArgumentValueError(interface.refusal("device", expected, repr(device)))
+        return call_on(device, self.signature, call, [*args, *named.values()])
 
     def compile(self, target: str, /, **dtypes: object) -> Mapping[str, int]:
         """Compile for "cpu" or a GPU architecture such as "sm_90a", which needs no GPU.

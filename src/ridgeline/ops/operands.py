@@ -26,7 +26,8 @@ def check_array(
 ) -> None:
     if not isinstance(array, Array):
         raise ArgumentTypeError(
-            f"{op}: {name}: expected a torch, NumPy or JAX array, got {kind_of(array)}"
+            f"{op}: {name}: expected a torch, NumPy or JAX array, got {kind_of(array)}. "
+            "A CuPy array or an rl.DeviceArray will do too"
         )
     if array.dtype not in dtypes:
         raise ArgumentTypeError(

@@ -61,7 +61,7 @@ MODELS = {
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     try:
         # Launchers leave the driver's symbols undefined and find them here.
         return ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
@@ -72,13 +72,17 @@ def _library() -> ctypes.CDLL:
         ) from None
 
 
+def error_text(status: int) -> str:
+    text = ctypes.c_char_p()
+    library().cuGetErrorString(status, ctypes.byref(text))
+    return f"{(text.value or b'').decode()} (error {status})"
+
+
 def _call(function: str, *args: object) -> None:
-    if status := getattr(_library(), function)(*args):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
+    if status := getattr(library(), function)(*args):
         raise SetupError(
-            f"the NVIDIA driver answered {function} with: {(text.value or b'').decode()} "
-            f"(error {status}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            f"the NVIDIA driver answered {function} with: {error_text(status)}. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
 
 
@@ -113,7 +117,7 @@ def current_ordinal() -> int:
     """The GPU of this thread's context, or the first."""
     initialize()
     ordinal = ctypes.c_int()
-    return 0 if _library().cuCtxGetDevice(ctypes.byref(ordinal)) else ordinal.value
+    return 0 if library().cuCtxGetDevice(ctypes.byref(ordinal)) else ordinal.value
 
 
 @cache

@@ -21,7 +21,7 @@ def list_kernels(compute: Callable[..., Any], request: Request, total: Array | N
             return torch.empty(arg.shape, dtype=getattr(torch, arg.dtype), device="meta")
         return arg.type(1) if isinstance(arg, Number) else arg
 
-    compute(*map(without_data, (*request, total)))
+    compute(*map(without_data, (*request, None, total)))
 
 
 def other_batches(*args: Any) -> Iterator[Sequence[Any]]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from ...arrays import has_no_framework
 from ...arrays.adapter import Context
 from ...arrays.library import autocast_dtype, may_need_gradient, refuse_second_order
 from ...arrays.opaque import opaque
@@ -16,11 +17,13 @@ from ...arrays.plan import Compute, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...kernel import Op
+from ...kernel.placement import takes_device
 from ...spec.dtypes import dtype_name
 from ..matmul.choice import is_tuned_for
 from ..operands import INDICES, check_array, check_choice, check_integer, check_rows
 from ..rows.bounds import record_check
 from ..rows.loss import check_loss_options
+from .by_kernels import loss_by_kernels
 from .chunks import Request, loss_and_gradients
 from .listing import list_kernels, other_batches
 from .products import scaled
@@ -31,6 +34,7 @@ ArrayT = TypeVar("ArrayT")
 _NAME = "linear_cross_entropy"
 
 
+@takes_device
 def linear_cross_entropy(
     x: ArrayT,
     linear_weight: Any,
@@ -44,6 +48,7 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     group: Any = None,
+    device: str | None = None,
 ) -> ArrayT:
     """`cross_entropy(x @ linear_weight.T + bias, target, ...)`, a chunk of tokens at a time.
 
@@ -96,13 +101,17 @@ def _record(plan: Plan, *args: Any) -> None:
         classes = request.linear_weight.shape[0]
         record_check(plan, f"{_NAME}: target", request.target, classes, request.ignore_index)
     compute = partial(_compute, plan.device.type == "cuda", is_tuned_for(plan.device))
-    plan.steps.append(Compute(compute, (*request, results[3]), tuple(filter(None, results))))
+    plan.steps.append(
+        Compute(compute, (*request, results[0], results[3]), tuple(filter(None, results)))
+    )
     if plan.is_listing:
         list_kernels(compute, request, results[3])
 
 
 def _compute(on_gpu: bool, is_tuned: bool, *args: Any) -> list[Any]:
-    results = loss_and_gradients(Request(*args[:-1]), on_gpu, is_tuned, args[-1])
+    if has_no_framework(args[0]):
+        return [loss_by_kernels(Request(*args[:-2]), args[-2])]
+    results = loss_and_gradients(Request(*args[:-2]), on_gpu, is_tuned, args[-1])
     return [result for result in results if result is not None]
 
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from ...arrays import common_adapter
+from ...arrays import common_adapter, has_no_framework
 from ...arrays.library import allows_tf32, is_array
 from ...arrays.opaque import opaque, specialized, without_symbolic_floats
 from ...errors import ArgumentTypeError, ArgumentValueError
@@ -22,6 +22,7 @@ from .conv.convolution import Convolution
 from .conv.geometry import RESULTS as _CONVOLUTIONS
 from .conv.gradients import ConvolutionOp
 from .gradients import ListOp, ProductOp
+from .kernel_library import KernelLibrary
 from .lists import product_list, shares
 from .product import Options, product
 
@@ -183,8 +184,9 @@ class _Traced:
         inputs, factor = [values[name] for name in tail.inputs], factors[0]
         dtype = wide_dtype(dtype_name(factor.dtype))
         common_adapter(self._op.name, ["the factors", *tail.inputs], [factor, *inputs])
+        library = KernelLibrary(dtype) if has_no_framework(factor) else None
         try:
-            return evaluate(tail, inputs, dtype)
+            return evaluate(tail, inputs, dtype, library=library)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentValueError(
                 f"{self._op.name}: epilogue: the arithmetic on its reductions fails: {error}"

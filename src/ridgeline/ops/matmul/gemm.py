@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import ArgumentTypeError, ArgumentValueError
+from ...kernel.placement import takes_device
 from .calls import check_options
 from .config import GemmConfig
 from .dispatch import arranged, dispatch, listed
@@ -12,6 +13,7 @@ _EXTRAS = ("scale_a", "scale_b", "gather_a", "gather_b", "scatter")
 _SEQUENCES = (tuple, list)
 
 
+@takes_device
 def gemm(
     a: Any,
     b: Any,
@@ -33,6 +35,7 @@ def gemm(
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """`epilogue(activation(alpha * a @ b + beta * c + bias), *args)`.
 
@@ -46,6 +49,7 @@ def gemm(
     return dispatch(arranged(options, factors, c, alpha, beta, bias, args, extras), epilogue, out)
 
 
+@takes_device
 def linear(
     x: Any,
     weight: Any,
@@ -67,6 +71,7 @@ def linear(
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """`gemm` of `x` and the transpose of `weight`, for `x` of any rank."""
     options = "linear", activation, out_dtype, split_k, config, precision
@@ -94,6 +99,7 @@ def _for_each_product(name: str, value: Any, count: int) -> Any:
     return value
 
 
+@takes_device
 def grouped_gemm(
     a: Any,
     b: Any,
@@ -115,6 +121,7 @@ def grouped_gemm(
     scatter: Any = None,
     config: GemmConfig | None = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """Many products in one launch, with the options of `gemm`.
 
@@ -158,6 +165,7 @@ def grouped_gemm(
     return dispatch(listed(calls), epilogue, None)
 
 
+@takes_device
 def split_k_reduce(
     partials: Any,
     c: Any = None,
@@ -170,6 +178,7 @@ def split_k_reduce(
     args: Any = (),
     out_dtype: Any = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """As `gemm`, with the sum of `partials` over their first axis in place of the product."""
     options = "split_k_reduce", activation, out_dtype, None, None, None

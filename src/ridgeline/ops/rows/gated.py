@@ -8,6 +8,7 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError
 from ...kernel import Kernel, Op
+from ...kernel.placement import takes_device
 from ..operands import check_array, check_choice, check_rows, result_layout
 from .config import RowConfig
 from .launches import launch, tile_config
@@ -24,15 +25,25 @@ Form: TypeAlias = Literal["flat", "rows", "halves"]
 ACTIVATIONS = {None: 0, "none": 1, "tanh": 2}
 
 
-def swiglu(gate: ArrayT, up: Any, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
+@takes_device
+def swiglu(
+    gate: ArrayT, up: Any, *, out_dtype: Any = None, out: Any = None, device: str | None = None
+) -> ArrayT:
     """`silu(gate) * up`, for two arrays of one shape. It computes in float32 and rounds once."""
     args = (gate, up, None, out_dtype, out)
     y: ArrayT = _swiglu.call(args, _swiglu_op if out is None else _swiglu)
     return y
 
 
+@takes_device
 def geglu(
-    gate: ArrayT, up: Any, *, approximate: str = "none", out_dtype: Any = None, out: Any = None
+    gate: ArrayT,
+    up: Any,
+    *,
+    approximate: str = "none",
+    out_dtype: Any = None,
+    out: Any = None,
+    device: str | None = None,
 ) -> ArrayT:
     """`gelu(gate) * up`, for two arrays of one shape. `approximate` is "none" or "tanh"."""
     args = (gate, up, approximate, out_dtype, out)
@@ -40,15 +51,24 @@ def geglu(
     return y
 
 
-def silu_and_mul(x: ArrayT, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
+@takes_device
+def silu_and_mul(
+    x: ArrayT, *, out_dtype: Any = None, out: Any = None, device: str | None = None
+) -> ArrayT:
     """`swiglu` of the two halves of the last axis. The gate is the first half."""
     args = (x, None, None, out_dtype, out)
     y: ArrayT = _silu_and_mul.call(args, _silu_and_mul_op if out is None else _silu_and_mul)
     return y
 
 
+@takes_device
 def gelu_and_mul(
-    x: ArrayT, *, approximate: str = "none", out_dtype: Any = None, out: Any = None
+    x: ArrayT,
+    *,
+    approximate: str = "none",
+    out_dtype: Any = None,
+    out: Any = None,
+    device: str | None = None,
 ) -> ArrayT:
     """`geglu` of the two halves of the last axis. The gate is the first half."""
     args = (x, None, approximate, out_dtype, out)

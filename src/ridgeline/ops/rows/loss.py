@@ -11,6 +11,7 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
+from ...kernel.placement import takes_device
 from ..operands import (
     INDICES,
     check_array,
@@ -31,9 +32,10 @@ from .signature import Operand, RowSignature, constants_of, dense, scalar
 ArrayT = TypeVar("ArrayT")
 
 _NAME = "cross_entropy"
-_ROW_FLOATS = 4  # in row_terms and in row_saved of loss_terms.h
+ROW_FLOATS = 4  # in row_terms and in row_saved of loss_terms.h
 
 
+@takes_device
 def cross_entropy(
     logits: ArrayT,
     target: Any,
@@ -46,6 +48,7 @@ def cross_entropy(
     softcap: float | None = None,
     overwrite_logits: bool = False,
     out: Any = None,
+    device: str | None = None,
 ) -> ArrayT:
     """PyTorch's cross entropy in float32, with the classes on the last axis.
 
@@ -101,8 +104,8 @@ def forward_kernel(config: RowConfig | None, form: Form) -> Kernel:
         row.per_row("target", "T"),
         row.per_column("weight", "W", form.has_weight),
         row.per_row("out", "float32", "write", not form.reduces),
-        dense("terms", [row.count * _ROW_FLOATS], "float32", "write", form.reduces),
-        dense("saved", [row.count, _ROW_FLOATS], "float32", "write", form.saves),
+        dense("terms", [row.count * ROW_FLOATS], "float32", "write", form.reduces),
+        dense("saved", [row.count, ROW_FLOATS], "float32", "write", form.saves),
         *_scalars(),
     ]
     return row.reducing_kernel("loss_forward", "loss", operands, constants_of(form, backward=False))
@@ -127,7 +130,7 @@ def backward_kernel(config: RowConfig | None, form: Form) -> Kernel:
         row.rows("logits", "X"),
         row.per_row("target", "T"),
         row.per_column("weight", "W", form.has_weight),
-        dense("saved", [row.count, _ROW_FLOATS], "float32"),
+        dense("saved", [row.count, ROW_FLOATS], "float32"),
         dense("divisors", [2], "float32", present=form.mean),
         row.rows("dlogits", "X", "write"),
         *_scalars(),
@@ -152,13 +155,16 @@ def _forward_outputs(
 
 def _saving_outputs(*args: Any) -> dict[int, Layout]:
     layouts = _forward_outputs(*args)
-    layouts[10] = Layout((*args[0].shape[:-1], _ROW_FLOATS), "float32")
+    layouts[10] = Layout((*args[0].shape[:-1], ROW_FLOATS), "float32")
     if args[4] == "mean":
         layouts[11] = Layout((2,), "float32")
     return layouts
 
 
-def _record_forward(plan: Plan, logits: Array, target: Array, weight: Any, *rest: Any) -> None:
+def _record_forward(
+    plan: Plan, logits: Array, target: Array, weight: Any, *rest: Any, terms: Array | None = None
+) -> None:
+    """Given `terms`, it leaves each row's loss or terms there, and takes no total."""
     ignore_index, reduction, smoothing, z_loss, cap, _, out, saved, divisors = rest
     logits, target = as_rows(plan, logits), as_rows(plan, target, row_axes=0)
     weight = weight and as_rows(plan, weight)
@@ -173,19 +179,25 @@ def _record_forward(plan: Plan, logits: Array, target: Array, weight: Any, *rest
         kernel, floats = forward_kernel(config, form), 4 if smoothing else 2
         launch_reduction(plan, kernel, config, logits.shape, floats, *arrays, *scalars)
 
+    if terms:
+        return launch_rows(None, terms) if form.reduces else launch_rows(terms, None)
     with (
         within_bounds(plan, f"{_NAME}: target", target, logits.shape[-1], ignore_index, out),
         rows_to_write(plan, out, row_axes=0) as loss,
     ):
         if not form.reduces:
             return launch_rows(loss, None)
-        terms = plan.allocate(Layout((math.prod(target.shape) * _ROW_FLOATS,), "float32"))
+        terms = plan.allocate(Layout((math.prod(target.shape) * ROW_FLOATS,), "float32"))
         launch_rows(None, terms)
-        total_config = config and TOTAL_CONFIG
-        kernel = total_kernel(total_config, reduction == "mean", bool(divisors))
-        return launch_reduction(
-            plan, kernel, total_config, terms.shape, _ROW_FLOATS, terms, loss, divisors
-        )
+        return _record_total(plan, terms, reduction, loss, divisors)
+
+
+def _record_total(
+    plan: Plan, terms: Array, reduction: str, out: Array, divisors: Array | None = None
+) -> None:
+    config = TOTAL_CONFIG if plan.device.type == "cuda" else None
+    kernel = total_kernel(config, reduction == "mean", bool(divisors))
+    launch_reduction(plan, kernel, config, terms.shape, ROW_FLOATS, terms, out, divisors)
 
 
 def _record_backward(plan: Plan, logits: Array, dloss: Array, target: Array, *rest: Any) -> None:
@@ -224,6 +236,18 @@ logit_gradient = Routine(
     _record_backward,
     results=[10],
     resized=other_layouts,
+)
+
+# The loss in two steps, for logits that come a few rows at a time.
+row_terms = Routine(
+    _NAME,
+    (*_NAMES[:9], "terms"),
+    lambda *_: {},
+    lambda plan, *args: _record_forward(plan, *args[:9], None, None, None, terms=args[9]),
+    results=[9],
+)
+total_of_terms = Routine(
+    _NAME, ("terms", "reduction", "out"), lambda *_: {}, _record_total, results=[2]
 )
 
 

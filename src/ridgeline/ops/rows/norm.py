@@ -8,6 +8,7 @@ from ...arrays.adapter import Context
 from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...kernel import Kernel, Op
+from ...kernel.placement import takes_device
 from ...spec import Var
 from ...spec.dtypes import dtype_name
 from ..operands import check_array, check_number, check_rows, result_layout
@@ -21,6 +22,7 @@ from .signature import RowSignature, constants_of, dense, scalar
 ArrayT = TypeVar("ArrayT")
 
 
+@takes_device
 def rms_norm(
     x: ArrayT,
     weight: Any = None,
@@ -30,6 +32,7 @@ def rms_norm(
     weight_offset: float = 0.0,
     out_dtype: Any = None,
     out: Any = None,
+    device: str | None = None,
 ) -> ArrayT:
     """`x / sqrt(mean(x**2) + eps) * (weight + weight_offset) + bias`, over the last axis.
 
@@ -40,6 +43,7 @@ def rms_norm(
     return y
 
 
+@takes_device
 def layer_norm(
     x: ArrayT,
     weight: Any = None,
@@ -48,6 +52,7 @@ def layer_norm(
     eps: float = 1e-5,
     out_dtype: Any = None,
     out: Any = None,
+    device: str | None = None,
 ) -> ArrayT:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
     args = (x, None, weight, bias, eps, 0.0, out_dtype, out, None, None)
@@ -55,6 +60,7 @@ def layer_norm(
     return y
 
 
+@takes_device
 def add_rms_norm(
     x: ArrayT,
     residual: Any,
@@ -64,6 +70,7 @@ def add_rms_norm(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     out_dtype: Any = None,
+    device: str | None = None,
 ) -> tuple[ArrayT, ArrayT]:
     """`rms_norm(total)` and `total`, which is `x + residual` in the dtype of `residual`."""
     args = (x, residual, weight, bias, eps, weight_offset, out_dtype, None, None, None)
@@ -71,6 +78,7 @@ def add_rms_norm(
     return results
 
 
+@takes_device
 def add_layer_norm(
     x: ArrayT,
     residual: Any,
@@ -79,6 +87,7 @@ def add_layer_norm(
     *,
     eps: float = 1e-5,
     out_dtype: Any = None,
+    device: str | None = None,
 ) -> tuple[ArrayT, ArrayT]:
     """`layer_norm(total)` and `total`, which is `x + residual` in the dtype of `residual`."""
     args = (x, residual, weight, bias, eps, 0.0, out_dtype, None, None, None)

@@ -10,6 +10,7 @@ from ...arrays.plan import Array, Copy, Layout, Plan
 from ...arrays.routine import GENERAL, Routine
 from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ...kernel import Kernel, Op
+from ...kernel.placement import takes_device
 from ...spec import Var
 from ..operands import INDICES, check_array, check_rows, check_switch, result_layout
 from .bounds import within_bounds
@@ -23,6 +24,7 @@ ArraysT = TypeVar("ArraysT")
 _NAME = "rotary"
 
 
+@takes_device
 def rotary(
     x: ArraysT,
     cos: Any,
@@ -32,6 +34,7 @@ def rotary(
     positions: Any = None,
     out_dtype: Any = None,
     out: Any = None,
+    device: str | None = None,
 ) -> ArraysT:
     """Turns pairs of the first `2 * cos.shape[-1]` columns of `x`, and passes the rest through.
 

@@ -8,6 +8,7 @@ from ...arrays.plan import Array, Layout, Plan
 from ...arrays.routine import Routine
 from ...errors import ArgumentIndexError
 from ...kernel import Kernel, Op
+from ...kernel.placement import takes_device
 from ...spec.dtypes import dtype_name
 from ..operands import check_array, check_integer, result_layout
 from .config import RowConfig, Work
@@ -19,13 +20,19 @@ from .signature import RowSignature
 ArrayT = TypeVar("ArrayT")
 
 
-def softmax(x: ArrayT, dim: int = -1, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
+@takes_device
+def softmax(
+    x: ArrayT, dim: int = -1, *, out_dtype: Any = None, out: Any = None, device: str | None = None
+) -> ArrayT:
     """`exp(x) / sum(exp(x))` along `dim`. It computes in float32 and rounds once."""
     y: ArrayT = _softmax.call((x, dim, out_dtype, out), _softmax_op if out is None else _softmax)
     return y
 
 
-def log_softmax(x: ArrayT, dim: int = -1, *, out_dtype: Any = None, out: Any = None) -> ArrayT:
+@takes_device
+def log_softmax(
+    x: ArrayT, dim: int = -1, *, out_dtype: Any = None, out: Any = None, device: str | None = None
+) -> ArrayT:
     """`x - log(sum(exp(x)))` along `dim`. It computes in float32 and rounds once."""
     y: ArrayT = _log.call((x, dim, out_dtype, out), _log_op if out is None else _log)
     return y

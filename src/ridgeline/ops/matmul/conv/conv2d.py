@@ -5,6 +5,7 @@ from typing import Any
 
 from ....arrays.library import is_array
 from ....errors import ArgumentTypeError, ArgumentValueError
+from ....kernel.placement import takes_device
 from ..config import GemmConfig
 from ..dispatch import arranged, dispatch
 
@@ -30,6 +31,7 @@ def _by_channel(bias: Any, weight: Any) -> Any:
     return bias.reshape(bias.shape[0], 1, 1)
 
 
+@takes_device
 def conv2d(
     x: Any,
     weight: Any,
@@ -51,6 +53,7 @@ def conv2d(
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """`epilogue(activation(alpha * conv2d(x, weight) + beta * c + bias), *args)`.
 
@@ -65,6 +68,7 @@ def conv2d(
     )
 
 
+@takes_device
 def conv2d_dgrad(
     input_size: Any,
     weight: Any,
@@ -86,6 +90,7 @@ def conv2d_dgrad(
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """The gradient of `conv2d`'s input, as `torch.nn.grad.conv2d_input`, with its options."""
     options = "conv2d_dgrad", activation, out_dtype, split_k, config, precision
@@ -94,6 +99,7 @@ def conv2d_dgrad(
     return dispatch(arranged(options, factors, c, alpha, beta, None, args, extras), epilogue, out)
 
 
+@takes_device
 def conv2d_wgrad(
     input: Any,
     weight_size: Any,
@@ -115,6 +121,7 @@ def conv2d_wgrad(
     split_k: int | None = None,
     config: GemmConfig | None = None,
     out: Any = None,
+    device: str | None = None,
 ) -> Any:
     """The gradient of `conv2d`'s weight, as `torch.nn.grad.conv2d_weight`, with its options."""
     options = "conv2d_wgrad", activation, out_dtype, split_k, config, precision
