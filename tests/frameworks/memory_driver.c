@@ -59,6 +59,7 @@ int cuStreamWaitEvent(long stream) {
 }
 int cuStreamSynchronize(void) { return 0; }
 int cuCtxSynchronize(void) { return 0; }
+int cuThreadExchangeStreamCaptureMode(void) { return 0; }
 int cuTensorMapEncodeTiled(void) { return 0; }
 int cuTensorMapEncodeIm2col(void) { return 0; }
 

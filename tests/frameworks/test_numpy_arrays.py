@@ -43,8 +43,8 @@ def test_refusals():
         scale_kernel()(x, 2.0, device="gpu")
     with pytest.raises(TypeError, match="weight: expected a NumPy array, like x, got a PyTorch"):
         rl.rms_norm(x, torch.ones(4))
-    with pytest.raises(TypeError, match="got list. A CuPy array or an rl.DeviceArray"):
-        rl.rms_norm([1.0])
+    with pytest.raises(TypeError, match=r"or JAX array, got str\. A CuPy array or an rl"):
+        rl.rms_norm("x")
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

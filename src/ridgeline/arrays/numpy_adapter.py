@@ -36,7 +36,7 @@ def numpy_dtype(dtype: str) -> "numpy.dtype[Any]":
         raise SetupError(f"NumPy needs ml_dtypes for {dtype}: pip install ml_dtypes") from None
     if not hasattr(ml_dtypes, dtype):
         raise UnsupportedError(f"neither NumPy nor ml_dtypes has the dtype {dtype}")
-    return numpy.dtype(getattr(ml_dtypes, dtype))
+    return numpy.dtype(dtype)  # the import has registered the name
 
 
 def _export(dtype: str, array: Any) -> Any:
