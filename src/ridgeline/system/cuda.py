@@ -67,7 +67,7 @@ MODELS = {
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     try:
         # Launchers leave the driver's symbols undefined and find them here.
         return ctypes.CDLL("libcuda.so.1", mode=ctypes.RTLD_GLOBAL)
@@ -78,9 +78,9 @@ def _library() -> ctypes.CDLL:
         ) from None
 
 
-def _reason(status: int) -> str:
+def error_text(status: int) -> str:
     text = ctypes.c_char_p()
-    _library().cuGetErrorString(status, ctypes.byref(text))
+    library().cuGetErrorString(status, ctypes.byref(text))
     return f"{(text.value or b'unknown error').decode()} (error {status})"
 
 
@@ -90,25 +90,25 @@ def _fork_advice(status: int) -> str:
 
 def load_kernel(cubin: bytes, symbol: str, title: str) -> int:
     """A handle that serves every context. It is never unloaded: a captured graph may hold it."""
-    library, kernel, driver = ctypes.c_void_p(), ctypes.c_void_p(), _library()
+    loaded, kernel, driver = ctypes.c_void_p(), ctypes.c_void_p(), library()
     no_options = None, None, 0
     step = "load"
-    status = driver.cuLibraryLoadData(ctypes.byref(library), cubin, *no_options, *no_options)
+    status = driver.cuLibraryLoadData(ctypes.byref(loaded), cubin, *no_options, *no_options)
     if not status:
         step = "find"
-        status = driver.cuLibraryGetKernel(ctypes.byref(kernel), library, symbol.encode())
+        status = driver.cuLibraryGetKernel(ctypes.byref(kernel), loaded, symbol.encode())
     if status:
         raise LaunchError(
-            f"{title}: the CUDA driver failed to {step} the kernel: {_reason(status)}"
+            f"{title}: the CUDA driver failed to {step} the kernel: {error_text(status)}"
             + _fork_advice(status)
         )
     return kernel.value or 0
 
 
 def _call(function: str, *args: object) -> None:
-    if status := getattr(_library(), function)(*args):
+    if status := getattr(library(), function)(*args):
         raise SetupError(
-            f"the NVIDIA driver answered {function} with: {_reason(status)}. "
+            f"the NVIDIA driver answered {function} with: {error_text(status)}. "
             f"Check nvidia-smi and CUDA_VISIBLE_DEVICES{_fork_advice(status)}"
         )
 
@@ -144,7 +144,7 @@ def current_ordinal() -> int:
     """The GPU of this thread's context, or the first."""
     initialize()
     ordinal = ctypes.c_int()
-    return 0 if _library().cuCtxGetDevice(ctypes.byref(ordinal)) else ordinal.value
+    return 0 if library().cuCtxGetDevice(ctypes.byref(ordinal)) else ordinal.value
 
 
 @cache
