@@ -1,9 +1,11 @@
 """Clocks, and statistics over contenders that take turns."""
 
+import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -92,13 +94,25 @@ def event_clock(call: Call, repeats: int = 1) -> Sampler:
     return sample
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A finalizer that calls the driver, as an old graph's does, would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def graph_clock(calls: Sequence[Call]) -> Sampler:
     """Device time a call, from replaying a CUDA graph of them all."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         calls[0]()
-    with torch.cuda.graph(graph, stream=stream):
+    with _without_collection(), torch.cuda.graph(graph, stream=stream):
         # Results stay alive to the end, or every call would write the same cached memory.
         results = [call() for call in calls]
     del results

@@ -13,6 +13,7 @@ from .driver import Queue
 
 ALIGNMENT = 256  # of every block
 _RELEASE_THRESHOLD, _MOST_BYTES = 4, 2**63 - 1
+_RESERVATION_STEP = 2**26  # at least the driver's, so that a small limit still keeps one
 
 _ENTERED: ContextVar[tuple["MemoryPool", ...]] = ContextVar("pools", default=())
 _DEFAULTS: dict[int, "MemoryPool"] = {}
@@ -72,7 +73,7 @@ class MemoryPool:
         self._resource = _new_resource(self._ordinal)
         self._handle = c_void_p(int(self._resource.handle))
         # Otherwise each wait for the GPU would hand the idle memory back.
-        kept = byref(c_uint64(self._limit))
+        kept = byref(c_uint64(self._limit + _RESERVATION_STEP))
         self._call("cuMemPoolSetAttribute", self._handle, _RELEASE_THRESHOLD, kept)
         if initial_size:
             Block(self, initial_size, Queue(self._ordinal, None, "MemoryPool"))

@@ -84,7 +84,8 @@ def repacked(plan: Plan, source: Matrix, multiple_bytes: int = VECTOR_BYTES) -> 
 
 def readable(plan: Plan, factor: Matrix, side: Side) -> Matrix:
     lying = factor.transposed() if side.transposed else factor
-    if side.unfolded or lying.suits_tma:
+    # cp.async reads all of a ragged vector, which in a lone line lies past the array's end.
+    if side.unfolded or (lying.suits_tma and (lying.shape[2] > 1 or lying.has_vectors)):
         return factor
     is_long = lying.shape[3] * factor.element_bytes > 4 * LINE_BYTES
     # A box's line is then the cache's.
