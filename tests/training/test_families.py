@@ -281,10 +281,10 @@ def test_a_small_step_keeps_pytorchs_single_kernels_and_the_report_says_so(rows,
 @pytest.mark.gpu
 def test_a_gpu_that_the_gemm_is_not_tuned_for_keeps_pytorchs(monkeypatch):
     from ridgeline.arrays.routine import forget_plans
-    from ridgeline.ops.matmul import product
+    from ridgeline.ops.matmul import launches
 
     monkeypatch.setenv("RIDGELINE_PORTABLE", "1")
-    monkeypatch.setattr(product, "launch", lambda *_: pytest.fail("our GEMM ran"))
+    monkeypatch.setattr(launches, "_launch_product", lambda *_: pytest.fail("our GEMM ran"))
     forget_plans()
     compare(lambda model, kernelize: step(kernelize(model), "cuda"), tiny("cuda"))
     assert "products stay PyTorch's" in rl.kernel_report(rl.kernelize(tiny("cuda")))[0].reason

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy
-
-from ...arrays.library import Library, is_array
+from ...arrays.library import Library, is_array, library_of
 from ...fusion.graph import Graph, Node
 from ...spec.dtypes import dtype_name
 from .product import Options, run
@@ -14,6 +12,8 @@ def _launch(operation: str | None, detail: Any, operands: tuple[Any, ...], dtype
     nodes: list[Node] = [("input", (), f"operand {index}") for index in range(len(operands))]
     if operation:
         nodes.append((operation, tuple(range(len(operands))), detail))
+    import numpy  # only now, since it slows the package's import
+
     shape = numpy.broadcast_shapes(*(x.shape for x in operands if is_array(x)))
     graph = Graph(tuple(nodes), ((len(nodes) - 1, dtype),))
     return run(graph, Options(), shape, *operands)[0]
@@ -27,7 +27,7 @@ class KernelLibrary(Library):
     """As much as `fusion.evaluate` asks for. Numbers stay numbers, and results have `dtype`."""
 
     def __init__(self, dtype: str) -> None:
-        self._dtype, self._of_numbers = dtype, Library(numpy)
+        self._dtype, self._of_numbers = dtype, library_of([])
 
     def apply(self, name: str, *args: Any) -> Any:
         if any(map(is_array, args)):
