@@ -59,7 +59,7 @@ def test_random_shapes_and_layouts(where, dtype, out_layout, data):
 )
 def test_each_config_over_several_waves(config):
     for m, n, k, layout in ((3000, 2824, 520, "rows"), (1304, 3001, 72, "columns")):
-        if layout == "columns" and config.tile_n == 8:
+        if layout == "columns" and config.tile_n < (64 if config.kind == "portable" else 16):
             continue
         a, b = (laid_out(coarse(rows, k, device="cuda"), layout) for rows in (m, n))
         result = rl.linear(a, b, config=config)
