@@ -159,6 +159,16 @@ def test_state_dict_copies_and_pickles():
     assert b"ridgeline" not in pickle.dumps(rl.restore(model))
 
 
+def test_a_shallow_copy_is_kernelized_and_restored_on_its_own():
+    layer, x = rl.kernelize(LlamaRMSNorm(64)), torch.ones(64)
+    assert not runs_our_kernel(rl.restore(copy.copy(layer)))
+    assert runs_our_kernel(layer)
+    twin = rl.kernelize(copy.copy(layer))
+    twin.variance_epsilon = 3.0
+    assert runs_our_kernel(twin)
+    torch.testing.assert_close((layer(x), twin(x)), (x, x / 2))
+
+
 def test_a_data_parallel_replica_uses_its_own_weights():
     replica = rl.kernelize(LlamaRMSNorm(8))._replicate_for_data_parallel()
     replica.weight = torch.zeros(8)

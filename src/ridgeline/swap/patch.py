@@ -124,8 +124,9 @@ def install(
 def remove(module: nn.Module) -> None:
     if not (patch := patch_of(module)):
         return
-    # Another library may have wrapped the patch since, and still calls it.
-    patch.function, patch.repository = type(module).forward, None
+    if patch.module is module:  # a shallow copy holds its original's
+        # Another library may have wrapped the patch since, and still calls it.
+        patch.function, patch.repository = type(module).forward, None
     del vars(module)[PATCH], vars(module)[_REPLICATE]
     if vars(module).get("forward") is patch:
         del vars(module)["forward"]
