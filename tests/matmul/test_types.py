@@ -269,6 +269,15 @@ REFUSED = {
         "b": f(256, 8).to(torch.int8),
         "scale_a": f(4, 2),
     },
+    r"scale_b.shape: .* got \[5, 300\]\. .* its shape is \[5, 1, 300\]": lambda f: {
+        "b": f(5, 256, 300).to(E4M3),
+        "scale_b": f(5, 300),
+    },
+    r"scale_b.shape: .*only float8 .* its shape is \[2, 1, 8\]": lambda f: {
+        "a": f(4, 256).to(torch.int8),
+        "b": f(2, 256, 8).to(torch.int8),
+        "scale_b": f(2, 8),
+    },
     r"scale_b\[1\]: expected the blocks of": lambda f: {
         "b": [f(256, 300).to(E4M3)] * 2,
         "scale_b": (f(2, 3), 1.0),

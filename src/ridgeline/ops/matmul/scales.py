@@ -31,6 +31,16 @@ def _rows_and_k(shape: Shape, k_is_last: bool) -> Shape:
     return shape[-2:] if k_is_last else shape[:-3:-1]
 
 
+def _hint(scale: Scale, factor: Array, k_is_last: bool) -> str:
+    """For a scale such as (G, N), which is read as one matrix for the whole batch."""
+    if len(factor.shape) <= max(2, len(scale.value.shape)):
+        return ""
+    rows = _rows_and_k(factor.shape, k_is_last)[0]
+    shape = [*factor.shape[:-2], *((rows, 1) if k_is_last else (1, rows))]
+    line = "column" if scale.factor else "row"
+    return f". With one scale for each {line} of each matrix, its shape is {shape}"
+
+
 def checked_scale(op: str, scale: Scale, factor: Array, k_is_last: bool) -> Scale:
     """With `sharers` filled in. A vector has one for each row of A, or each column of B."""
     name, value = scale.name, scale.value
@@ -52,7 +62,7 @@ def checked_scale(op: str, scale: Scale, factor: Array, k_is_last: bool) -> Scal
         raise ArgumentValueError(
             f"{op}: {name}.shape: expected 1, {rows} or {blocks(rows)} along "
             f"{'N' if scale.factor else 'M'} and 1 or {blocks(k)} along K, in the order of its "
-            f"factor's axes, got {list(value.shape)}"
+            f"factor's axes, got {list(value.shape)}{_hint(scale, factor, k_is_last)}"
         )
     batch, own = factor.shape[:-2], value.shape[:-2]
     if len(own) > len(batch) or any(
@@ -68,6 +78,7 @@ def checked_scale(op: str, scale: Scale, factor: Array, k_is_last: bool) -> Scal
         raise ArgumentValueError(
             f"{op}: {name}.shape: expected one scale in all or for each row or column, since only "
             f"float8 has scales by blocks, got {list(value.shape)}"
+            f"{_hint(scale, factor, k_is_last)}"
         )
     return scale._replace(sharers=1 if down == rows else BLOCK)
 
