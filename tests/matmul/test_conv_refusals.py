@@ -35,6 +35,12 @@ FORWARD = {
     "padding: expected an int or a pair": lambda x: {"padding": [[1, 1], [1, 1]]},
     "padding: expected .*same.* got 'full'": lambda x: {"padding": "full"},
     "dilation: expected an int or a pair of ints, got None": lambda x: {"dilation": None},
+    # These equal what the plan was made for.
+    "stride: expected an int or a pair of ints, got 1.0": lambda x: {"stride": 1.0},
+    "padding: expected an int or a pair of ints, got False": lambda x: {"padding": False},
+    "dilation: expected an int or a pair of ints, got True": lambda x: {"dilation": True},
+    "groups: expected an int, got 1.0": lambda x: {"groups": 1.0},
+    "flip: expected True or False, got int": lambda x: {"flip": 0},
     "flip: expected": lambda x: {"flip": "yes"},
     "activation: expected": lambda x: {"activation": "swish"},
     "out_dtype: expected": lambda x: {"out_dtype": torch.int32},
@@ -60,6 +66,7 @@ GRADIENTS = {
     "dgrad: input_size: expected a sequence of ints, got None": (None, WEIGHT, Y),
     "dgrad: input_size: expected a sequence of ints, got tensor": (X, WEIGHT, Y),
     r"dgrad: input_size: expected a sequence of ints, got \(2.5": ((2.5, 4, 5, 5), WEIGHT, Y),
+    r"dgrad: input_size: expected a sequence of ints, got \(2.0": ((2.0, 4, 5, 5), WEIGHT, Y),
     r"dgrad: input_size: expected \[N, C, H, W\]": ((-2, 4, 5, 5), WEIGHT, Y),
     r"dgrad: grad_output.shape: expected \[2, 6, 4, 3\]": ((2, 4, 6, 5), WEIGHT, Y),
     r"dgrad: grad_output.shape: expected \[6, 3, 3\]": ((4, 5, 5), WEIGHT, Y),
@@ -75,3 +82,9 @@ def test_the_gradients(message):
     rl.conv2d_dgrad(X.shape, WEIGHT, Y), rl.conv2d_wgrad(X, WEIGHT.shape, Y)
     with pytest.raises(rl.RidgelineError, match=f"conv2d_{message}"):
         getattr(rl, f"conv2d_{message[:5]}")(*GRADIENTS[message])
+
+
+def test_a_warm_call_checks_each_item_of_a_pair():
+    rl.conv2d(X, WEIGHT, stride=(1, 1))
+    with pytest.raises(TypeError, match=r"conv2d: stride: expected .* got \(1, 1.0\)"):
+        rl.conv2d(X, WEIGHT, stride=(1, 1.0))

@@ -8,15 +8,7 @@ from ....errors import ArgumentTypeError, ArgumentValueError
 from ....kernel.placement import takes_device
 from ..config import GemmConfig
 from ..dispatch import arranged, dispatch
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, (tuple, list)) else value
-
-
-def _window(stride: Any, padding: Any, dilation: Any, groups: Any, flip: Any) -> tuple[Any, ...]:
-    """As one argument, which a warm call only has to compare with the plan's."""
-    return _frozen(stride), _frozen(padding), _frozen(dilation), groups, flip
+from .geometry import size_of, window_of
 
 
 def _by_channel(bias: Any, weight: Any) -> Any:
@@ -61,7 +53,7 @@ def conv2d(
     reversed along both axes, which makes it a convolution in the mathematical sense.
     """
     options = "conv2d", activation, out_dtype, split_k, config, precision
-    extras = {"window": _window(stride, padding, dilation, groups, flip)}
+    extras = {"window": window_of("conv2d", stride, padding, dilation, groups, flip)}
     biases = (_by_channel(bias, weight),)
     return dispatch(
         arranged(options, (x, weight), c, alpha, beta, biases, args, extras), epilogue, out
@@ -93,9 +85,10 @@ def conv2d_dgrad(
     device: str | None = None,
 ) -> Any:
     """The gradient of `conv2d`'s input, as `torch.nn.grad.conv2d_input`, with its options."""
-    options = "conv2d_dgrad", activation, out_dtype, split_k, config, precision
-    window = _window(stride, padding, dilation, groups, flip)
-    extras, factors = {"window": window, "size": (_frozen(input_size),)}, (weight, grad_output)
+    op = "conv2d_dgrad"
+    options = op, activation, out_dtype, split_k, config, precision
+    window = window_of(op, stride, padding, dilation, groups, flip)
+    extras, factors = {"window": window, "size": size_of(op, input_size)}, (weight, grad_output)
     return dispatch(arranged(options, factors, c, alpha, beta, None, args, extras), epilogue, out)
 
 
@@ -124,7 +117,8 @@ def conv2d_wgrad(
     device: str | None = None,
 ) -> Any:
     """The gradient of `conv2d`'s weight, as `torch.nn.grad.conv2d_weight`, with its options."""
-    options = "conv2d_wgrad", activation, out_dtype, split_k, config, precision
-    window = _window(stride, padding, dilation, groups, flip)
-    extras, factors = {"window": window, "size": (_frozen(weight_size),)}, (input, grad_output)
+    op = "conv2d_wgrad"
+    options = op, activation, out_dtype, split_k, config, precision
+    window = window_of(op, stride, padding, dilation, groups, flip)
+    extras, factors = {"window": window, "size": size_of(op, weight_size)}, (input, grad_output)
     return dispatch(arranged(options, factors, c, alpha, beta, None, args, extras), epilogue, out)

@@ -57,7 +57,7 @@ def _on_cpu(op: str, geometry: Geometry, library: Library, *factors: Any) -> Any
 
 
 class Convolution(Product):
-    """Its extras are the window, as `geometry_of` takes it, and for a gradient, its shape."""
+    """Its extras are from `window_of` and, for a gradient, from `size_of`."""
 
     def _names_of_factors(self) -> list[str]:
         op = self.options.op

@@ -61,10 +61,55 @@ def _is_integer(value: Any) -> bool:
     return hasattr(value, "__index__") and not (isinstance(value, bool) or is_array(value))
 
 
+def _are_integers(items: tuple[Any, ...]) -> bool:
+    for item in items:  # noqa: SIM110 (each call comes here, and a generator is slower)
+        if type(item) is not int and not _is_integer(item):
+            return False
+    return True
+
+
+def _steps(op: str, name: str, value: Any) -> Any:
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value  # at once, since a module passes these on each call
+    if isinstance(value, (tuple, list)):
+        if 1 <= len(value := tuple(value)) <= 2 and _are_integers(value):
+            return value
+    elif (name == "padding" and isinstance(value, str)) or _is_integer(value):
+        return value
+    raise ArgumentTypeError(f"{op}: {name}: expected an int or a pair of ints, got {value!r}")
+
+
+def window_of(
+    op: str, stride: Any, padding: Any, dilation: Any, groups: Any, flip: Any
+) -> tuple[Any, ...]:
+    """One argument, which a warm call only compares with the plan's.
+
+    To that comparison 1.0 and True are 1, so the types are checked here, and the values later.
+    """
+    if type(groups) is not int and not _is_integer(groups):
+        raise ArgumentTypeError(f"{op}: groups: expected an int, got {groups!r}")
+    if type(flip) is not bool:
+        check_switch(op, "flip", flip)
+    return (
+        stride if type(stride) is int else _steps(op, "stride", stride),
+        padding if type(padding) is int else _steps(op, "padding", padding),
+        dilation if type(dilation) is int else _steps(op, "dilation", dilation),
+        groups,
+        flip,
+    )
+
+
+def size_of(op: str, size: Any) -> tuple[Shape]:
+    """A gradient's shape as an argument, whose types are checked like the window's."""
+    size = tuple(size) if isinstance(size, (tuple, list)) else size
+    if not (isinstance(size, tuple) and _are_integers(size)):
+        name = NAMES[op][RESULTS[op]]
+        raise ArgumentTypeError(f"{op}: {name}: expected a sequence of ints, got {size!r}")
+    return (size,)
+
+
 def _pair(op: str, name: str, value: Any, least: int) -> Shape:
     items = value if isinstance(value, tuple) else (value,)
-    if not (1 <= len(items) <= 2 and all(map(_is_integer, items))):
-        raise ArgumentTypeError(f"{op}: {name}: expected an int or a pair of ints, got {value!r}")
     if not all(least <= item <= MOST_STEP for item in items):
         raise ArgumentValueError(f"{op}: {name}: expected {least} to {MOST_STEP}, got {value!r}")
     return operator.index(items[0]), operator.index(items[-1])
@@ -84,16 +129,12 @@ def _title(name: str) -> str:
 
 
 def _check_shape(op: str, name: str, shape: Any, ranks: Shape, axes: str) -> None:
-    if not (isinstance(shape, tuple) and all(map(_is_integer, shape))):
-        raise ArgumentTypeError(f"{op}: {name}: expected a sequence of ints, got {shape!r}")
     if len(shape) not in ranks or any(extent < 0 for extent in shape):
         raise ArgumentValueError(f"{op}: {_title(name)}: expected {axes}, got {list(shape)}")
 
 
 def _check_channels(op: str, x: Shape, weight: Shape, groups: Any) -> None:
     of_x, of_weight = map(_title, NAMES[op][:2])
-    if not _is_integer(groups):
-        raise ArgumentTypeError(f"{op}: groups: expected an int, got {groups!r}")
     if groups < 1 or x[-3] % groups or weight[0] % groups:
         raise ArgumentValueError(
             f"{op}: groups: expected a divisor of the {x[-3]} channels in and the {weight[0]} "
@@ -111,14 +152,13 @@ def _check_channels(op: str, x: Shape, weight: Shape, groups: Any) -> None:
 
 
 def geometry_of(op: str, shapes: Sequence[Any], window: Sequence[Any]) -> Geometry:
-    """`shapes` are by role, and may lack the output's. `window` is as the caller gave it."""
+    """`shapes` are by role, and may lack the output's. `window` is from `window_of`."""
     (x, weight, *output), (stride, padding, dilation, groups, flip) = shapes, window
     _check_shape(op, NAMES[op][0], x, (3, 4), "[N, C, H, W] or [C, H, W]")
     _check_shape(op, NAMES[op][1], weight, (4,), "[K, C / groups, R, S]")
     # NumPy's integers would wrap round, and lack some of int's methods. Symbols stay as they are.
     x, weight = (tuple(int(n) if isinstance(n, Integral) else n for n in s) for s in (x, weight))
     _check_channels(op, x, weight, groups)
-    check_switch(op, "flip", flip)
     stride, dilation = _pair(op, "stride", stride, 1), _pair(op, "dilation", dilation, 1)
     spans = [(taps - 1) * step + 1 for taps, step in zip(weight[2:], dilation, strict=True)]
     padding = _padding(op, padding, stride, spans)
