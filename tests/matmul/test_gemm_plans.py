@@ -142,6 +142,34 @@ def test_the_portable_path_on_each_architecture(capability):
         plans_of(lambda: rl.linear(a, a, config=Config()), capability)
 
 
+NAMED_CALLS = {
+    "linear": lambda x, **options: rl.linear(x[0, 0], x[0, 0], **options),
+    "grouped_gemm": lambda x, **options: rl.grouped_gemm([x[0, 0]], [x[0, 0]], **options)[0],
+    "conv2d": lambda x, **options: rl.conv2d(x, x, **options),
+}
+
+
+@pytest.mark.parametrize("op", NAMED_CALLS)
+def test_a_refusal_names_the_op_that_was_called(op, monkeypatch):
+    call = partial(NAMED_CALLS[op], draw(8, 8, 8, 8))
+    with pytest.raises(ValueError, match=f"^{op}: config: it needs .* shared memory"):
+        call(config=Config(stages=9))
+    with pytest.raises(ValueError, match=f"^{op}: config: a cooperative kernel needs sm_90"):
+        plans_of(partial(call, config=Config()), 80)
+    monkeypatch.setattr("ridgeline.ops.matmul.launches._MOST_JOBS", 0)
+    with pytest.raises(ValueError, match=f"^{op}: expected at most 0 tiles"):
+        plans_of(call)
+
+
+@pytest.mark.parametrize("op", NAMED_CALLS)
+def test_so_would_one_in_its_backward(op, monkeypatch):
+    y, titles = NAMED_CALLS[op](draw(8, 8, 8, 8).requires_grad_(), activation="silu"), set()
+    monkeypatch.setattr(routine, "OBSERVERS", [lambda owner, *_: titles.add(owner.title)])
+    routine.forget_plans()
+    y.sum().backward()
+    assert titles - {"conv2d_dgrad", "conv2d_wgrad"} == {f"{op}_backward"}
+
+
 def family(name):
     """One call of each further kind of kernel."""
     a, weights, index = draw(256, 256), draw(2, 256, 256), torch.randperm(256)

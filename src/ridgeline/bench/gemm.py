@@ -16,7 +16,7 @@ import torch
 from .. import math as fused
 from .. import ops
 from ..errors import ArgumentValueError
-from ..ops.matmul.skeleton import Misfit
+from ..ops.matmul.refusals import Misfit
 from ..spec.dtypes import dtype_name
 from ..system import cuda
 from . import gemm_cases, machine

@@ -15,9 +15,10 @@ from .config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from .conv.window import Unfolding
 from .estimate import Problem, microseconds, resident_clusters
 from .job import Job, Matrix
+from .refusals import Misfit
 from .repack import sides_of
 from .shapes import Groups
-from .skeleton import Misfit, Side, Skeleton, skeleton_of
+from .skeleton import Side, Skeleton, skeleton_of
 
 _THIN, _FEWEST_STEPS = 32, 4
 

@@ -20,7 +20,6 @@ class Forward(NamedTuple):
     a_shape: Shape
     b_shape: Shape
     is_linear: bool
-    precision: str | None
     b_is_column_major: bool
 
 
@@ -46,7 +45,7 @@ def _multiply(
         terms = math.prod(right.shape[:-1])
         left = left.swapaxes(-1, -2).reshape(terms, left.shape[-2]).swapaxes(0, 1)
         right = right.reshape(terms, right.shape[-1])
-    full = shapes_of_product("gemm", "ab", tuple(left.shape), tuple(right.shape), False).result
+    full = shapes_of_product(options.op, "ab", tuple(left.shape), tuple(right.shape), False).result
     axes = broadcast_axes(shape[-len(full) : -2], full[:-2])
     adds = earlier is not None and not axes
     graph = scaled_sum(adds, axes, dtype_name(left.dtype))
@@ -123,13 +122,14 @@ def _of_groups(
 
 def factor_gradients(
     forward: Forward,
+    options: Options,
     factors: Sequence[Any],
     indices: Mapping[str, Any],
     gradients: Gradients,
     wanted: Sequence[bool],
 ) -> list[Any]:
     """A gathered factor is treated as a copy of its rows, whose gradients are then added back."""
-    shapes, a_shape, b_shape, is_linear, precision, b_is_column_major = forward
+    shapes, a_shape, b_shape, is_linear, b_is_column_major = forward
     gathers = [indices.get("gather_a"), *[indices.get("gather_b")] * (len(factors) - 1)]
     # Then B's gradient is best made as its transpose.
     turns = not is_linear and (gathers[1] is not None or b_is_column_major)
@@ -141,7 +141,6 @@ def factor_gradients(
         x if x is None or at is None else take_rows(x, at)
         for x, at in zip(factors, gathers, strict=True)
     ]
-    options = Options(precision=precision)
     if shapes.groups:
         multiply = partial(_multiply_groups, options, indices["offsets"])
         found = _of_groups(shapes.groups, is_linear or turns, multiply, taken, gradients, wanted)

@@ -22,7 +22,7 @@ from .product import Options, Product, run
 from .shapes import Shape, Shapes, broadcast_axes, reduced_axes, reduced_shape
 
 
-def _summed_by_group(terms: Any, offsets: Any, target: "_Described") -> Any:
+def _summed_by_group(op: str, terms: Any, offsets: Any, target: "_Described") -> Any:
     """As a product with a row of ones. The rows past the last offset count to the last group."""
     library, rows = library_of([terms]), terms.shape[0]
     groups = offsets.shape[0]
@@ -32,7 +32,7 @@ def _summed_by_group(terms: Any, offsets: Any, target: "_Described") -> Any:
     if axes := broadcast_axes(target.shape, (groups, 1, terms.shape[1])):
         nodes.append(("sum", (0,), (axes, True)))
     graph = Graph(tuple(nodes), ((len(nodes) - 1, target.dtype),))
-    return run(graph, Options(extras=("offsets",)), ones, terms, ends)[0]
+    return run(graph, Options(op, extras=("offsets",)), ones, terms, ends)[0]
 
 
 class _Described(NamedTuple):
@@ -63,14 +63,15 @@ class ProductOp(Op):
         )
         self._plain, self._graph = plain, plain.graph
         self._factors, self._inputs = plain.factors, plain.inputs.start
+        self._backward_name = f"{self.name}_backward"
 
     def _pointwise(
         self, graph: Graph, shapes: Shapes, values: Mapping[str, Any], offsets: Any = None
     ) -> tuple[Any, ...]:
-        inputs = [values[name] for name in graph.inputs]
+        op, inputs = self._backward_name, [values[name] for name in graph.inputs]
         if any(is_per_group(shapes, operand) for operand in inputs):
-            return run(graph, Options(extras=("offsets",)), shapes.result, offsets, *inputs)
-        return run(graph, Options(), shapes.result, *inputs)
+            return run(graph, Options(op, extras=("offsets",)), shapes.result, offsets, *inputs)
+        return run(graph, Options(op), shapes.result, *inputs)
 
     def _leaves(self, wanted: Sequence[bool]) -> frozenset[int]:
         seconds = wanted[1 : self._factors] or [False]
@@ -174,7 +175,7 @@ class ProductOp(Op):
                 # Even to its own shape, a reshape would hide that one image is channels-last.
                 found[at] = x if tuple(x.shape) == rest[at].shape else x.reshape(rest[at].shape)
         for at in sorted(per_group.keys() & found.keys()):
-            found[at] = _summed_by_group(found[at], offsets, per_group[at])
+            found[at] = _summed_by_group(self._backward_name, found[at], offsets, per_group[at])
         return found, alphas
 
     def _of_factors(
@@ -191,9 +192,9 @@ class ProductOp(Op):
             return [
                 None if total is None else library_of([total]).module.broadcast_to(total, shapes[0])
             ]
-        layout = plain.is_linear, plain.options.precision, kept.turns_b
-        forward = Forward(kept.shapes, shapes[0], shapes[1], *layout)
-        return factor_gradients(forward, factors, extras, gradients, wanted)
+        forward = Forward(kept.shapes, shapes[0], shapes[1], plain.is_linear, kept.turns_b)
+        options = Options(self._backward_name, precision=plain.options.precision)
+        return factor_gradients(forward, options, factors, extras, gradients, wanted)
 
     def _backward(self, ctx: Context, *incoming: Any) -> list[Any]:
         graph, plain, (kept, *saved) = self._graph, self._plain, ctx.saved

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ...arrays.plan import Array, Extents, Layout, Plan
-from ...errors import ArgumentValueError
 from ...fusion.graph import extract
 from ...system import cuda
 from . import reduce
@@ -15,10 +14,11 @@ from .choice import choose
 from .config import GemmConfig
 from .estimate import resident_clusters
 from .job import Form, Job, Matrix, Reduction
+from .refusals import Misfit, Refusal
 from .repack import readable, sides_of
 from .shapes import Groups
 from .signature import gemm_kernel
-from .skeleton import PARALLEL, Misfit, Skeleton, pointwise_skeleton, skeleton_of
+from .skeleton import PARALLEL, Skeleton, pointwise_skeleton, skeleton_of
 
 _MOST_JOBS = 2**31 - 2**16
 _MOST_PROBLEMS, _MOST_ARGUMENT_BYTES = 32, 32764
@@ -39,7 +39,7 @@ def _launch(
     arrivals: Array | None = None,
 ) -> None:
     if sum(_clusters(job, skeleton) for job in jobs) * splits > _MOST_JOBS:
-        raise ArgumentValueError(f"gemm: expected at most {_MOST_JOBS} tiles, got more")
+        raise Refusal(f"expected at most {_MOST_JOBS} tiles, got more")
     args, unfinished = list[Any](), list[Any]()
     for job in jobs:
         outputs = [

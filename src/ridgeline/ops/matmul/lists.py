@@ -13,6 +13,7 @@ from .indices import record_checks
 from .launches import launch
 from .on_cpu import record_on_cpu
 from .product import Options, product
+from .refusals import naming
 from .shapes import Groups
 
 
@@ -66,7 +67,7 @@ class ProductList:
                 record_checks(plan, f"{options.op}: product {number}", request)
                 record_on_cpu(plan, request)
             return
-        with ExitStack() as stack:
+        with naming(options.op), ExitStack() as stack:
             jobs = [stack.enter_context(self.each.job(plan, request)) for request in requests]
             launch(plan, [job._replace(groups=Groups.LIST) for job in jobs], options.config, None)
 

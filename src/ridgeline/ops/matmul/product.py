@@ -22,6 +22,7 @@ from .indices import INDEX_NAMES, check_scale, check_vectors, indexed, record_ch
 from .job import Form, Job
 from .launches import launch
 from .on_cpu import record_on_cpu
+from .refusals import naming
 from .request import Request
 from .resizing import other_epilogues, other_products
 from .scales import Scale, check_alike, checked_scale, with_scales
@@ -38,7 +39,7 @@ _INPUT_DTYPES = tuple(
 
 
 class Options(NamedTuple):
-    op: str = "gemm"  # or "linear", whose second factor is (N, K)
+    op: str = "gemm"  # as errors name it; the second factor of "linear" is (N, K)
     out_dtype: str | None = None
     split_k: int | None = None
     config: GemmConfig | None = None
@@ -67,8 +68,9 @@ class Product:
 
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph, self.options = graph, options
-        if options.config:
-            skeleton_of(options.config, Side(), Side())  # what no GPU could run fails on a CPU too
+        if options.config:  # what no GPU could run fails on a CPU too
+            with naming(options.op):
+                skeleton_of(options.config, Side(), Side())
         self.is_linear, self.sums_partials = options.op == "linear", options.op == partials.OP
         self._leading = self._names_of_factors()
         self.scattered = _scattered(graph, options)
@@ -83,7 +85,7 @@ class Product:
             options.op,
             names,
             self.outputs,
-            self._record,
+            naming(options.op)(self._record),
             results=range(self.inputs.stop, len(names)),
             # A model multiplies one activation by weights of several shapes.
             lead=0 if self.sums_partials else 1,

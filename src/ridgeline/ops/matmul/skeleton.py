@@ -4,10 +4,10 @@ import math
 from typing import Literal, NamedTuple
 
 from ...arrays.plan import VECTOR_BYTES
-from ...errors import ArgumentValueError
 from .arithmetic import LINE_BYTES, Math
 from .config import MOST_ACCUMULATORS, MOST_STAGES, SPLIT_MODES, GemmConfig
 from .conv.window import Unfolding
+from .refusals import Misfit
 from .shapes import Groups
 
 _BARRIER_BYTES, _MOST_SHARED_BYTES = 16, 227 * 1024
@@ -133,13 +133,6 @@ class Skeleton(NamedTuple):
         )
         most = min(32 if is_crowded else 64, self.buffer_bytes // (16 * widest_bytes))
         return math.gcd(self.out_tile[1] // self.warps_n, most)
-
-
-class Misfit(ArgumentValueError):
-    """A config cannot serve this product on this GPU."""
-
-    def __str__(self) -> str:
-        return f"gemm: config: {super().__str__()}"
 
 
 def pointwise_skeleton(accumulators: int, sums_splits: bool, summed: Math) -> Skeleton:

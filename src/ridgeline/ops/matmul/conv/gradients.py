@@ -19,7 +19,7 @@ class ConvolutionOp(ProductOp):
         self, graph: Graph, shapes: Shapes, values: Mapping[str, Any], offsets: Any = None
     ) -> tuple[Any, ...]:
         inputs = [values[name] for name in graph.inputs]
-        return run(graph, Options(family=Convolution), shapes.result, *inputs)
+        return run(graph, Options(self._backward_name, family=Convolution), shapes.result, *inputs)
 
     def _of_factors(
         self,

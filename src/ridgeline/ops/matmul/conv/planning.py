@@ -12,8 +12,9 @@ from ..config import MAX_SPLITS
 from ..job import Form, Job, Matrix, Reduction
 from ..launches import launch, launch_in_parts, without_epilogue
 from ..product import MAX_EXTENT, Options
+from ..refusals import Misfit
 from ..request import Request
-from ..skeleton import Misfit, depthwise_skeleton
+from ..skeleton import depthwise_skeleton
 from .factors import by_pixel, depthwise_filter_of, filter_of, image_of
 from .folding import folded
 from .geometry import RESULTS, Geometry, Role
