@@ -1,27 +1,27 @@
-"""One op at one shape: its inputs, the check of a contender's results, and its timing."""
+"""One op at one shape: its inputs, the check of a contender's results, and its limit."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..accuracy import Reference, check_close, random_rows
-from ..errors import AccuracyError
 from .machine import bytes_past_the_cache
-from .suites import OURS, SUITES, Function, Kind, Shape, Suite, shape_of
-from .timing import Sampler, device_clock, estimate, event_clock, host_clock, take_turns
+from .suites import SUITES, Function, Kind, Shape, Suite, shape_of
+from .timing import (
+    Sampler,
+    device_clock,
+    large_copy_clock,
+)
 
 _MOST_INPUT_SETS = 256  # so the smallest shapes do stay in the cache
 _FEWEST_GPU_CALLS = 6
-_LARGE_COPY_BYTES = 2**29
 _CHECKED_AT_ONCE = 2**24  # elements; a float64 reference needs many times their memory
 _TRAINED = ("matrix", "heads", "weight")
-_STATUS: dict[type, str] = {AccuracyError: "wrong", NotImplementedError: "not run"}
 
 
 @dataclass(frozen=True)
@@ -125,58 +125,7 @@ class Case:
         return device_clock([s.clone for s in sources], self.device), 2 * sources[0].nbytes
 
 
-def large_copy_clock(device: torch.device) -> tuple[Sampler, int]:
-    source, target = torch.randn(2, _LARGE_COPY_BYTES // 4, device=device)
-    return event_clock(lambda: target.copy_(source), repeats=3), 2 * source.nbytes
-
-
 def _weighted_sum(parts: Sequence[Reference], weight: float) -> Reference:
     value = torch.stack([part.value for part in parts]).sum(0)
     magnitude = torch.stack([part.magnitude for part in parts if part.magnitude is not None]).sum(0)
     return Reference(value * weight, parts[0].terms, magnitude * weight)
-
-
-def failure(error: Exception) -> dict[str, Any]:
-    """A peer's entry in a report."""
-    first_line = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:200]
-    return {"status": _STATUS.get(type(error), "fails"), "error": first_line}
-
-
-def measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, Any]:
-    """A peer that fails is recorded. If Ridgeline fails, that is an error."""
-    sets = case.input_sets()
-    clocks, host_clocks, results = {}, {}, dict[str, dict[str, Any]]()
-    for name in contenders:
-        if not (function := case.suite.contender(name, case.device)):
-            continue
-        try:
-            case.verify(function, rounds_between=name != OURS)
-            calls = [partial(case.run, function, inputs) for inputs in sets]
-            clocks[name] = device_clock(calls, case.device)
-        except Exception as error:
-            if name == OURS:
-                raise
-            results[name] = failure(error)
-            continue
-        if case.device.type == "cuda" and not case.backward:
-            repeats = 200 if case.bytes_moved < 2**24 else 10
-            host_clocks[name] = host_clock(partial(function, *sets[0]), case.device, repeats)
-
-    clocks["copy"], copied = case.copy_clock(len(sets))
-    take_turns(clocks, 1)
-    times = {name: estimate(samples) for name, samples in take_turns(clocks, rounds).items()}
-    copy_rate = copied / times.pop("copy").median
-    limit = case.bytes_moved / copy_rate
-    for name, time in times.items():
-        results[name] = {"status": "ok", "us": time.scaled(1e6), "share": limit / time.median}
-    for name, samples in take_turns(host_clocks, rounds).items():
-        results[name]["host_us"] = estimate(samples).scaled(1e6)
-    return {
-        "op": case.op,
-        "backward": case.backward,
-        "shape": list(case.shape),
-        "bytes": case.bytes_moved,
-        "copy_gb_per_s": copy_rate / 1e9,
-        "limit_us": limit * 1e6,
-        "contenders": {name: results[name] for name in contenders if name in results},
-    }

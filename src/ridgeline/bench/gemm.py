@@ -19,14 +19,14 @@ from ..errors import ArgumentValueError
 from ..ops.matmul.refusals import Misfit
 from ..spec.dtypes import dtype_name
 from ..system import cuda
-from . import gemm_cases, machine
-from .case import failure, large_copy_clock
+from . import FORMAT, gemm_cases, machine
+from .contest import Contest
 from .conv_cases import CPU_LAYER, LAYERS, Layer, conv_cases
 from .family_cases import EXPERTS, FACTORS, ExpertCase, TypeCase
 from .gemm_cases import LAYOUTS, GemmCase, Kind, Layout
-from .ops import FORMAT, parse_shape
+from .ops import parse_shape
 from .suites import OURS
-from .timing import device_clock, estimate, host_clock, take_turns
+from .timing import large_copy_clock
 
 SUITES = ("gemm", "gemm_types", "grouped_gemm", "conv")
 
@@ -86,35 +86,25 @@ def pick_cases(
 
 
 def _measure(case: GemmCase, contenders: dict[str, Any], rounds: int) -> dict[str, Any]:
-    """A peer that fails is recorded. If Ridgeline fails, that is an error."""
-    sets, clocks, host_clocks, results = case.input_sets(), {}, {}, {}
+    """`contenders` are the case's own, and in a sweep, Ridgeline's configs."""
+    sets, contest = case.input_sets(), Contest(case.device)
+    on_gpu = case.device.type == "cuda"
     for name, function in contenders.items():
+        calls = [partial(function, *inputs) for inputs in sets]
         is_peer = name in case.contenders and name != OURS
-        try:
-            case.verify(function, rounds_between=is_peer)
-            clocks[name] = device_clock([partial(function, *x) for x in sets], case.device)
-        except Exception as error:
-            if not is_peer:
-                raise
-            results[name] = failure(error)
-            continue
-        if case.device.type == "cuda" and case.flops < _QUICK_FLOPS and name in case.contenders:
-            host_clocks[name] = host_clock(partial(function, *sets[0]), case.device, 200)
-    time.sleep(_REST_SECONDS * (case.device.type == "cuda"))
-    take_turns(clocks, 1)
-    for name, samples in take_turns(clocks, rounds).items():
-        found = estimate(samples)
-        rate = case.flops / found.median / 1e12
-        results[name] = {"status": "ok", "us": found.scaled(1e6), "tflops": rate}
-    for name, samples in take_turns(host_clocks, rounds).items():
-        results[name]["host_us"] = estimate(samples).scaled(1e6)
+        passed = contest.enter(name, partial(case.verify, function), calls, is_peer)
+        if passed and on_gpu and case.flops < _QUICK_FLOPS and name in case.contenders:
+            contest.time_the_host(name, calls[0], 200)
+    time.sleep(_REST_SECONDS * on_gpu)
+    for name, median in contest.run(rounds).items():
+        contest.results[name]["tflops"] = case.flops / median / 1e12
     op, layout, shape = case.label
     return {
         "op": op,
         "layout": layout,
         "shape": list(shape),
         "bytes": case.bytes_moved,
-        "contenders": {name: results[name] for name in contenders},
+        "contenders": contest.results,
     }
 
 

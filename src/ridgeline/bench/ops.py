@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..errors import ArgumentValueError
 from ..spec.dtypes import dtype_name
-from . import machine
-from .case import Case, measure
+from . import FORMAT, machine
+from .case import Case
+from .contest import Contest
 from .suites import CONTENDERS, OURS, SUITES
-
-FORMAT = 1
 
 
 def parse_shape(text: str, form: str = "ROWSxWIDTH", example: str = "4096x1024") -> Any:
@@ -57,13 +57,41 @@ def pick_contenders(peers: str | None) -> list[str]:
     return [OURS, *(name for name in names if name != "none")]
 
 
+def _measure(case: Case, contenders: Sequence[str], rounds: int) -> dict[str, Any]:
+    sets, contest = case.input_sets(), Contest(case.device)
+    for name in contenders:
+        if not (function := case.suite.contender(name, case.device)):
+            continue
+        calls = [partial(case.run, function, inputs) for inputs in sets]
+        passed = contest.enter(name, partial(case.verify, function), calls, is_peer=name != OURS)
+        if passed and case.device.type == "cuda" and not case.backward:
+            repeats = 200 if case.bytes_moved < 2**24 else 10
+            contest.time_the_host(name, partial(function, *sets[0]), repeats)
+
+    copy, copied = case.copy_clock(len(sets))
+    seconds = contest.run(rounds, copy=copy)
+    copy_rate = copied / seconds.pop("copy")
+    limit = case.bytes_moved / copy_rate
+    for name, median in seconds.items():
+        contest.results[name]["share"] = limit / median
+    return {
+        "op": case.op,
+        "backward": case.backward,
+        "shape": list(case.shape),
+        "bytes": case.bytes_moved,
+        "copy_gb_per_s": copy_rate / 1e9,
+        "limit_us": limit * 1e6,
+        "contenders": contest.results,
+    }
+
+
 def run(
     cases: Sequence[Case], contenders: Sequence[str], rounds: int, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     measured = []
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] {case}")
-        measured.append(measure(case, contenders, rounds))
+        measured.append(_measure(case, contenders, rounds))
     return {
         "format": FORMAT,
         "kind": "bench",

@@ -18,7 +18,7 @@ from ..hub.request import Request
 from ..hub.resolve import Options, Package
 from ..hub.sources import Disk, consult
 from ..system.host import detect
-from . import machine, scripts
+from . import FORMAT, machine, scripts
 from .timing import Call, Sampler, estimate, event_clock, graph_clock, take_turns, wall_clock
 from .verification import poisoning_empty_tensors, tensors_in, verify
 from .workloads import Benchmark
@@ -148,7 +148,7 @@ def run(
         )
     origin = package.builds.repo_info
     return {
-        "format": 1,
+        "format": FORMAT,
         "package": str(subject),
         "commit": origin and origin.revision,
         "variant": package.variant,

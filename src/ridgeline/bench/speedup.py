@@ -18,11 +18,10 @@ from ..swap import kernel_report, kernelize, patch
 from ..swap.recipes import recipe_for
 from ..swap.report import Report
 from ..swap.trials import gated_trials, norm_trials, stand_in
-from . import machine
+from . import FORMAT, machine
 from .loading import load
 from .timing import Call, estimate, take_turns, wall_clock
 
-FORMAT = 1
 _CHECKED_TOKENS = 256
 
 

@@ -13,6 +13,8 @@ import torch
 Call: TypeAlias = Callable[[], object]
 Sampler: TypeAlias = Callable[[], float]  # takes one measurement, in seconds
 
+_LARGE_COPY_BYTES = 2**29
+
 
 class Estimate(NamedTuple):
     """A median and its 95% confidence interval."""
@@ -122,3 +124,9 @@ def graph_clock(calls: Sequence[Call]) -> Sampler:
 
 def device_clock(calls: Sequence[Call], device: torch.device) -> Sampler:
     return graph_clock(calls) if device.type == "cuda" else wall_clock(calls, device)
+
+
+def large_copy_clock(device: torch.device) -> tuple[Sampler, int]:
+    """On a GPU. It comes with the bytes that it moves."""
+    source, target = torch.randn(2, _LARGE_COPY_BYTES // 4, device=device)
+    return event_clock(lambda: target.copy_(source), repeats=3), 2 * source.nbytes
