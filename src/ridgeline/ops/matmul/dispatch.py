@@ -9,8 +9,9 @@ from ...errors import ArgumentTypeError, ArgumentValueError
 from ...fusion.once import Epilogue
 from ...spec.dtypes import dtype_name
 from .arithmetic import INTEGERS
-from .calls import Call, call_traced, check_options, prepare, trace_call
+from .calls import Call, call_traced, prepare
 from .partials import OP as _REDUCE
+from .traces import check_options, trace_call
 
 # The options, the numbers of accumulators and biases, the factors and extras, the other operands,
 # and whether Dynamo is tracing.

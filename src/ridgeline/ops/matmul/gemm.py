@@ -5,9 +5,9 @@ from typing import Any
 
 from ...errors import ArgumentTypeError, ArgumentValueError
 from ...kernel.placement import takes_device
-from .calls import check_options
 from .config import GemmConfig
 from .dispatch import arranged, dispatch, listed
+from .traces import check_options
 
 _EXTRAS = ("scale_a", "scale_b", "gather_a", "gather_b", "scatter")
 _SEQUENCES = (tuple, list)
