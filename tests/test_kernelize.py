@@ -8,10 +8,13 @@ import torch
 import transformers
 from helpers import run_python
 from torch import nn
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 import ridgeline as rl
 from ridgeline.accuracy import check_no_worse
+from ridgeline.swap.models.norms import form_of
 
 SIZES = {
     "hidden_size": 64,
@@ -118,6 +121,14 @@ def test_torch_layer_norm(device, dtype, options, monkeypatch):
     assert swapped(rl.kernelize(layer)) == [""]
     torch.testing.assert_close(layer(input=x), stock)
     assert "Ridgeline" in type(layer(x).grad_fn.next_functions[0][0]).__name__
+
+
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, GemmaRMSNorm, Olmo2RMSNorm])
+def test_a_norm_computes_the_same_as_part_of_a_larger_kernel(kind):
+    norm = rl.kernelize(kind(64, eps=0.5), check=False)
+    nn.init.normal_(norm.weight)
+    for x in (torch.randn(3, 64), torch.randn(3, 64).bfloat16()):
+        torch.testing.assert_close(form_of(norm).forward(x, norm.weight), norm(x), rtol=0, atol=0)
 
 
 def test_autocast_with_float32_weights(device):

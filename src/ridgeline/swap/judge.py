@@ -17,14 +17,14 @@ from . import devices, patch, purity
 from .activations import activation_obstacle
 from .functions import modules_and_functions
 from .guards import KERNEL_DTYPES
+from .kinds import kind_of, kind_of_tree
 from .mapping import Miss, current_registry
 from .marks import Mark, mark_of
 from .mode import KernelizeFallback, Mode, spelled
 from .models.families import SWIGLU
 from .models.head import Head, has_usual_loss
 from .models.notes import note_on
-from .package_probe import kind_of_tree
-from .probe import kind_of, run_forward
+from .probe import run_forward
 from .recipe import ATTENTION, LAYER_NAMES, SWIGLU_MLP, Recipe, unknown_code
 from .recipes import recipe_for, recipe_for_mark
 from .report import OUTCOME

@@ -1,10 +1,9 @@
 """Compares a package's layer with the forward that it would replace, on made-up inputs."""
 
-import copy
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias
@@ -20,7 +19,8 @@ from .guesses import TABLES, Draw, Shape, arguments_for, shapes_for
 from .models.families import SWIGLU
 from .probe import plain_autograd
 from .recipe import Recipe
-from .trials import MODULE_INTERNALS, Forward, gated_trials
+from .trials import Forward, gated_trials
+from .twins import converter, twin_of
 
 Arguments: TypeAlias = list[tuple[inspect.Parameter, Any]]
 Results: TypeAlias = dict[str, Tensor]
@@ -28,58 +28,6 @@ Results: TypeAlias = dict[str, Tensor]
 WEIGHT_LIMIT = 2**27  # elements; the float64 copy and its gradients take 16 bytes for each
 _NARROW_SCALES, _WIDE_SCALES = (0.3, 3), (1e-3, 1e2)
 _FEWEST_ELEMENTS = 32  # the ratio of two errors means little on fewer
-
-
-def _state(module: nn.Module) -> dict[str, Any]:
-    """The attributes that a forward may read, besides parameters, buffers and submodules."""
-    return {
-        name: value
-        for name, value in vars(module).items()
-        if name not in MODULE_INTERNALS
-        and name != "forward"
-        and not name.startswith(("_ridgeline", "_replicate", "_compiled"))
-    }
-
-
-def kind_of_tree(module: nn.Module) -> Hashable:
-    """Equal for modules that one probe speaks for."""
-    plain = (bool, int, float, str, tuple, type(None))
-    settings = [
-        (
-            type(part),
-            repr([(k, v if isinstance(v, plain) else id(v)) for k, v in _state(part).items()]),
-        )
-        for part in module.modules()
-    ]
-    return *settings, *((t.shape, t.dtype) for t in (*module.parameters(), *module.buffers()))
-
-
-def _twin(module: nn.Module, weight_for: Callable[[Tensor], Tensor], convert: Forward) -> nn.Module:
-    """With none of the module's hooks, and in evaluation mode so that it repeats itself."""
-    twin = object.__new__(type(module))
-    nn.Module.__init__(twin)
-    for name, value in _state(module).items():
-        is_container = isinstance(value, list | dict | set)
-        vars(twin)[name] = copy.copy(value) if is_container else convert(value)
-    for name, weight in module._parameters.items():
-        if weight is not None:
-            is_trained = weight.is_floating_point() and weight.itemsize > 1
-            weight = nn.Parameter((weight_for if is_trained else convert)(weight), is_trained)
-        twin._parameters[name] = weight
-    twin._buffers.update({name: convert(buffer) for name, buffer in module._buffers.items()})
-    for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _twin(child, weight_for, convert)
-    twin.training = False
-    return twin
-
-
-def _converter(device: torch.device, dtype: torch.dtype | None = None) -> Forward:
-    def convert(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)
-
-    return convert
 
 
 def _has_plain_projections(mlp: Any) -> bool:
@@ -104,10 +52,10 @@ def _subjects(
         scale = max(1, math.prod(weight.shape[1:])) ** -0.5
         return draw(tuple(weight.shape), (scale, scale)).to(weight.dtype)
 
-    convert, shapes = _converter(draw.device), list(shapes_for(module))
-    yield _twin(module, random_like, convert), shapes
+    convert, shapes = converter(draw.device), list(shapes_for(module))
+    yield twin_of(module, random_like, convert), shapes
     if count and not any(weight.is_meta for weight in module.parameters()):
-        yield _twin(module, convert, convert), shapes
+        yield twin_of(module, convert, convert), shapes
 
 
 def _run(
@@ -118,7 +66,7 @@ def _run(
     dy_for: Callable[[int, Shape], Tensor] | None,
 ) -> Results:
     """On copies of everything, since a layer may keep state or write to its inputs."""
-    twin = _twin(stand_in, convert, convert)
+    twin = twin_of(stand_in, convert, convert)
     leaves: Results = {name: w for name, w in twin.named_parameters() if w.requires_grad}
     positional, named, inputs = [], {}, {}
     with torch.set_grad_enabled(bool(dy_for)):
@@ -178,7 +126,7 @@ class _Trials:
         dy_for = cache(lambda _, shape: draw(shape))  # the same for every side
 
         def run(forward: Forward, dtype: torch.dtype | None = None) -> Results:
-            convert = _converter(draw.device, dtype)
+            convert = converter(draw.device, dtype)
             return _run(forward, twin, arguments, convert, dy_for if self._has_gradients else None)
 
         try:

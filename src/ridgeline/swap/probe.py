@@ -1,7 +1,7 @@
 """Compares a recipe with the forward that it would replace, in outputs and gradients."""
 
 import copy
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,18 +14,6 @@ from . import patch
 from .recipe import Recipe
 from .small_steps import at_any_size
 from .trials import UNIT, Draw, Forward, Trial, settings_of
-
-
-def kind_of(module: nn.Module) -> Hashable:
-    """Equal for modules that one probe speaks for."""
-    plain = (bool, int, float, str, tuple, type(None))
-    settings = [
-        (name, value if isinstance(value, plain) else id(value))
-        for name, value in settings_of(module).items()
-        if name != "layer_idx"
-    ]
-    weights = [(name, weight.shape) for name, weight in module.named_parameters(recurse=False)]
-    return type(module), repr(settings), *weights, *map(type, module.children())
 
 
 @contextmanager

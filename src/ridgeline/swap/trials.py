@@ -74,17 +74,6 @@ def projection(draw: Draw, inputs: int, outputs: int, bias: bool = False) -> nn.
     return linear
 
 
-class Mixer(nn.Module):
-    """Stands for a member that is only called. It commutes with nothing that surrounds it."""
-
-    def __init__(self, draw: Draw, width: int) -> None:
-        super().__init__()
-        self.weight = vector(draw, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.roll(1, -1) * self.weight
-
-
 def norm_trials(module: Any, base: type[nn.Module], _: Forward, draw: Draw) -> Iterator[Trial]:
     shape = tuple(getattr(module, "normalized_shape", None) or module.weight.shape)
     affine = {

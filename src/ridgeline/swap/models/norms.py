@@ -13,6 +13,8 @@ from .backwards import by_hand
 
 
 class Form(NamedTuple):
+    """What a norm of `layers.py` computes. Those spell it out, to spare each call a `Form`."""
+
     eps: float
     offset: float
     promotes: bool  # the weight's dtype takes part in that of the result

@@ -16,7 +16,6 @@ from ..trials import (
     UNIT,
     Draw,
     Forward,
-    Mixer,
     Trial,
     activation_twin,
     projection,
@@ -30,6 +29,17 @@ from .head import Head
 from .parameters import parameters_of
 
 _CLASSES = 256
+
+
+class Mixer(nn.Module):
+    """Stands for a member that is only called. It commutes with nothing that surrounds it."""
+
+    def __init__(self, draw: Draw, width: int) -> None:
+        super().__init__()
+        self.weight = vector(draw, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.roll(1, -1) * self.weight
 
 
 def joined_trials(module: Any, base: Any, _: Forward, draw: Draw) -> Iterator[Trial]:
