@@ -49,6 +49,19 @@ def test_a_cpu_op_leaves_cuda_unstarted_for_a_later_fork():
     assert run_python(code).split() == ["True", "False"]
 
 
+def test_a_thread_that_outlives_the_main_one_makes_the_first_call():
+    code = """
+        import sys, threading
+        sys.modules["torch"] = sys.modules["ml_dtypes"] = None
+        import numpy, ridgeline as rl
+        def work():
+            threading.main_thread().join()
+            print(rl.cross_entropy(numpy.ones((2, 1), "float32"), numpy.zeros(2, "int64")))
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code) == "0.0\n"
+
+
 def test_a_spawned_process_runs_a_kernel_that_it_is_sent():
     context, x = multiprocessing.get_context("spawn"), numpy.ones(2, "float32")
     with ProcessPoolExecutor(1, context) as pool:

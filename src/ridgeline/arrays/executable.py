@@ -4,10 +4,11 @@ The text holds slot numbers and generated names only; values stay in the functio
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..system import cpu
+from ..system.threads import side_by_side
 from .plan import Allocate, Array, Compute, Copy, Extents, Host, Inspect, Launch, Number, Plan
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ def _compile_side_by_side(plan: Plan) -> None:
     """So that a first call waits for its slowest kernel only."""
     loads = [step.load for step in plan.steps if isinstance(step, Launch)]
     if len(distinct := {getattr(load, "func", load): load for load in loads}) > 1:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda load: load(None), distinct.values()))
+        side_by_side(*(partial(load, None) for load in distinct.values()))
 
 
 class Executable:

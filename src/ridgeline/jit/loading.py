@@ -7,8 +7,8 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from ..errors import (
 )
 from ..spec.dtypes import ELEMENTS
 from ..system import cpu, cuda
+from ..system.threads import side_by_side
 from . import build, packs
 from .sources import CPU_ENTRY
 from .unit import Binary, Source, Unit
@@ -148,10 +149,9 @@ def load(
         binary = kernel.binary()
     else:
         # The compilers and a slow import run side by side.
-        with nullcontext() if is_cuda else _leaving_cuda_unstarted(), ThreadPoolExecutor(2) as pool:
-            binaries = pool.map(_Piece.binary, (launcher, kernel))
-            import_module("tvm_ffi")
-            launcher_binary, binary = binaries
+        with nullcontext() if is_cuda else _leaving_cuda_unstarted():
+            jobs = partial(import_module, "tvm_ffi"), launcher.binary, kernel.binary
+            _, launcher_binary, binary = side_by_side(*jobs)
         _binders[launcher.key] = _load_binder(launcher, launcher_binary)
     if (code := (kernel.key, kernel_source.target)) not in _entries:
         _entries[code] = (
