@@ -1,5 +1,10 @@
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
+import jax_tvm_ffi
 import numpy as np
 import pytest
 import torch
@@ -93,3 +98,38 @@ def test_a_gradient_that_shard_map_would_not_sum_is_refused():
     norm = jax.shard_map(rl.rms_norm, mesh=mesh, in_specs=(rows, whole), out_specs=rows)
     with pytest.raises(NotImplementedError, match="check_vma=False"):
         jax.jit(jax.grad(lambda weight: norm(jnp.ones((2, 8)), weight).sum())).trace(jnp.ones(8))
+
+
+def test_a_program_names_its_kernel_by_content():
+    def target_of(kernel):
+        text = jax.jit(lambda x: kernel(x, 2.0)).lower(jnp.ones(4)).as_text()
+        return re.search(r"ridgeline\.[\w.]+", text)[0]
+
+    first = target_of(scale_kernel())
+    assert re.fullmatch(r"ridgeline\.scale\.[0-9a-f]{32}", first)
+    assert target_of(scale_kernel()) == first != target_of(scale_kernel(constants={"UNIQUE": 1}))
+
+
+def test_threads_register_a_kernel_once(monkeypatch):
+    names, register = [], jax_tvm_ffi.register_ffi_target
+
+    def slowly(name, *args, **options):
+        names.append(name)
+        time.sleep(0.2)
+        register(name, *args, **options)
+
+    monkeypatch.setattr(jax_tvm_ffi, "register_ffi_target", slowly)
+    scale = scale_kernel(constants={"THREADED": 1})
+    scale(np.ones(2, "float32"), 1.0)  # compiles it
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda a: scale(jnp.ones(1), float(a))[0], range(4))) == [0, 1, 2, 3]
+    assert len(names) == 1
+
+
+def test_a_full_table_of_kernels_is_explained(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("JAXTVMFFIRegistry: cannot register more than 1024 handlers")
+
+    monkeypatch.setattr(jax_tvm_ffi, "register_ffi_target", refuse)
+    with pytest.raises(rl.RidgelineError, match="no room for another kernel in this process"):
+        scale_kernel(constants={"NO_ROOM": 1})(jnp.ones(1), 1.0)

@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import runpy
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import torch
 from helpers import run_python, scale_kernel
 
 import ridgeline as rl
+from ridgeline.arrays import MAX_TYPES, adapter_of
 from ridgeline.arrays.routine import BY_TOKEN
+from ridgeline.jit import loading
 
 SOAK = Path(__file__).parent.parent / "benchmarks" / "soak.py"
 
@@ -36,6 +39,24 @@ def test_old_epilogues_are_dropped_unless_a_graph_calls_them(compiled):
     graph(x)
     assert flood(range(300)) >= flood(range(300, 400))
     assert graph(x).unique().tolist() == [6]
+
+
+def test_array_types_that_are_made_on_the_fly_do_not_pile_up():
+    kinds = weakref.WeakSet()
+    for _ in range(2 * MAX_TYPES):
+        kinds.add(kind := type("Fleeting", (numpy.ndarray,), {}))
+        assert adapter_of(kind(1)).name == "NumPy"
+    gc.collect()
+    assert len(kinds) <= MAX_TYPES + 1
+
+
+def test_past_the_limit_of_loaded_code_only_new_kernels_are_refused(monkeypatch):
+    x = numpy.ones(1, "float32")
+    scale_kernel()(x, 1.0)
+    monkeypatch.setitem(loading.MAX_LOADED, "cpu", 1)
+    with pytest.raises(rl.RidgelineError, match=r"loaded 1 CPU kernels.*not in `constants`"):
+        scale_kernel(constants={"ONE_TOO_MANY": 1})(x, 1.0)
+    assert scale_kernel()(x, 2.0) == 2
 
 
 def test_a_cpu_op_leaves_cuda_unstarted_for_a_later_fork():

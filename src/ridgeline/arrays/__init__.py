@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # A framework's module, and the name of its array type.
 _FRAMEWORKS = {"torch": "Tensor", "numpy": "ndarray", "jax": "Array", "cupy": "ndarray"}
 
+MAX_TYPES = 256  # later ones are looked up each time
 _ADAPTER_BY_TYPE: dict[type, "Adapter"] = {}
 
 
@@ -36,12 +37,15 @@ def adapter_of(value: object) -> "Adapter | None":
         return None
     for framework, array_type in _FRAMEWORKS.items():
         if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
-            return _ADAPTER_BY_TYPE.setdefault(type(value), adapter_named(framework))
+            adapter = adapter_named(framework)
+            if len(_ADAPTER_BY_TYPE) < MAX_TYPES:
+                register(type(value), adapter)
+            return adapter
     return None
 
 
 def register(array_type: type, adapter: "Adapter") -> None:
-    """For an array type that a higher floor defines."""
+    """A higher floor calls it for an array type of its own."""
     _ADAPTER_BY_TYPE[array_type] = adapter
 
 

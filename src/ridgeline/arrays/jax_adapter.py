@@ -1,10 +1,10 @@
 """JAX arrays and tracers: each launch of a plan becomes an FFI call in the traced program."""
 
-import itertools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,16 +18,17 @@ from .batching import Batch
 from .plan import Array, Compute, Copy, Host, Launch, Plan, as_result, dense_strides
 from .routine import Routine
 
-_serial = itertools.count()
+# JAX never forgets a target, and jax-tvm-ffi limits their number.
+_targets: set[str] = set()
+# jax-tvm-ffi takes a place in its table with neither a lock nor the GIL.
+_registering = threading.Lock()
 
 
-@cache  # JAX never forgets a target, and jax-tvm-ffi limits their number
-def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str:
+def _register(name: str, function: Callable[..., Any], scalars: int, device_type: str) -> None:
     try:
         import jax_tvm_ffi
     except ImportError:
         raise SetupError("JAX arrays need jax-tvm-ffi: pip install jax-tvm-ffi") from None
-    name = f"{NAMESPACE}.{next(_serial)}"
     order = ["args", "rets", *(f"attrs.s{index}" for index in range(scalars))]
     platform = "gpu" if device_type == "cuda" else "cpu"
     try:
@@ -39,6 +40,15 @@ def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str
             f"jax-tvm-ffi has no room for another kernel in this process ({error}). Use fewer "
             "distinct epilogues, configs and constants, or divide the work among processes"
         ) from None
+
+
+def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str:
+    """A serialized program holds only this name, so it must mean the same in every process."""
+    name = f"{NAMESPACE}.{function.__name__}"
+    with _registering:
+        if name not in _targets:
+            _register(name, function, scalars, device_type)
+            _targets.add(name)
     return name
 
 

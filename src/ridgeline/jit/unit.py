@@ -26,7 +26,7 @@ _LINE_SPLICE = re.compile(rb"\\\r?\n")
 Kind = Literal["cuda", "cpu", "launcher"]
 
 
-def _digest(parts: object) -> str:
+def digest(parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
@@ -44,7 +44,7 @@ class Source:
     def key(self) -> str:
         """What packs go by. It is the same for every target, and needs no compiler."""
         headers = _header_digests(self.files, (INCLUDE_FOLDER, *self.folders))
-        return _digest([self.kind, [*self.files.items()], headers])
+        return digest([self.kind, [*self.files.items()], headers])
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Unit:
         """No path goes in, so that installs in different places share entries."""
         headers = _header_digests(self.files, self.include_folders)
         files = [*self.files.items()]
-        return _digest([self.kind, self.target, self.compiler, self.flags, files, headers])
+        return digest([self.kind, self.target, self.compiler, self.flags, files, headers])
 
     @contextmanager
     def written(self) -> Iterator[Path]:
@@ -126,7 +126,7 @@ def _header_digests(files: Mapping[str, str], folders: Sequence[Path]) -> list[t
                 candidate.is_file()
                 and (path := candidate.parent.resolve() / candidate.name) not in digests
             ):
-                digest, nested = _scan(header, path.read_bytes())
-                digests[path] = header, digest
+                hashed, nested = _scan(header, path.read_bytes())
+                digests[path] = header, hashed
                 pending += [(name, (candidate.parent, *folders)) for name in nested]
     return list(digests.values())
