@@ -1,6 +1,5 @@
 """NumPy arrays, on the CPU. Calls with no array at all come here too."""
 
-import math
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,7 +13,7 @@ from ..spec.dtypes import ELEMENTS
 from ..system import CPU
 from . import dlpack
 from .adapter import EagerAdapter
-from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides
+from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides, span_of
 from .routine import Routine
 
 # While it is set, it runs the calls on NumPy arrays in place of this adapter.
@@ -43,7 +42,7 @@ def _export(dtype: str, array: Any) -> Any:
     """Only a versioned capsule takes a read-only array, and none takes one of ml_dtypes."""
     import tvm_ffi
 
-    capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=(1, 0))
+    capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=dlpack.VERSION)
     dlpack.tensor_in(capsule).code = ELEMENTS[dtype].dlpack_code
     return tvm_ffi.from_dlpack(capsule)
 
@@ -83,8 +82,7 @@ class NumpyAdapter(EagerAdapter):
         if layout.strides is None and alignment <= VECTOR_BYTES:
             return f"{name_of(partial(numpy.empty, shape, dtype))}()"
         strides = [stride * dtype.itemsize for stride in layout.strides or dense_strides(shape)]
-        reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-        size = (reach + dtype.itemsize if math.prod(shape) else 0) + alignment
+        size = len(span_of(shape, strides)) + dtype.itemsize + alignment
 
         def allocate() -> Any:
             memory = numpy.empty(size, numpy.uint8)

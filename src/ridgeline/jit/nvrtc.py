@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import settings
 from ..errors import SetupError
+from ..system.targets import capability_of
 from .unit import INCLUDE_FOLDER, Binary, Unit
 
 _ADVICE = (
@@ -68,7 +69,7 @@ def version() -> str:
 
 def check_supports(architecture: str) -> None:
     known = library().call("nvrtcGetSupportedArchs")
-    capability = int(architecture.removeprefix("sm_").rstrip("af"))
+    capability = capability_of(architecture)
     if capability < 80:
         raise SetupError(f"Ridgeline needs a GPU of sm_80 (Ampere) or later, got {architecture}")
     if capability not in known:

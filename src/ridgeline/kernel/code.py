@@ -16,7 +16,7 @@ from ..jit.unit import Kind, Source, Unit
 from ..spec.interface import Interface
 from ..spec.names import check_name
 from ..spec.params import Stream, Tensor
-from ..system import Device, cpu, cuda
+from ..system import Device, cpu, cuda, targets
 from . import recording
 from .binding import bind_dtypes
 from .cuda import Cuda, geometry_of
@@ -100,7 +100,7 @@ class Code:
 
     def source(self, target: str, dtypes: Mapping[str, str]) -> Source:
         """What to compile for a GPU architecture (sm_...) or an instruction set."""
-        is_cuda = target.startswith("sm_")
+        is_cuda = targets.is_cuda(target)
         kind: Kind = "cuda" if is_cuda else "cpu"
         text, folders = self._sources[kind]
         pdl = bool(is_cuda and self._geometry and self._geometry.pdl)
