@@ -4,6 +4,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from helpers import SCALE_C, SCALE_CUDA, environment, python_command, run_python, scale_kernel
@@ -141,6 +142,22 @@ def test_no_compile_and_no_compiler_say_so(folder, monkeypatch):
     monkeypatch.setenv("PATH", str(folder))
     with pytest.raises(rl.RidgelineError, match=r"no C compiler.*apt install gcc"):
         scale_kernel().compile("cpu")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "advice"),
+    [
+        ("no-such-compiler", "does not start.*apt install gcc"),
+        ("false", "not a working C compiler.*apt install gcc"),
+        ("'cc", "CC: expected a shell command"),
+        ("cc -nostdinc -I{own_headers}", "apt install libc6-dev"),
+    ],
+)
+def test_a_compiler_that_cannot_work_says_what_to_do(compiler, advice, monkeypatch):
+    own_headers = subprocess.check_output(["cc", "-print-file-name=include"], text=True).strip()
+    monkeypatch.setenv("CC", compiler.format(own_headers=own_headers))
+    with pytest.raises(rl.RidgelineError, match=advice):
+        scale_kernel()(numpy.ones(1, "float32"), 1.0)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from cuda.pathfinder import find_nvidia_header_directory
 from helpers import run_python
 
 from ridgeline.jit import cc
@@ -15,10 +16,9 @@ sys.modules["torch"] = sys.modules["ml_dtypes"] = None
 import numpy, ridgeline as rl
 from ridgeline import spec
 from ridgeline.system import Device
-driver = ctypes.CDLL("libcuda.so.1")
 
 def seen(name):
-    return ctypes.c_long.in_dll(driver, name).value
+    return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), name).value
 
 def launcher(**options):
     x = spec.Tensor("x", [1], "float32")
@@ -49,13 +49,14 @@ def with_fake_driver(tmp_path_factory):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
     subprocess.run([*cc.command(), *flags, source, "-o", folder / "libcuda.so.1"], check=True)
     return lambda code, **variables: run_python(
-        PRELUDE + textwrap.dedent(code), LD_LIBRARY_PATH=folder, **variables
+        PRELUDE + textwrap.dedent(code), **{"LD_LIBRARY_PATH": folder, **variables}
     ).splitlines()
 
 
 def test_r38_the_tensors_device_is_current_for_the_launch_only(with_fake_driver):
     lines = with_fake_driver("""
         launch, current = launcher(pdl=True, cluster=2), ctypes.c_long()
+        driver = ctypes.CDLL("libcuda.so.1")
         def show(ordinal):
             error = error_of(lambda: launch(on_gpu(ordinal)))
             driver.cuCtxGetCurrent(ctypes.byref(current))
@@ -83,16 +84,40 @@ def test_a_gpu_before_hopper_drops_pdl_and_refuses_clusters(with_fake_driver):
     assert "clusters need sm_90 or later, and Fake GPU is sm_80" in error
 
 
+EVERY_WAY_IN = """
+    x = numpy.ones(2, "float32")
+    for call in (
+        launcher,
+        lambda: rl.softmax(x, device="cuda"),
+        lambda: rl.DeviceArray.from_numpy(x),
+        lambda: rl.DeviceArray(4096, 2, "float32"),
+        lambda: rl.MemoryPool("cuda:0"),
+    ):
+        print(error_of(call))
+    print(rl.softmax(x))
+"""
+
+
 @pytest.mark.parametrize(
     ("variables", "advice"),
     [
         ({"FAKE_VERSION": 11080}, "install driver 525"),
         ({"FAKE_INIT_STATUS": 100}, "Check nvidia-smi and CUDA_VISIBLE_DEVICES"),
-        ({"FAKE_MAJOR": 7}, "sm_80 (Ampere) or later"),
+        ({"LD_LIBRARY_PATH": None}, "no NVIDIA driver was found"),
     ],
 )
-def test_too_old_a_driver_or_gpu(with_fake_driver, variables, advice):
-    assert advice in with_fake_driver("print(error_of(launcher))", **variables)[0]
+def test_with_no_usable_driver_only_the_cpu_works(with_fake_driver, variables, advice, tmp_path):
+    if "LD_LIBRARY_PATH" in variables:  # a file that does not load hides a real driver too
+        (tmp_path / "libcuda.so.1").touch()
+        variables = {"LD_LIBRARY_PATH": tmp_path}
+    *errors, on_cpu = with_fake_driver(EVERY_WAY_IN, **variables)
+    assert [advice in error for error in errors] == [True] * 5
+    assert on_cpu == "[0.5 0.5]"
+
+
+def test_too_old_a_gpu(with_fake_driver):
+    [error] = with_fake_driver("print(error_of(launcher))", FAKE_MAJOR=7)
+    assert "sm_80 (Ampere) or later" in error
 
 
 def test_geometries_share_one_loaded_cubin(with_fake_driver):
@@ -125,3 +150,13 @@ def test_doctor_notices_a_driver_older_than_nvrtc(with_fake_driver):
     output = "\n".join(with_fake_driver(code, FAKE_VERSION=12040))
     assert "runs CUDA 12.4, and NVRTC is 13.0: update the driver" in output
     assert "CUDA kernels cannot run here" in output
+
+
+def test_our_declarations_match_the_toolkits():
+    folder = find_nvidia_header_directory("cudart")
+    if not (folder and Path(folder, "cuda.h").is_file()):
+        pytest.skip("no cuda.h")
+    unit = cc.launcher_unit("")
+    includes = [f"-I{path}" for path in (*unit.include_folders, folder)]
+    source = Path(__file__).with_name("driver_declarations.c")
+    subprocess.run([*cc.command(), "-fsyntax-only", *includes, source], check=True)

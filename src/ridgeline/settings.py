@@ -62,13 +62,21 @@ def portable() -> bool:
     return _switch("RIDGELINE_PORTABLE")
 
 
+def _command(name: str) -> list[str]:
+    """Nothing if it is unset."""
+    value = os.environ.get(name, "")
+    try:
+        return shlex.split(value)
+    except ValueError as error:
+        raise SetupError(f"{name}: expected a shell command, got {value!r} ({error})") from None
+
+
 def c_compiler() -> list[str]:
-    """The command in `CC`, or nothing if it is unset."""
-    return shlex.split(os.environ.get("CC", ""))
+    return _command("CC")
 
 
 def cxx_compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", ""))
+    return _command("CXX")
 
 
 def cutlass_folder() -> Path | None:

@@ -4,7 +4,7 @@
 
 #include "../packages/authoring/telling_driver.c"
 
-long live_blocks, reserved, waiting_stream, recorded_stream, freed_on;
+long live_blocks, reserved, waiting_stream, recorded_stream, freed_on, waited_context;
 
 int cuMemPoolCreate(long* pool) {
   *pool = 77;
@@ -22,6 +22,7 @@ int cuMemPoolTrimTo(long pool, long kept) {
   return 0;
 }
 int cuMemAllocFromPoolAsync(void** pointer, long size, long pool, long stream) {
+  if (if_forked()) return if_forked();
   if (!depth || pool != 77) return 1;
   if (size > 1L << 30) return 2;
   *pointer = aligned_alloc(256, size + -size % 256 + 256);
@@ -45,7 +46,7 @@ int cuMemcpyDtoHAsync_v2(void* target, void* source, long size) {
 }
 int cuPointerGetAttribute(int* ordinal, int attribute, long pointer) {
   *ordinal = 0;
-  return pointer < 4096;
+  return if_forked() ?: pointer < 4096;
 }
 int cuEventCreate(void) { return 0; }
 int cuEventDestroy_v2(void) { return 0; }
@@ -58,7 +59,10 @@ int cuStreamWaitEvent(long stream) {
   return 0;
 }
 int cuStreamSynchronize(void) { return 0; }
-int cuCtxSynchronize(void) { return 0; }
+int cuCtxSynchronize(void) {
+  waited_context = contexts[depth];
+  return 0;
+}
 int cuThreadExchangeStreamCaptureMode(void) { return 0; }
 int cuTensorMapEncodeTiled(void) { return 0; }
 int cuTensorMapEncodeIm2col(void) { return 0; }

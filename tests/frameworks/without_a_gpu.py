@@ -1,6 +1,7 @@
 """Checks that run in one child, under memory_driver.c and with no PyTorch. Kernels do nothing."""
 
 import ctypes
+import os
 import sys
 import traceback
 import weakref
@@ -11,6 +12,7 @@ import pytest
 
 import ridgeline as rl
 from ridgeline import spec
+from ridgeline.arrays import dlpack
 
 HOST = numpy.arange(24, dtype="float32").reshape(4, 6)
 
@@ -71,6 +73,64 @@ def check_exchange_orders_streams_and_keeps_the_owner():
         assert alive() is not None
         del wrapped
         assert alive() is None
+
+
+def check_lent_memory_is_freed_behind_the_borrowers_work():
+    view = rl.DeviceArray.wrap(rl.DeviceArray.from_numpy(HOST, stream=11), stream=12)[1:]
+    assert (seen("recorded_stream"), seen("waiting_stream")) == (11, 12)
+    del view
+    assert (seen("recorded_stream"), seen("waiting_stream"), seen("freed_on")) == (12, 11, 11)
+
+
+def check_each_librarys_stream_is_taken():
+    kinds = {"ptr": 5}, {"cuda_stream": 5}, {"__cuda_stream__": lambda: (0, 5)}
+    for kind in kinds:
+        assert rl.DeviceArray.empty(1, "uint8", stream=SimpleNamespace(**kind)).stream == 5
+
+
+def check_what_a_capsule_may_say():
+    array = rl.DeviceArray.from_numpy(HOST)
+
+    def wrapped(flags=0, **fields):
+        capsule = array.__dlpack__(max_version=(1, 0))
+        dlpack._versioned(capsule).flags = flags
+        for name, value in fields.items():
+            setattr(dlpack.tensor_in(capsule), name, value)
+        methods = {"__dlpack__": lambda **_: capsule, "__dlpack_device__": lambda: (13, 0)}
+        return rl.DeviceArray.wrap(SimpleNamespace(**methods))
+
+    assert wrapped(ndim=0, shape=None, strides=None, byte_offset=20).to_numpy() == 5
+    assert wrapped(strides=None).strides == (6, 1)
+    with pytest.raises(ValueError, match="it gave a copy"):
+        wrapped(flags=2)
+    with pytest.raises(TypeError, match="expected a dtype among"):
+        wrapped(lanes=4)
+
+
+def check_a_kernel_with_no_array_runs_where_it_is_told():
+    launch = rl.Cuda("__global__ void f() {}", grid=1, block=1)
+    f = rl.Kernel("f", [spec.DataPointer("address")], [], cuda=launch)
+    for ordinal in (1, 0):
+        f(0, device=f"cuda:{ordinal}")
+        assert seen("launch_context") == seen("waited_context") == 100 + ordinal
+
+
+def check_a_forked_child_is_told_to_spawn():
+    f, x = kernel(), rl.DeviceArray.from_numpy(HOST)
+    f(x)
+    if not os.fork():
+        try:
+            for call in (
+                lambda: f(x),
+                lambda: f(HOST.copy(), device="cuda"),
+                lambda: rl.DeviceArray(x.pointer, 1, "uint8"),
+            ):
+                with pytest.raises(rl.RidgelineError, match='"spawn" method'):
+                    call()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.wait()[1] == 0
 
 
 def check_calls_take_their_stream():

@@ -15,7 +15,7 @@ CUDA, CUDA_MANAGED = 2, 13
 VERSION = (1, 0)
 
 _PLAIN, _VERSIONED = b"dltensor", b"dltensor_versioned"
-_READ_ONLY = 1
+READ_ONLY, COPIED = 1, 2
 _FFI_OBJECT_BYTES = 24  # the header that comes before a TVM-FFI tensor's DLTensor
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -69,9 +69,9 @@ def tensor_in(capsule: Any) -> Tensor:
     return managed.tensor if managed else Tensor.from_address(_capsule_address(capsule, _PLAIN))
 
 
-def is_read_only(capsule: Any) -> bool:
+def flags_of(capsule: Any) -> int:
     managed = _versioned(capsule)
-    return bool(managed and managed.flags & _READ_ONLY)
+    return managed.flags if managed else 0
 
 
 def gpu_capsule(

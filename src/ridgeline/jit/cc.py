@@ -19,6 +19,13 @@ _ADVICE = (
     "or name one in the CC variable"
 )
 _CAST_ADVICE = "To convert a 16-bit float in C, use rl_to_float(x) and rl_from_float(T, x)."
+_HEADERS_ADVICE = (
+    "The C library's headers are missing: apt install libc6-dev, or dnf install glibc-devel."
+)
+_ADVICE_BY_SYMPTOM = {
+    "aggregate value used|non-scalar type|rl_b?float16": _CAST_ADVICE,
+    r"fatal error: '?std(io|int|lib)\.h": _HEADERS_ADVICE,
+}
 _SHARED_LIBRARY = ("-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden")
 _KERNEL_FLAGS = (
     "-O3",
@@ -99,6 +106,7 @@ def compile_unit(unit: Unit) -> Binary:
             [*command(), *unit.flags, *includes, str(main), "-o", str(library), *libraries]
         )
         if answer.returncode:
-            is_cast = re.search("aggregate value used|non-scalar type|rl_b?float16", answer.stderr)
-            raise unit.failure(answer.stderr + _CAST_ADVICE * bool(is_cast), main)
+            output = answer.stderr
+            advice = (text for sign, text in _ADVICE_BY_SYMPTOM.items() if re.search(sign, output))
+            raise unit.failure(output + next(advice, ""), main)
         return Binary(library.read_bytes())

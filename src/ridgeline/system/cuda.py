@@ -78,7 +78,7 @@ def library() -> ctypes.CDLL:
         ) from None
 
 
-def error_text(status: int) -> str:
+def _error_text(status: int) -> str:
     text = ctypes.c_char_p()
     library().cuGetErrorString(status, ctypes.byref(text))
     return f"{(text.value or b'unknown error').decode()} (error {status})"
@@ -88,27 +88,27 @@ def _fork_advice(status: int) -> str:
     return f". {_FORK_ADVICE}" if status == _NOT_INITIALIZED else ""
 
 
+def check(step: str, status: int, title: str = "") -> None:
+    if status:
+        failure = f"the CUDA driver failed to {step}: {_error_text(status)}{_fork_advice(status)}"
+        raise LaunchError(f"{title}: {failure}" if title else failure)
+
+
 def load_kernel(cubin: bytes, symbol: str, title: str) -> int:
     """A handle that serves every context. It is never unloaded: a captured graph may hold it."""
     loaded, kernel, driver = ctypes.c_void_p(), ctypes.c_void_p(), library()
     no_options = None, None, 0
-    step = "load"
     status = driver.cuLibraryLoadData(ctypes.byref(loaded), cubin, *no_options, *no_options)
-    if not status:
-        step = "find"
-        status = driver.cuLibraryGetKernel(ctypes.byref(kernel), loaded, symbol.encode())
-    if status:
-        raise LaunchError(
-            f"{title}: the CUDA driver failed to {step} the kernel: {error_text(status)}"
-            + _fork_advice(status)
-        )
+    check("load the kernel", status, title)
+    status = driver.cuLibraryGetKernel(ctypes.byref(kernel), loaded, symbol.encode())
+    check("find the kernel", status, title)
     return kernel.value or 0
 
 
 def _call(function: str, *args: object) -> None:
     if status := getattr(library(), function)(*args):
         raise SetupError(
-            f"the NVIDIA driver answered {function} with: {error_text(status)}. "
+            f"the NVIDIA driver answered {function} with: {_error_text(status)}. "
             f"Check nvidia-smi and CUDA_VISIBLE_DEVICES{_fork_advice(status)}"
         )
 

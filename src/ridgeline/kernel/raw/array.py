@@ -14,7 +14,7 @@ from ...spec.dtypes import dtype_name
 from . import driver, views
 from .driver import Queue
 from .pool import ALIGNMENT, Block, pool_of
-from .producers import DTYPES, Memory, memory_of
+from .producers import DTYPES, Loan, Memory, memory_of
 
 _NO_ORDER = -1  # DLPack's stream for a consumer that orders its own work
 # An array crosses to or from the host with its gaps, unless they outweigh it.
@@ -80,7 +80,10 @@ class DeviceArray:
     @staticmethod
     def wrap(array: Any, *, stream: object = None) -> "DeviceArray":
         """Shares the memory of a DLPack or CUDA-array-interface producer. `stream` waits for it."""
-        return array_of(_checked(memory_of(array, stream), "DeviceArray.wrap"))
+        memory = _checked(memory_of(array, stream), "DeviceArray.wrap")
+        if isinstance(array, DeviceArray):  # no other producer says which stream frees its memory
+            memory = memory._replace(owner=Loan(memory, array._memory.queue))
+        return array_of(memory)
 
     @staticmethod
     def empty(

@@ -1,22 +1,20 @@
 """The driver's streams and memory, each used in the primary context of its GPU."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-from ...errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from ...errors import ArgumentTypeError, ArgumentValueError
 from ...system import cuda
+from ...system.cuda import check
 
 # DLPack and the CUDA array interface do not allow 0 for the default stream.
 LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
-OUT_OF_MEMORY = 2
+_INVALID_VALUE, OUT_OF_MEMORY = 1, 2
 _DEVICE_ORDINAL, _DISABLE_TIMING = 9, 2
-
-
-def check(step: str, status: int) -> None:
-    if status:
-        raise LaunchError(f"the CUDA driver failed to {step}: {cuda.error_text(status)}")
 
 
 @cache
@@ -41,6 +39,20 @@ def status_of(ordinal: int, function: str, *args: object) -> int:
         driver.cuCtxPopCurrent_v2(byref(current))
 
 
+@contextmanager
+def entered(ordinal: int) -> Iterator[None]:
+    """Inside it, that GPU is the thread's own."""
+    check("switch the context", cuda.library().cuCtxPushCurrent_v2(_primary_context(ordinal)))
+    try:
+        yield
+    finally:
+        cuda.library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+def wait_for(ordinal: int) -> None:
+    check("wait for the GPU", status_of(ordinal, "cuCtxSynchronize"))
+
+
 def ordinal_named(device: object, title: str, others: str = "") -> int:
     """A bare "cuda" is the GPU of this thread's context, or the first."""
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", str(device))):
@@ -57,20 +69,23 @@ def ordinal_named(device: object, title: str, others: str = "") -> int:
 
 def ordinal_holding(pointer: int, title: str) -> int:
     ordinal = c_int(cuda.current_ordinal())
-    if pointer and cuda.library().cuPointerGetAttribute(
-        byref(ordinal), _DEVICE_ORDINAL, c_uint64(pointer)
-    ):
+    question = byref(ordinal), _DEVICE_ORDINAL, c_uint64(pointer)
+    status = cuda.library().cuPointerGetAttribute(*question) if pointer else 0
+    if status == _INVALID_VALUE:
         raise ArgumentValueError(
             f"{title}: pointer: expected an address that the CUDA driver knows, got {pointer:#x}"
         )
+    check("look up an address", status, title)
     return ordinal.value
 
 
 def _handle_of(stream: Any, title: str) -> int:
+    if stream is None:
+        return 0
     if hasattr(stream, "__cuda_stream__"):
         handle = stream.__cuda_stream__()[1]
-    else:
-        handle = 0 if stream is None else getattr(stream, "cuda_stream", stream)
+    else:  # older releases of PyTorch and CuPy lack that protocol
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if type(handle) is not int:
         raise ArgumentTypeError(
             f"{title}: stream: expected a CUDA stream or its handle, got {type(stream).__name__}"

@@ -8,6 +8,7 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple, Self
 
 from ...errors import ArgumentTypeError, ArgumentValueError, OutOfMemoryError, SetupError
+from ...system.cuda import check
 from . import driver
 from .driver import Queue
 
@@ -92,7 +93,7 @@ class MemoryPool:
 
     def trim(self) -> None:
         """Waits for the GPU, and gives back the idle memory beyond `initial_size`."""
-        self._call("cuCtxSynchronize")
+        driver.wait_for(self._ordinal)
         self._call("cuMemPoolTrimTo", self._handle, c_size_t(self._initial_size))
 
     def __enter__(self) -> Self:
@@ -106,7 +107,7 @@ class MemoryPool:
         return f"<MemoryPool on cuda:{self._ordinal}: {self.usage()}>"
 
     def _call(self, function: str, *args: object) -> None:
-        driver.check("manage a memory pool", driver.status_of(self._ordinal, function, *args))
+        check("manage a memory pool", driver.status_of(self._ordinal, function, *args))
 
     def _out_of_memory(self, size: int, cause: str) -> OutOfMemoryError:
         return OutOfMemoryError(
@@ -124,7 +125,7 @@ class MemoryPool:
             status = driver.status_of(self._ordinal, "cuMemAllocFromPoolAsync", *request)
             if status == driver.OUT_OF_MEMORY:
                 raise self._out_of_memory(size, "the GPU has no room for more")
-            driver.check("allocate", status)
+            check("allocate", status)
             self._used += size
             self._peak = max(self._peak, self._used)
         return pointer.value

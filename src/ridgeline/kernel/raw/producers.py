@@ -1,12 +1,15 @@
 """Reads another library's array, by DLPack or the CUDA array interface."""
 
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
 
 from ...arrays import dlpack
 from ...arrays.plan import dense_strides
-from ...errors import ArgumentTypeError, ArgumentValueError
+from ...errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from ...spec.dtypes import ELEMENTS, FP4
 from . import driver
 from .driver import Queue
@@ -27,6 +30,18 @@ class Memory(NamedTuple):
     readonly: bool
     queue: Queue
     owner: object
+
+
+class Loan:
+    """Owns memory that another stream lent. That stream gets it back behind the borrower's work."""
+
+    def __init__(self, borrowed: Memory, lender: Queue) -> None:
+        self._borrowed, self._lender = borrowed, lender
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            with suppress(LaunchError):  # a broken context fails the next call too
+                self._lender.order(self._borrowed.queue.handle, self._lender.handle)
 
 
 def memory_of(producer: Any, stream: object) -> Memory:
@@ -58,14 +73,16 @@ def _by_dlpack(producer: Any, stream: object) -> Memory:
         capsule = producer.__dlpack__(stream=handle)
     if not dlpack.can_read(capsule):
         raise ArgumentTypeError(f"{_TITLE}: expected a capsule of DLPack 0 or 1, got {capsule!r}")
-    tensor = dlpack.tensor_in(capsule)
+    tensor, flags = dlpack.tensor_in(capsule), dlpack.flags_of(capsule)
+    if flags & dlpack.COPIED:
+        raise ArgumentValueError(f"{_TITLE}: expected the array's own memory, and it gave a copy")
     if not (dtype := _BY_CODE.get((tensor.code, tensor.bits, tensor.lanes))):
         raise _unknown_dtype(f"DLPack's code {tensor.code} with {tensor.bits} bits")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     pointer = tensor.data + tensor.byte_offset
     # The capsule is not marked as used, so its destructor still calls the producer's deleter.
-    return Memory(pointer, shape, strides, dtype, dlpack.is_read_only(capsule), queue, capsule)
+    return Memory(pointer, shape, strides, dtype, bool(flags & dlpack.READ_ONLY), queue, capsule)
 
 
 def _unknown_dtype(got: str) -> ArgumentTypeError:

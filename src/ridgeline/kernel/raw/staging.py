@@ -34,9 +34,12 @@ def _run(queue: Queue, routine: Routine, args: Sequence[Any]) -> Any:
             copies[id(host)] = array_of(memory._replace(readonly=not host.flags.writeable))
     token = DETOUR.set(None)  # a kernel that takes no array comes to NumPy's adapter again
     try:
-        returned = routine(*[copies.get(id(arg), arg) for arg in args])
+        with driver.entered(queue.ordinal):  # and runs on the thread's GPU
+            returned = routine(*[copies.get(id(arg), arg) for arg in args])
     finally:
         DETOUR.reset(token)
+    if not routine.written:  # then no copy waits for it
+        driver.wait_for(queue.ordinal)
     for at in hosts.keys() & routine.written:
         numpy.copyto(hosts[at], copies[id(hosts[at])].to_numpy())
     results = returned if isinstance(returned, tuple) else (returned,)
