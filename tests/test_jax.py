@@ -8,10 +8,13 @@ import jax_tvm_ffi
 import numpy as np
 import pytest
 import torch
-from helpers import OPS, as_tuple, random_operands, scale_kernel, with_leaves
+from helpers import OPS, as_tuple, both_kernel, random_operands, scale_kernel, with_leaves
 
 import ridgeline as rl
+from ridgeline import spec
 from ridgeline.accuracy import check_close, references
+from ridgeline.arrays.plan import Layout
+from ridgeline.arrays.routine import Routine
 
 
 @pytest.fixture
@@ -133,3 +136,22 @@ def test_a_full_table_of_kernels_is_explained(monkeypatch):
     monkeypatch.setattr(jax_tvm_ffi, "register_ffi_target", refuse)
     with pytest.raises(rl.RidgelineError, match="no room for another kernel in this process"):
         scale_kernel(constants={"NO_ROOM": 1})(jnp.ones(1), 1.0)
+
+
+def test_a_launch_keeps_what_an_earlier_one_wrote(put):
+    """As when a scatter with a bad index leaves the NaN that was put there for it."""
+    x, at = spec.Tensor("x", [2], "float32"), spec.Var("at", "int64")
+    y, z = (spec.Tensor(name, [2], "float32", access="write") for name in "yz")
+    prototype = "const float* x, int64_t at, float* y, float* z"
+    one = both_kernel("one", [x, at, y, z], [x, at, y, z], prototype, "y[at] = z[0] = x[at];")
+    layout = Layout((2,), "float32")
+
+    def record(plan, x, y):
+        for at in (0, 1):
+            one.code.record(plan, x, at, y, plan.allocate(layout))
+
+    copy = Routine("copy", ["x", "y"], lambda *_: {1: layout}, record, results=[1])
+    rows = put(torch.tensor([[3.0, 5.0], [7.0, 9.0]]))
+    for call in (lambda x: copy(x, None), jax.jit(lambda x: copy(x, None))):
+        assert call(rows[0]).tolist() == [3, 5]
+        assert jax.vmap(call)(rows).tolist() == rows.tolist()

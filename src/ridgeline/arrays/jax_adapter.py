@@ -24,12 +24,11 @@ _targets: set[str] = set()
 _registering = threading.Lock()
 
 
-def _register(name: str, function: Callable[..., Any], scalars: int, device_type: str) -> None:
+def _register(name: str, function: Callable[..., Any], order: list[str], device_type: str) -> None:
     try:
         import jax_tvm_ffi
     except ImportError:
         raise SetupError("JAX arrays need jax-tvm-ffi: pip install jax-tvm-ffi") from None
-    order = ["args", "rets", *(f"attrs.s{index}" for index in range(scalars))]
     platform = "gpu" if device_type == "cuda" else "cpu"
     try:
         jax_tvm_ffi.register_ffi_target(name, function, order, platform, allow_cuda_graph=True)
@@ -42,12 +41,13 @@ def _register(name: str, function: Callable[..., Any], scalars: int, device_type
         ) from None
 
 
-def _target(function: Callable[..., Any], scalars: int, device_type: str) -> str:
+def _target(function: Callable[..., Any], scalars: int, device_type: str, in_place: bool) -> str:
     """A serialized program holds only this name, so it must mean the same in every process."""
-    name = f"{NAMESPACE}.{function.__name__}"
+    name = f"{NAMESPACE}.{function.__name__}{'.in_place' * in_place}"
+    order = ["args", *["rets"] * (not in_place), *(f"attrs.s{index}" for index in range(scalars))]
     with _registering:
         if name not in _targets:
-            _register(name, function, scalars, device_type)
+            _register(name, function, order, device_type)
             _targets.add(name)
     return name
 
@@ -69,16 +69,20 @@ def _launch(step: Launch, values: dict[int, Any], device: Device) -> None:
     order = [index for group in groups for index in group]
     inputs, outputs, scalars = ([step.args[index] for index in group] for group in groups)
     function = step.load([order.index(index) for index in range(len(order))])
+    # A result starts as new memory. To keep what an earlier step wrote, it has to be an input too.
+    in_place = any(array.slot in values and 0 not in array.shape for array in outputs)
+    kept = outputs if in_place else []
     call = jax.ffi.ffi_call(
-        _target(function, len(scalars), device.type),
+        _target(function, len(scalars), device.type, in_place),
         [jax.ShapeDtypeStruct(output.shape, output.dtype) for output in outputs],
         vmap_method="sequential",
+        input_output_aliases={len(inputs) + at: at for at in range(len(kept))},
     )
     attributes = {f"s{index}": _attribute(value) for index, value in enumerate(scalars)}
-    for array in inputs:
-        if 0 in array.shape:  # a placeholder, which no launch has written
-            values.setdefault(array.slot, jax.numpy.empty(array.shape, array.dtype))
-    results = call(*(values[array.slot] for array in inputs), **attributes)
+    for array in (*inputs, *kept):
+        if array.slot not in values and (0 in array.shape or array in kept):  # not written yet
+            values[array.slot] = jax.numpy.empty(array.shape, array.dtype)
+    results = call(*(values[array.slot] for array in (*inputs, *kept)), **attributes)
     values.update((output.slot, result) for output, result in zip(outputs, results, strict=True))
 
 
