@@ -42,6 +42,7 @@ def check_copies_keep_values():
     ):
         numpy.testing.assert_array_equal(rl.DeviceArray.from_numpy(host).to_numpy(), host)
     assert rl.DeviceArray.from_numpy(HOST.T).strides == (1, 6)
+    assert rl.DeviceArray.from_numpy(HOST)[:: 2**70].to_numpy().tolist() == HOST[:1].tolist()
 
 
 def check_a_full_pool_stays_usable():
@@ -58,6 +59,17 @@ def check_a_full_pool_stays_usable():
     assert pool.usage().reserved == 512
     with pytest.raises(rl.RidgelineError, match="the GPU has no room"):
         rl.DeviceArray.empty(2**31, "uint8")
+
+
+def check_a_generator_leaves_its_own_pool():
+    def batches():
+        with rl.MemoryPool():
+            yield
+
+    next(unfinished := batches())
+    with rl.MemoryPool() as pool:
+        unfinished.close()
+        assert rl.MemoryPool.current() is pool
 
 
 def check_exchange_orders_streams_and_keeps_the_owner():
@@ -152,6 +164,8 @@ def check_refusals():
     f, (x, y) = kernel(), (rl.DeviceArray.from_numpy(HOST) for _ in range(2))
     f(x, y)
     read_only = rl.DeviceArray(y.pointer, y.shape, y.dtype, readonly=True)
+    interface = {**x.__cuda_array_interface__, "shape": (-1, 6)}
+    negative = SimpleNamespace(__cuda_array_interface__=interface)
     for call, message in [
         (lambda: f(x, rl.DeviceArray.wrap(y, stream=3)), "write.stream: expected 0x0, like update"),
         (lambda: f(x, rl.DeviceArray.wrap(read_only)), "write: .* got a read-only one"),
@@ -164,6 +178,10 @@ def check_refusals():
         (lambda: rl.DeviceArray.wrap(HOST), "expected an array on an NVIDIA GPU"),
         (lambda: rl.DeviceArray(64, 4, "float32"), "an address that the CUDA driver knows"),
         (lambda: rl.DeviceArray(x.pointer + 1, 4, "float32"), "aligned to 4 bytes"),
+        (lambda: rl.DeviceArray(x.pointer, 4, "float32", [2**61]), "strides: expected steps of"),
+        (lambda: rl.DeviceArray.empty((2**70, 0), "float32"), "shape: expected at most 64 axes"),
+        (lambda: rl.DeviceArray.wrap(negative), "no negative extent"),
+        (lambda: bool(x[0, :1]), "no truth value"),
         (lambda: rl.math.exp(x), "has no arithmetic of its own"),
     ]:
         with pytest.raises(rl.RidgelineError, match=message):

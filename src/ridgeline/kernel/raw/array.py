@@ -27,18 +27,15 @@ def checked_dtype(dtype: object, role: str) -> str:
     return name
 
 
-def _checked_shape(shape: object, title: str) -> tuple[int, ...]:
-    extents = views.integers(shape, f"{title}: shape")
-    if min(extents, default=0) < 0:
-        raise ArgumentValueError(f"{title}: shape: expected no negative extent, got {shape}")
-    return extents
-
-
 def _checked(memory: Memory, title: str) -> Memory:
     pointer, size = memory.pointer, DTYPES[memory.dtype].size
     if len(memory.strides) != len(memory.shape):
         raise ArgumentValueError(
             f"{title}: strides: expected {len(memory.shape)}, like shape, got {len(memory.strides)}"
+        )
+    if any(abs(stride) * size > 2**63 - 1 for stride in memory.strides):
+        raise ArgumentValueError(
+            f"{title}: strides: expected steps of under 2**63 bytes, got {memory.strides}"
         )
     if 0 not in memory.shape and (not pointer or pointer % size):
         raise ArgumentValueError(
@@ -70,7 +67,7 @@ class DeviceArray:
         title = "DeviceArray"
         if type(pointer) is not int or not 0 <= pointer < 2**64:
             raise ArgumentTypeError(f"{title}: pointer: expected an int address, got {pointer!r}")
-        extents, name = _checked_shape(shape, title), checked_dtype(dtype, f"{title}: dtype")
+        extents, name = views.checked_shape(shape, title), checked_dtype(dtype, f"{title}: dtype")
         steps = dense_strides(extents)
         steps = steps if strides is None else views.integers(strides, f"{title}: strides")
         queue = Queue(driver.ordinal_holding(pointer, title), stream, title)
@@ -91,7 +88,7 @@ class DeviceArray:
     ) -> "DeviceArray":
         """A dense array from the current pool. Its values are not set."""
         title = "DeviceArray.empty"
-        layout = Layout(_checked_shape(shape, title), checked_dtype(dtype, f"{title}: dtype"))
+        layout = Layout(views.checked_shape(shape, title), checked_dtype(dtype, f"{title}: dtype"))
         return Allocator(layout)(Queue(driver.ordinal_named(device, title), stream, title))
 
     @staticmethod
@@ -186,6 +183,9 @@ class DeviceArray:
         if not self.shape:
             raise ArgumentTypeError("a DeviceArray with no axis has no len()")
         return self.shape[0]
+
+    def __bool__(self) -> NoReturn:  # or it would go by len(), whatever the value
+        raise ArgumentTypeError("a DeviceArray has no truth value: call to_numpy()")
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on {self.device}>"

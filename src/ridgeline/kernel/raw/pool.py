@@ -101,7 +101,11 @@ class MemoryPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _ENTERED.set(_ENTERED.get()[1:])
+        # A generator's `with` may end inside another, or on another thread.
+        entered = list(_ENTERED.get())
+        if self in entered:
+            entered.remove(self)
+        _ENTERED.set(tuple(entered))
 
     def __repr__(self) -> str:
         return f"<MemoryPool on cuda:{self._ordinal}: {self.usage()}>"

@@ -11,7 +11,7 @@ from ...arrays import dlpack
 from ...arrays.plan import dense_strides
 from ...errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from ...spec.dtypes import ELEMENTS, FP4
-from . import driver
+from . import driver, views
 from .driver import Queue
 
 _TITLE = "DeviceArray.wrap"
@@ -94,11 +94,13 @@ def _by_interface(producer: Any, interface: Any, stream: object) -> Memory:
         raise ArgumentValueError(f"{_TITLE}: __cuda_array_interface__ lacks {missing[0]!r}")
     if interface.get("mask") is not None:
         raise ArgumentTypeError(f"{_TITLE}: expected a plain array, got a masked one")
-    dtype, shape = numpy.dtype(interface["typestr"]), tuple(interface["shape"])
+    dtype = numpy.dtype(interface["typestr"])
+    shape = views.checked_shape(interface["shape"], _TITLE)
     if dtype.name not in DTYPES or not dtype.isnative:
         raise _unknown_dtype(repr(interface["typestr"]))
     strides = dense_strides(shape)
-    if (in_bytes := interface.get("strides")) is not None:
+    if interface.get("strides") is not None:
+        in_bytes = views.integers(interface["strides"], f"{_TITLE}: strides")
         if any(stride % dtype.itemsize for stride in in_bytes):
             raise ArgumentValueError(
                 f"{_TITLE}: strides: expected multiples of {dtype.itemsize} bytes, got {in_bytes}"

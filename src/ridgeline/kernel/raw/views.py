@@ -9,6 +9,7 @@ from ...arrays.plan import dense_strides
 from ...errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError
 
 Extents = tuple[int, ...]
+_MOST_AXES, _MOST_ELEMENTS = 64, 2**60 - 1  # NumPy's, which makes our capsules
 
 
 def integers(values: Any, role: str) -> Extents:
@@ -16,6 +17,18 @@ def integers(values: Any, role: str) -> Extents:
         return tuple(map(operator.index, values if isinstance(values, Sequence) else [values]))
     except TypeError:
         raise ArgumentTypeError(f"{role}: expected a tuple of ints, got {values!r}") from None
+
+
+def checked_shape(shape: object, title: str) -> Extents:
+    extents = integers(shape, f"{title}: shape")
+    if min(extents, default=0) < 0:
+        raise ArgumentValueError(f"{title}: shape: expected no negative extent, got {shape}")
+    if len(extents) > _MOST_AXES or math.prod(filter(None, extents)) > _MOST_ELEMENTS:
+        raise ArgumentValueError(
+            f"{title}: shape: expected at most {_MOST_AXES} axes and under 2**60 elements, "
+            f"got {shape}"
+        )
+    return extents
 
 
 def indexed(shape: Extents, strides: Extents, index: Any) -> tuple[int, Extents, Extents]:
@@ -46,7 +59,7 @@ def indexed(shape: Extents, strides: Extents, index: Any) -> tuple[int, Extents,
                 f"DeviceArray: index: expected one into an axis of {extent}, got {item!r}"
             ) from None
         if isinstance(picked, range):
-            kept.append((len(picked), stride * picked.step))
+            kept.append((len(picked), stride * picked.step if len(picked) > 1 else stride))
         offset += stride * (picked.start if isinstance(picked, range) else picked)
     return offset, tuple(n for n, _ in kept), tuple(step for _, step in kept)
 
