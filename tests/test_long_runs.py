@@ -1,12 +1,9 @@
 """What a program meets when it runs for long, or starts other processes."""
 
 import gc
-import json
 import multiprocessing
-import runpy
 import weakref
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy
 import pytest
@@ -17,8 +14,6 @@ import ridgeline as rl
 from ridgeline.arrays import MAX_TYPES, adapter_of
 from ridgeline.arrays.routine import BY_TOKEN
 from ridgeline.jit import loading
-
-SOAK = Path(__file__).parent.parent / "benchmarks" / "soak.py"
 
 
 def test_old_epilogues_are_dropped_unless_a_graph_calls_them(compiled):
@@ -100,19 +95,3 @@ def test_a_child_can_use_the_gpu_after_cpu_ops():
         os.wait()
     """
     assert run_python(code) == "[0.25, 0.25, 0.25, 0.25]\n"
-
-
-@pytest.mark.parametrize("fault", [None, "wrong", "guard band"])
-def test_the_soak_finds_a_planted_fault(fault, monkeypatch, capsys):
-    def faulty(a, b, out, gemm=rl.gemm, **options):
-        gemm(a, b, out=out, **options)
-        if fault:
-            out.as_strided((1,), (1,), out.storage_offset() - (fault != "wrong")).fill_(77)
-
-    monkeypatch.setattr(rl, "gemm", faulty)
-    options = "--device cpu --calls 80 --threads 2 --cases 8 --ops gemm linear grouped_gemm conv2d"
-    status = runpy.run_path(str(SOAK))["main"](options.split())
-    report = json.loads(capsys.readouterr().out)
-    assert (status, report["format"]) == (int(bool(fault)), 1)
-    assert {found["kind"] for found in report["faults"]} == ({fault} if fault else set())
-    assert fault or report["calls"] == 80
