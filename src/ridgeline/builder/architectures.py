@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable
 
 from ..errors import ArgumentValueError
-from ..system import cpu, cuda, targets
+from ..system import cpu, cuda
 from .schema import CAPABILITY, as_capability
 
 _FIRST_WITH_SUFFIX = {"a": 90, "f": 100}
 
 
 def _instruction_sets() -> list[str]:
-    return targets.usable(cpu.INSTRUCTION_SETS, f"{cpu.baseline()}-v9") or [cpu.baseline()]
+    """Of this kind of processor, best first."""
+    levels = [name for name in cpu.INSTRUCTION_SETS if name.startswith(cpu.baseline())]
+    return levels[::-1] or [cpu.baseline()]
 
 
 def cpu_targets() -> list[str]:
@@ -22,21 +24,29 @@ def cpu_targets() -> list[str]:
 def split(names: Iterable[str]) -> tuple[list[str], list[str]]:
     """The values of --arch, as CUDA capabilities such as "9.0a" and as instruction sets."""
     capabilities, sets = list[str](), list[str]()
-    for name in (part for text in names for part in re.split(r"[,;\s]+", text.lower()) if part):
+    # An empty value, as from an unset variable, is refused like any other that names nothing.
+    for name in (part for text in names for part in re.findall(r"[^,;\s]+", text) or [text]):
+        name, capability = name.lower(), as_capability(name)
         if name == "cpu" or name in _instruction_sets():
             sets += cpu_targets() if name == "cpu" else [name]
-        elif re.fullmatch(CAPABILITY, capability := as_capability(name), re.ASCII):
+        elif re.fullmatch(f"(?!0){CAPABILITY}", capability, re.ASCII):
+            _check_suffix(capability.removesuffix("+PTX"), "--arch: ")
             capabilities.append(capability)
         else:
             raise ArgumentValueError(
                 f"--arch: expected a GPU architecture such as sm_90a or 8.0, cpu, or one of "
-                f"{', '.join(_instruction_sets())}, got {name!r}"
+                f"{', '.join(_instruction_sets())}, got {name[:40]!r}"
             )
     return in_order(capabilities), sorted(set(sets))
 
 
 def number_of(capability: str) -> int:
     return int(re.sub(r"\D", "", capability))
+
+
+def _check_suffix(capability: str, origin: str = "") -> None:
+    if number_of(capability) < _FIRST_WITH_SUFFIX.get(capability[-1], 0):
+        raise ArgumentValueError(f'{origin}there is no {capability}: write "{capability[:-1]}"')
 
 
 def in_order(capabilities: Iterable[str]) -> list[str]:
@@ -52,7 +62,5 @@ def cubin_target(capability: str) -> str:
     if not (gpu := known.get(number_of(capability))):
         choices = ", ".join(f"{number // 10}.{number % 10}" for number in known)
         raise ArgumentValueError(f"expected a capability among {choices}, got {capability}")
-    if number_of(capability) < _FIRST_WITH_SUFFIX.get(capability[-1], 0):
-        raise ArgumentValueError(f'there is no {capability}: write "{capability[:-1]}"')
-    target = f"sm_{capability.replace('.', '')}"
-    return gpu.architecture if capability[-1].isdigit() else target
+    _check_suffix(capability)
+    return gpu.architecture if capability[-1].isdigit() else f"sm_{gpu.capability}{capability[-1]}"

@@ -8,7 +8,7 @@ from functools import lru_cache
 from ..system.host import Backend, Host, Release, release
 
 _PLAIN = "cpu|metal|neuron|tpu"
-_PLATFORM = r"(?P<cpu>[^-]+)-(?P<os>[^-]+)"
+_PLATFORM = r"(?P<cpu>\w+)-(?P<os>\w+)"
 _CXX = r"(?:-cxx(?P<cxx>11|98))?"
 _DOTTED_BACKEND = rf"(?P<backend>{_PLAIN}|(?:cuda|rocm|xpu|cann)-\d+\.\d+)"
 _PYTHON = r"cpython-(?P<python>\d+\.\d+)-(?P<abi>abi3t?)"
@@ -21,6 +21,7 @@ _COMPILED_FORMS = (
 )
 _NOARCH_FORM = r"(torch|mlx|sdk)-([a-z]+)|sdk"
 
+_MAX_LENGTH = 255  # a variant is a folder
 _FIRST_ABI3T = Release(3, 15)
 _FIRST_METAL_MACOS = Release(26, 0)
 
@@ -85,6 +86,8 @@ def _compiled(name: str, parts: dict[str, str]) -> Variant:
 
 @lru_cache(maxsize=4096)
 def parse(name: str) -> Variant:
+    if len(name) > _MAX_LENGTH:
+        return Variant(name)
     for form in _COMPILED_FORMS:
         if found := re.fullmatch(form, name, re.ASCII):
             return _compiled(name, found.groupdict())

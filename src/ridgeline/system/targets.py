@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-_CUDA = re.compile(r"sm_(\d{2,3})([af]?)")
+_CUDA = re.compile(r"sm_([1-9][0-9]{1,2})([af]?)")
 
 
 def is_cuda(target: str) -> bool:
