@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -161,6 +162,12 @@ def test_an_integer_argument_may_size_an_output(device):
         assert iota(torch.zeros(1, device=device), count).tolist() == list(range(2 * count))
 
 
+def test_an_extent_that_overflows_is_refused_before_it_is_allocated():
+    x, y = spec.Tensor("x", [n], "float32"), written("y", [n * 2**62])
+    with pytest.raises(rl.RidgelineError, match=r"n \* \d+: expected an integer that fits int64"):
+        both_kernel("grow", [x, y], [y], "int64_t* y", "")(torch.zeros(2))
+
+
 @pytest.mark.parametrize("framework", ["torch", "numpy"])
 def test_allocated_outputs_honour_strides_and_alignment(framework):
     ld = spec.Var("ld", "int64", divisibility=8)
@@ -194,13 +201,13 @@ def test_packed_fp4_kernel_sees_float4_counts(device):
 
 
 def test_constants_stay_values(device):
-    text = '"; } int injected; /* ??/ \\ \n é'
+    text = '"; } int injected; /* ??/ \\ \n é \udc80'
     y = written("y", [4], "float64")
     body = "y[0] = 1 - N; y[1] = HALF; y[2] = sizeof(TEXT); y[3] = FLAG;"
     constants = {"N": -3, "HALF": 0.5, "TEXT": text, "FLAG": True}
     show = both_kernel("show", [y], [y], "double* y", body, constants=constants)
     result = show(torch.empty(4, dtype=torch.float64, device=device))
-    assert result.tolist() == [4, 0.5, len(text.encode()) + 1, 1]
+    assert result.tolist() == [4, 0.5, len(os.fsencode(text)) + 1, 1]
 
 
 def test_sources_as_editors_save_them(tmp_path):

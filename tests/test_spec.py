@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ from ridgeline import spec
 
 n, m = spec.Var("n", "int64"), spec.Var("m", "int32")
 x = spec.Tensor("x", [n], "float32")
+LAUNCH = rl.Cuda("", grid=1, block=1)
 
 
 def test_signature_prints_every_kind_but_the_env_stream():
@@ -36,6 +40,14 @@ def test_signature_prints_every_kind_but_the_env_stream():
 )
 def test_expressions_print_as_python_reads_them(expression, text):
     assert str(expression) == text
+
+
+def test_the_deepest_expression_prints_copies_and_pickles():
+    deep = n
+    for _ in range(255):
+        deep = 1 - deep
+    assert str(deep) == "1 - (" * 254 + "1 - n" + ")" * 254
+    assert copy.deepcopy(deep) == pickle.loads(pickle.dumps(deep)) == deep
 
 
 def test_functions_of_plain_integers_give_integers():
@@ -82,6 +94,8 @@ def kernel(params, args=(), **options):
     [
         (lambda: spec.Var('n"); abort(); //', "int32"), ValueError, "C identifier"),
         (lambda: spec.Var("n\n", "int32"), ValueError, "C identifier"),
+        (lambda: rl.Kernel("memset", [x], cpu=""), ValueError, "C does not reserve"),
+        (lambda: spec.DType("long", ["int8"]), ValueError, "C does not reserve"),
         (lambda: spec.Var("n", "int33"), ValueError, "int33"),
         (lambda: spec.Var("a", "float32", divisibility=2), ValueError, "needs an integer"),
         (lambda: spec.Var("n", "int32", divisibility=0), ValueError, "positive"),
@@ -93,11 +107,16 @@ def kernel(params, args=(), **options):
         (lambda: spec.Tensor("x", [n], "float32", strides=[1, 1]), ValueError, "expected 1"),
         (lambda: spec.Tensor("x", [n], "float32", data_alignment=12), ValueError, "power of two"),
         (lambda: spec.Tensor("x", [n], "float32", access="w"), ValueError, "read or write"),
+        (lambda: spec.Tensor("x", [n], "int8", access=np.ones(2)), ValueError, "read or write"),
         (lambda: spec.Tensor("x", [n], "float32", zeroed=True), ValueError, "zeroed"),
         (lambda: spec.Tensor("x", [n], "float32", device_type="tpu"), ValueError, "cpu or cuda"),
         (lambda: spec.Var("a", "float32") + 1, TypeError, "expected an integer"),
+        (lambda: n + np.ones(2), TypeError, "expected an integer"),
+        (lambda: n + 10**5000, ValueError, "fits int64, got one of 16610 bits"),
         (lambda: n // 0, ValueError, "non-zero"),
         (lambda: sum([n] * 300), ValueError, "at most 256 terms"),
+        (lambda: kernel([x], [sum([n] * 200)] * 21), ValueError, "at most 4096 operations"),
+        (lambda: kernel([x], [n] * 201, cuda=LAUNCH).compile("sm_80"), ValueError, "200 args"),
         (lambda: 1 if n else 0, TypeError, "no value until"),
         (lambda: fp4([4, 7]), ValueError, "even"),
         (lambda: fp4([4, 8], strides=[9, 1]), ValueError, "even"),
@@ -108,6 +127,8 @@ def kernel(params, args=(), **options):
         (lambda: kernel([x], [m]), ValueError, "no parameter binds"),
         (lambda: kernel([x, spec.Var("n", "int32")]), ValueError, "two different variables"),
         (lambda: kernel([spec.Tensor("y", [2 * n], "int8")]), ValueError, "no parameter binds"),
+        (lambda: kernel([n], [x.device_id + 1]), ValueError, "no tensor has that name"),
+        (lambda: kernel([spec.Stream("s")], [spec.EnvStream("e")]), ValueError, "on a Stream"),
         (lambda: kernel([n], [x]), ValueError, "not among the params"),
         (lambda: kernel([spec.Tensor("a", [2], "float4_e2m1fn")]), ValueError, "packed_fp4"),
         (lambda: kernel([x], cpu=None), ValueError, "expected a source"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, product
 
 from ..spec.dtypes import ELEMENTS, DType
-from ..spec.expr import Binary, DeviceId, Half, IntLike, Var, bound_by, dtype_of
+from ..spec.expr import DeviceId, Formula, Half, IntLike, Var, bound_by, dtype_of, fold
 from ..spec.interface import Arg, Interface, Struct, TensorMap, concrete
 from ..spec.params import DataPointer, EnvStream, Param, Shape, Stream, Tensor, View
 
@@ -71,11 +71,11 @@ class Launcher:
         return f"rl_dtype({self._entry(packed)})"
 
     def _integer(self, value: IntLike) -> str:
-        if isinstance(value, Binary):
-            left, right = self._integer(value.left), self._integer(value.right)
-            return f"{_HELPERS[value.op]}(call, {left}, {right})"
+        return fold(value, self._term, _operation)
+
+    def _term(self, value: IntLike) -> str:
         if isinstance(value, Half):
-            return f"v_{value.whole}.value / 2"
+            return _operation("//", self._term(value.whole), "2")
         if isinstance(value, DeviceId):
             return "call->device.device_id"
         return self._entry(value) if isinstance(value, int) else f"rl_operand(call, &v_{value})"
@@ -169,7 +169,7 @@ class Launcher:
             yield f"{target}.integer = v_{arg}.value;"
         elif not isinstance(arg, Struct):
             yield f"{target}.integer = {self._integer(arg)};"
-            if isinstance(arg, Binary):
+            if isinstance(arg, Formula | Half):
                 dtype = self._dtype(dtype_of(arg))
                 yield f'RL_TRY(rl_check_range(call, "{arg}", {target}.integer, {dtype}));'
 
@@ -189,6 +189,10 @@ class Launcher:
         yield "};"
         yield 'if (!job.nothing_to_write) RL_TRY(rl_check_arithmetic(call, "the launch geometry"));'
         yield "return rl_launch(call, code, &job);"
+
+
+def _operation(op: str, left: str, right: str) -> str:
+    return f"{_HELPERS[op]}(call, {left}, {right})"
 
 
 def _is_address(param: Param) -> bool:

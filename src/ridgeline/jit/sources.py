@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
+from ..errors import ArgumentValueError
 from ..spec.dtypes import ELEMENTS
 from ..spec.expr import Expr, dtype_of
 from ..spec.interface import Arg, Interface, Struct, concrete
@@ -12,6 +13,7 @@ from ..spec.params import Tensor
 Constant: TypeAlias = bool | int | float | str
 
 CPU_ENTRY = "rl_entry"
+_MAX_CUDA_ARGS = 200  # the prototype check recurses once for each, and NVRTC goes no deeper
 
 # C would convert a mismatched argument silently.
 _STRICT_CALLS = (
@@ -26,7 +28,8 @@ _STRICT_CALLS = (
 def _literal(value: Constant) -> str:
     if isinstance(value, str):
         # Octal escapes keep any text a string, trigraphs and comment marks included.
-        return '"' + "".join(f"\\{byte:03o}" for byte in value.encode()) + '"'
+        data = value.encode(errors="surrogateescape")  # as in a path that is not UTF-8
+        return '"' + "".join(f"\\{byte:03o}" for byte in data) + '"'
     if isinstance(value, float) and not math.isfinite(value):
         return f"({'0.0' if math.isnan(value) else math.copysign(1, value)} / 0.0)"
     text = repr(float(value) if isinstance(value, float) else int(value))
@@ -59,6 +62,10 @@ def _size_checks(interface: Interface, keyword: str) -> Iterator[str]:
 
 def _cuda_check(interface: Interface, dtypes: Mapping[str, str]) -> Iterator[str]:
     name, count = interface.name, len(interface.args)
+    if count > _MAX_CUDA_ARGS:
+        raise ArgumentValueError(
+            f"Kernel {name}: expected at most {_MAX_CUDA_ARGS} args for CUDA, got {count}"
+        )
     yield f"using rl_kernel = rl_prototype::Of<decltype(&{name})>;"
     yield (
         f"static_assert(rl_kernel::count == {count}, "

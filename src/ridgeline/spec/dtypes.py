@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..errors import ArgumentTypeError, ArgumentValueError
-from .names import check_name
+from .names import check_source_name
 
 
 class Element(NamedTuple):
@@ -65,7 +65,7 @@ class DType:
     options: tuple[str, ...]
 
     def __init__(self, name: str, options: Iterable[object]) -> None:
-        check_name(name, "DType")
+        check_source_name(name, "DType")
         if isinstance(options, str) or not isinstance(options, Iterable):
             raise ArgumentTypeError(f"DType {name}: expected a list of dtypes, got {options!r}")
         names = tuple(dict.fromkeys(known_dtype(option, f"DType {name}") for option in options))

@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 from ..errors import ArgumentTypeError, ArgumentValueError
 from .dtypes import ELEMENTS, DType, declared_dtype, options_of
 from .names import check_name
 
 MAX_TERMS = 256
+
+T = TypeVar("T")
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -22,6 +24,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "maximum": max,
 }
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "//": 2, "%": 2}
+_UNBREAKABLE = 3  # the precedence of a name, a number and a call
 
 
 class Expr:
@@ -125,22 +128,53 @@ class DeviceId(Expr):
 
 
 @dataclass(frozen=True)
-class Binary(Expr):
-    op: str
-    left: IntLike
-    right: IntLike
-    terms: int = field(compare=False, repr=False)
+class Formula(Expr):
+    """Terms and operators in postfix order. A tree could be too deep to print, copy or pickle."""
+
+    steps: tuple[IntLike | str, ...]
 
     def __str__(self) -> str:
-        if self.op not in _PRECEDENCE:
-            return f"{self.op}({self.left}, {self.right})"
-        level = _PRECEDENCE[self.op]
-        return f"{_bracketed(self.left, level)} {self.op} {_bracketed(self.right, level + 1)}"
+        return fold(self, _printed_term, _printed_operation)[0]
 
 
-def _bracketed(operand: IntLike, level: int) -> str:
-    op = operand.op if isinstance(operand, Binary) else "//" if isinstance(operand, Half) else ""
-    return f"({operand})" if _PRECEDENCE.get(op, level) < level else str(operand)
+def _steps(value: IntLike) -> tuple[IntLike | str, ...]:
+    return value.steps if isinstance(value, Formula) else (value,)
+
+
+def terms(value: object) -> list[IntLike]:
+    """Those of an expression. Anything else has none."""
+    steps = _steps(value) if isinstance(value, Expr) else ()
+    return [step for step in steps if not isinstance(step, str)]
+
+
+def fold(value: IntLike, of_term: Callable[[IntLike], T], combine: Callable[[str, T, T], T]) -> T:
+    """From left to right. `combine` takes an operator, and what its operands gave."""
+    stack: list[T] = []
+    for step in _steps(value):
+        if isinstance(step, str):
+            stack[-2:] = [combine(step, stack[-2], stack[-1])]
+        else:
+            stack.append(of_term(step))
+    return stack[0]
+
+
+def _printed_term(term: IntLike) -> tuple[str, int]:
+    """The text, and its precedence."""
+    return str(term), _PRECEDENCE["//"] if isinstance(term, Half) else _UNBREAKABLE
+
+
+def _printed_operation(op: str, left: tuple[str, int], right: tuple[str, int]) -> tuple[str, int]:
+    if not (level := _PRECEDENCE.get(op)):
+        return f"{op}({left[0]}, {right[0]})", _UNBREAKABLE
+    first = left[0] if left[1] >= level else f"({left[0]})"
+    second = right[0] if right[1] > level else f"({right[0]})"
+    return f"{first} {op} {second}", level
+
+
+def _check_int64(number: int, role: object) -> None:
+    if not -(2**63) <= number < 2**63:
+        got = number if abs(number) < 2**128 else f"one of {number.bit_length()} bits"
+        raise ArgumentValueError(f"{role}: expected an integer that fits int64, got {got}")
 
 
 def integer(value: object, role: str) -> IntLike:
@@ -149,11 +183,13 @@ def integer(value: object, role: str) -> IntLike:
         raise ArgumentTypeError(f"{role}: expected an integer, got {value}: {value.dtype}")
     if isinstance(value, Expr):
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(value)  # type: ignore[arg-type]
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
         raise ArgumentTypeError(f"{role}: expected an integer or a Var, got {value!r}")
-    number = operator.index(value)
-    if not -(2**63) < number < 2**63:
-        raise ArgumentValueError(f"{role}: expected an integer that fits int64, got {number}")
+    _check_int64(number, role)
     return number
 
 
@@ -161,10 +197,10 @@ def _combine(op: str, left: object, right: object) -> Expr:
     operands = [integer(operand, f"operand of {op}") for operand in (left, right)]
     if op in ("//", "%", "ceil_div") and operands[1] == 0:
         raise ArgumentValueError(f"divisor of {left}: expected a non-zero integer, got 0")
-    terms = sum(operand.terms if isinstance(operand, Binary) else 1 for operand in operands)
-    if terms > MAX_TERMS:
-        raise ArgumentValueError(f"expression: expected at most {MAX_TERMS} terms, got {terms}")
-    return Binary(op, operands[0], operands[1], terms)
+    formula = Formula((*_steps(operands[0]), *_steps(operands[1]), op))
+    if (count := len(terms(formula))) > MAX_TERMS:
+        raise ArgumentValueError(f"expression: expected at most {MAX_TERMS} terms, got {count}")
+    return formula
 
 
 def _apply(op: str, left: IntLike, right: IntLike) -> IntLike:
@@ -188,13 +224,7 @@ def maximum(left: IntLike, right: IntLike) -> IntLike:
 
 
 def variables(value: object) -> Iterator[Var]:
-    if isinstance(value, Var):
-        yield value
-    elif isinstance(value, Half):
-        yield value.whole
-    elif isinstance(value, Binary):
-        yield from variables(value.left)
-        yield from variables(value.right)
+    return (bound[0] for term in terms(value) if (bound := bound_by(term)))
 
 
 def bound_by(value: IntLike) -> tuple[Var, int] | None:
@@ -206,21 +236,26 @@ def bound_by(value: IntLike) -> tuple[Var, int] | None:
 
 def evaluate(value: IntLike, values: Mapping[str, int]) -> int:
     """Works on a framework's symbolic integers too. Raises KeyError for an unbound variable."""
-    if isinstance(value, Binary):
-        result: int = _OPERATORS[value.op](
-            evaluate(value.left, values), evaluate(value.right, values)
-        )
+
+    def of_term(term: IntLike) -> int:
+        if isinstance(term, Half):
+            return values[term.whole.name] // 2
+        return values[str(term)] if isinstance(term, Expr) else term
+
+    def combine(op: str, left: int, right: int) -> int:
+        result: int = _OPERATORS[op](left, right)
+        if isinstance(result, int):  # as the launcher would, but before an output is allocated
+            _check_int64(result, value)
         return result
-    if isinstance(value, Half):
-        return values[value.whole.name] // 2
-    return values[str(value)] if isinstance(value, Expr) else value
+
+    return fold(value, of_term, combine)
 
 
 def dtype_of(value: IntLike) -> str | DType:
     """An expression is int32 if all its variables fit int32. A bare number is int64."""
     if isinstance(value, DeviceId):
         return "int32"
-    if isinstance(value, Binary):
+    if isinstance(value, Formula):
         parts = {variable.dtype for variable in variables(value)}
         return "int64" if parts & {"int64", "uint32", "uint64"} else "int32"
     return next((variable.dtype for variable in variables(value)), "int64")

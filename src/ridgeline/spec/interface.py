@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from ..errors import ArgumentTypeError, ArgumentValueError
 from .dtypes import FP4, DType, options_of
-from .expr import Expr, IntLike, Var, bound_by, integer, variables
-from .names import check_name
+from .expr import DeviceId, Expr, IntLike, Var, bound_by, integer, terms, variables
+from .names import check_source_name
 from .params import (
     DataPointer,
     EnvStream,
@@ -59,6 +59,7 @@ class Struct:
 Arg: TypeAlias = Tensor | Stream | EnvStream | DataPointer | Expr | Struct | TensorMap | int | None
 
 MAX_PARAMS = 128
+MAX_OPERATIONS = 4096  # the time to compile a launcher grows faster than their number
 
 
 def integers_in(param: Param) -> tuple[IntLike, ...]:
@@ -77,7 +78,7 @@ class Interface:
     """`params` are what Python passes, and `args` what the C function receives."""
 
     def __init__(self, name: str, params: Sequence[Param], args: Sequence[Arg] | None) -> None:
-        self.name = check_name(name, "Kernel")
+        self.name = check_source_name(name, "Kernel")
         declared = check_params(params)
         is_built_in = any(isinstance(param, View) for param in declared)
         if len(declared) > MAX_PARAMS and not is_built_in:
@@ -96,6 +97,11 @@ class Interface:
         for param in declared:
             self.check_bound(integers_in(param), param.name)
         self.args = tuple(self._default_args() if args is None else self._checked_args(args))
+        values = [*self.args, *(value for param in declared for value in integers_in(param))]
+        if (count := sum(len(terms(value)[1:]) for value in values)) > MAX_OPERATIONS:
+            raise self._invalid(
+                f"expected at most {MAX_OPERATIONS} operations in all expressions, got {count}"
+            )
 
     def refusal(self, what: str, expected: object, got: object) -> str:
         """The form that the launcher's refusals have too."""
@@ -110,6 +116,9 @@ class Interface:
                         "stand alone as a parameter, an extent or a stride"
                     )
                 self._by_name([self.variables[variable.name], variable])
+            for term in terms(value):
+                if isinstance(term, DeviceId) and all(t.name != term.tensor for t in self.tensors):
+                    raise self._invalid(f"{role} uses {term}, but no tensor has that name")
 
     def _invalid(self, problem: str) -> ArgumentValueError:
         return ArgumentValueError(f"Kernel {self.name}: {problem}")
@@ -161,6 +170,8 @@ class Interface:
             if isinstance(arg, Tensor | Stream | DataPointer):
                 if arg not in self.params:
                     raise self._invalid(f"{role} is {arg.name}, which is not among the params")
+            elif isinstance(arg, EnvStream) and any(isinstance(p, Stream) for p in self.params):
+                raise self._invalid(f"{role} is an EnvStream, but the launch is on a Stream")
             elif isinstance(arg, Struct):
                 arg = Struct(arg.name, arg.c_type, tuple(self._checked_args(arg.fields)))
             elif not (arg is None or isinstance(arg, Var | EnvStream | TensorMap)):

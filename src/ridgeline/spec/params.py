@@ -19,7 +19,7 @@ _default_device: ContextVar[str | None] = ContextVar("default_device", default=N
 
 
 def _one_of(value: object, choices: Sequence[str], role: str) -> None:
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise ArgumentValueError(f"{role}: expected {' or '.join(choices)}, got {value!r}")
 
 
