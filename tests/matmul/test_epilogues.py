@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+from fractions import Fraction
 from functools import partial, wraps
 from types import SimpleNamespace
 
@@ -11,7 +12,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from products import LAYOUTS, check_near, coarse, draw, laid_out, widened
+from products import LAYOUTS, check_near, check_with_gradients, coarse, draw, laid_out, widened
+from programs import OPERANDS, random_program
 from torch.nn import functional
 
 import ridgeline as rl
@@ -86,6 +88,30 @@ def test_random_epilogues_and_their_gradients(where, shape, function, layout):
     wanted = torch.autograd.grad(expected, exact, widened(*weights), materialize_grads=True)
     for position, (gradient, reference) in enumerate(zip(found, wanted, strict=True)):
         check_near(gradient, reference, 1e-2 if position < 2 else 1e-4)
+
+
+@pytest.mark.parametrize("steps", [2, 6, 15])
+def test_random_programs_are_their_own_reference_in_float64(steps):
+    for seed in range(25):
+        program = random_program(random.Random(f"{steps} {seed}"), steps)
+        a, *bs = leaves = [x.requires_grad_() for x in program.factors]
+        leaves += [program.arrays[name].requires_grad_() for name in OPERANDS]
+        function, args = program.bound(program.arrays)
+        results = rl.gemm(a, bs, epilogue=function, args=args)
+        expected = function(*(a @ b for b in bs), *args)
+        close = partial(torch.testing.assert_close, check_dtype=False, msg=program.text)
+        close(results, expected, equal_nan=True)
+        if all(y.isfinite().all() for y in expected):
+            found, wanted = (
+                torch.autograd.grad(total(ys) + a.sum(), leaves, materialize_grads=True)
+                for ys in (results, expected)
+            )
+            for gradient, reference in zip(found, wanted, strict=True):
+                close(gradient[reference.isfinite()], reference[reference.isfinite()])
+
+
+def total(results):
+    return sum((y * torch.arange(1, y.numel() + 1).view(y.shape)).sum() for y in results)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -250,6 +276,91 @@ def test_a_kept_trace_notices_what_changed_inside_objects():
     assert rl.gemm(a, a, epilogue=wrapper).item() == 50
 
 
+def test_a_trace_is_not_kept_if_it_read_what_cannot_be_watched():
+    a, step, seen = torch.ones(1, 1), torch.zeros(1), set()
+    functions = [
+        lambda acc: acc * int(step[0]),  # the first is the literal's 0
+        lambda acc: acc if step > 3 else -acc,
+        lambda acc: acc if 3 in seen else -acc,
+        lambda acc: acc * random.randint(0, 1),
+        lambda acc: acc * numpy.random.rand(),
+        lambda acc: acc * torch.normal(0.0, 1.0, (1,)),
+    ]
+    for function in map(rl.epilogue, functions):
+        results = set()
+        random.seed(0)
+        seen.clear()
+        for number in range(6):
+            step.fill_(number)
+            seen.add(number)
+            results.add(rl.gemm(a, a, epilogue=function).item())
+        assert len(results) > 1, function.function
+
+
+def test_a_trace_is_kept_if_its_arrays_are_operands():
+    a, bias, dtype, runs = torch.ones(1, 1), torch.zeros(1), torch.float16, []
+
+    @rl.epilogue
+    def function(acc):
+        runs.append(None)
+        return (acc * 2 + bias).to(dtype)
+
+    for number in range(3):
+        bias.fill_(number)
+        assert rl.gemm(a, a, epilogue=function).item() == 2 + number
+    assert len(runs) == 1
+
+
+def test_a_mask_may_be_reduced_and_combined(where):
+    def function(acc):
+        positive = acc > 0
+        either = m.max(positive) & m.max(acc < 0)
+        return m.where(positive & (acc < 1), acc, 0), m.sum(acc) * either
+
+    tensors = coarse(8, 8, device=where), coarse(8, 8, device=where)
+    check_with_gradients(
+        lambda a, b: rl.gemm(a, b, epilogue=function), lambda a, b: function(a @ b), tensors, 1e-2
+    )
+
+
+def test_masks_are_checked_under_torch_compile(compiled):
+    def function(acc, flags):
+        return m.where(m.where(acc > 0, acc < 1, acc < -1) ^ flags | False, acc, 0)
+
+    a, flags = coarse(4, 4), torch.arange(4) > 1
+    call = compiled(lambda: rl.gemm(a, a, epilogue=function, args=(flags,)), backend="aot_eager")
+    check_near(call(), function(a.double() @ a.double(), flags))
+
+
+@pytest.mark.parametrize("number", [Fraction(1, 4), numpy.uint64(2**63), numpy.True_], ids=repr)
+def test_any_real_number_is_an_operand_on_a_cpu(number):
+    a = torch.ones(1, 1)
+    assert rl.gemm(a, a, epilogue=lambda acc: acc * number).item() == float(number)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "message"),
+    [
+        (lambda acc, x: (acc > 0) & x, 2, "expected bool, got int"),
+        (lambda acc, x: (acc.sum(0) > 0) & x, torch.arange(2), "expected bool, got int64"),
+        (lambda acc, x: acc.sum(0) * x, torch.ones(2) * 1j, "expected reals, got complex64"),
+        (lambda acc, x: acc * x, 10**400, "expected a number that fits float64"),
+    ],
+    ids=["number as mask", "integers as mask", "complex", "huge"],
+)
+def test_an_operand_that_would_change_its_meaning_is_refused(function, argument, message):
+    with pytest.raises(rl.RidgelineError, match=rf"args\[0\]: {message}"):
+        rl.gemm(draw(2, 2), draw(2, 2), epilogue=function, args=(argument,))
+
+
+def test_a_value_from_another_call_is_refused():
+    a, leaked = draw(2, 2), []
+    rl.gemm(a, a, epilogue=lambda acc: leaked.append(acc) or acc)
+    for function in (lambda acc: acc + leaked[0], lambda _: leaked[0]):
+        with pytest.raises(TypeError, match="kept from another call"):
+            rl.gemm(a, a, epilogue=function)
+
+
 REFUSED = {
     "`if`": lambda acc: acc if acc > 0 else -acc,
     "`max`": lambda acc: max(acc, 0),
@@ -263,6 +374,9 @@ REFUSED = {
     "attribute 'T'": lambda acc: acc.T,
     "a cast to": lambda acc: acc.to(torch.int8),
     "a number or an array": lambda acc: acc + "one",
+    "bitwise": lambda acc: (acc > 0) & 2,
+    "take comparisons": lambda acc: ~(acc * 2),
+    "a bool as keepdims": lambda acc: acc.sum(0, numpy.float32),
     "at most 512": lambda acc: sum([acc] * 1000),
 }
 

@@ -1,10 +1,26 @@
 """Runs a graph by a framework's own ops, as the CPU does, and as finished reductions need."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from ..arrays.library import Library, is_array, library_of
+from ..errors import ArgumentTypeError, ArgumentValueError
+from ..spec.dtypes import dtype_name
 from .graph import COMPARISONS, REDUCTIONS, Graph
+
+
+def _checked(name: str, value: Any, is_mask: bool) -> Any:
+    """What follows a reduction is checked only here. A cast would drop an imaginary part."""
+    kind = dtype_name(getattr(value, "dtype", type(value)))
+    if (is_mask and kind != "bool") or kind.startswith("complex"):
+        raise ArgumentTypeError(f"{name}: expected {'bool' if is_mask else 'reals'}, got {kind}")
+    try:
+        return float(value) if isinstance(value, Real) else value
+    except OverflowError:
+        raise ArgumentValueError(
+            f"{name}: expected a number that fits float64, got a larger one"
+        ) from None
 
 
 def evaluate(
@@ -21,6 +37,10 @@ def evaluate(
     """
     library, example = library or library_of(given), next(filter(is_array, given))
     leaves = dict(zip(graph.positions("accumulator", "input"), given, strict=True))
+    masks = graph.masks
+    for position in graph.positions("input"):
+        name = graph.nodes[position][2]
+        leaves[position] = _checked(name, leaves[position], name in masks)
     last_use = {operand: at for at, node in enumerate(graph.nodes) for operand in node[1]}
     wanted = {position for position, _ in graph.results}
     values: dict[int, Any] = {}

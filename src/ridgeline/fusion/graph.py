@@ -33,6 +33,12 @@ class Graph(NamedTuple):
     def inputs(self) -> list[str]:
         return [self.nodes[position][2] for position in self.positions("input")]
 
+    @property
+    def masks(self) -> set[str]:
+        """The inputs that &, |, ^ or ~ reads, which have to be bool."""
+        truths = (self.nodes[operands[0]] for _, operands, detail in self.nodes if detail == MASK)
+        return {name for operation, _, name in truths if operation == "input"}
+
 
 def ancestors(nodes: Sequence[Node], roots: Iterable[int], cuts: Iterable[int] = ()) -> set[int]:
     """The roots and all that they are computed from, not looking past `cuts`."""
@@ -66,6 +72,8 @@ def extract(
         if position in given:
             return "input", (), given[position]
         operation, operands, detail = nodes[position]
+        if detail == MASK and operands[0] in given:  # a computed truth value is kept as a float
+            detail = None
         return operation, tuple(moved[operand] for operand in operands), detail
 
     return Graph(tuple(map(rewritten, kept)), tuple((moved[at], dtype) for at, dtype in results))

@@ -8,7 +8,11 @@ from numbers import Number
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ..arrays.library import is_array
+
 _LIBRARIES = ("ridgeline", "math", "builtins", "numpy", "torch", "jax")
+# The state of these is global, or in C.
+_RANDOM = frozenset(("random", "rand", "randn", "randint", "getrandbits"))
 _MOST_WATCHED = 64  # past that, tracing again is as quick
 # Through these, a callable leads to other functions and objects.
 _LINKS = ("__self__", "__func__", "__call__", "func", "args", "keywords", "fget", "function")
@@ -26,6 +30,14 @@ def _is_inert(value: Any) -> bool:
         home = value.__name__ if isinstance(value, ModuleType) else value.__module__
         return (home or "").partition(".")[0] in _LIBRARIES
     return isinstance(value, Number | str | None)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether it can change while all that we see of it stays: an array, an iterator, a set."""
+    if isinstance(value, list | tuple | dict | property) or callable(value):
+        return False
+    is_dtype = type(value).__name__.lower().endswith("dtype")
+    return is_array(value) or not (hasattr(value, "__dict__") or is_dtype)
 
 
 class Surroundings:
@@ -93,9 +105,16 @@ class Surroundings:
 
     def explain(self, captured: Sequence[Any]) -> bool:
         """Whether watching suffices. An object may hide state, so what it computed is not kept."""
+        if len(self._watched) > _MOST_WATCHED or self._names & _RANDOM:
+            return False
+        # An opaque object that is no operand may have picked a branch, or given a small int,
+        # which is the same object as any literal of that value.
+        operands = set(map(id, captured))
+        if any(_is_opaque(value) and id(value) not in operands for value in self._objects):
+            return False
+        computed = [value for value in captured if id(value) not in self._known]
         is_plain = all(isinstance(value, FunctionType | tuple) for value in self._objects)
-        is_known = is_plain or all(id(value) in self._known for value in captured)
-        return is_known and len(self._watched) <= _MOST_WATCHED
+        return not computed or (is_plain and not any(map(is_array, computed)))
 
     def are_unchanged(self) -> bool:
         try:

@@ -50,9 +50,13 @@ def results_of(op: str, returned: Any, accumulator: Value) -> tuple[Result, ...]
         )
     results = []
     for index, value in enumerate(values):
-        is_value = isinstance(value, Value) and value.tape is accumulator.tape
-        if not is_value or value.stage == OUTSIDE:
-            got = "one that does not" if is_value else type(value).__name__
+        if not isinstance(value, Value):
+            got = type(value).__name__
+        elif value.tape is not accumulator.tape:
+            got = "one that was kept from another call"
+        else:
+            got = "one that does not" if value.stage == OUTSIDE else ""
+        if got:
             raise ArgumentTypeError(
                 f"{op}: epilogue: result {index}: expected a value that depends on the "
                 f"accumulator, got {got}"

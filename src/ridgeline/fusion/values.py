@@ -14,6 +14,8 @@ CASTS = ("float16", "bfloat16", "float32", "bool")
 
 # What a value depends on: the inputs alone, an accumulator, or a finished reduction.
 OUTSIDE, TILE, REDUCED = 0, 1, 2
+# These give a truth value if their last two operands are such.
+_KEEPING_TRUTH = ("where", "add", "multiply", "maximum", "minimum")
 
 # What PyTorch calls an operator with a tensor on its left, and the method that answers it.
 _REFLECTED = {
@@ -59,8 +61,11 @@ class Tape:
             if operand.tape is not self:
                 raise ArgumentTypeError("this value was kept from another call")
             return operand
-        if self.trusts_numbers or isinstance(operand, bool):
-            return self.constant(operand)
+        is_truth = type(operand).__name__ == "bool"  # Python's or NumPy's
+        if self.trusts_numbers or is_truth:
+            value = self.constant(operand)
+            value.is_truth = is_truth
+            return value
         if not (isinstance(operand, int | float | Real) or is_array(operand)):
             raise ArgumentTypeError(f"expected a number or an array, got {type(operand).__name__}")
         for position, earlier in enumerate(self.captured):
@@ -80,7 +85,21 @@ class Tape:
             )
         node = operation, tuple([value.position for value in values]), detail
         dtype = "bool" if operation in COMPARISONS else detail
-        return self.add(node, max(stages), dtype)
+        result = self.add(node, max(stages), dtype)
+        if values[-1].is_truth and operation in _KEEPING_TRUTH:
+            result.is_truth = values[-2].is_truth
+        return result
+
+    def truth(self, operand: Any, zero: "Value") -> "Value":
+        """An operand of &, |, ^ or ~. The detail has each call check an array's dtype."""
+        value = self.lift(operand)
+        is_given = self.nodes[value.position][0] == "input"
+        if not (value.is_truth or (is_given and (value is operand or is_array(operand)))):
+            raise ArgumentTypeError(
+                "&, |, ^ and ~ take comparisons and bool arrays, since on numbers they would be "
+                "bitwise. Write `x != 0`"
+            )
+        return self.apply("not_equal", value, zero, detail=MASK)
 
 
 class Value:
@@ -97,6 +116,7 @@ class Value:
         self.position = position
         self.stage = stage
         self.stored_as = stored_as
+        self.is_truth = stored_as == "bool"
 
     @classmethod
     def __torch_function__(
@@ -168,9 +188,8 @@ class Value:
         return self.tape.apply("not_equal", self, other)
 
     def _logical(self, operation: str, other: Any) -> "Value":
-        """The detail lets a call refuse an array of integers, for which these would be bitwise."""
         zero = self.tape.constant(0)
-        truths = [self.tape.apply("not_equal", x, zero, detail=MASK) for x in (self, other)]
+        truths = [self.tape.truth(x, zero) for x in (self, other)]
         return self.tape.apply(operation, *truths).astype("bool")
 
     def __and__(self, other: Any) -> "Value":
@@ -206,12 +225,16 @@ class Value:
         axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
         if axis is not None and not all(type(item) is int for item in axes):
             raise ArgumentTypeError(f"{operation}: expected an int or a tuple of them as its axis")
+        if not isinstance(keepdims, int):  # such as a dtype, which NumPy takes in that place
+            raise ArgumentTypeError(f"{operation}: expected a bool as keepdims, got {keepdims!r}")
         if self.stage == OUTSIDE:
             raise ArgumentTypeError(
                 f"this {operation} does not depend on the accumulator: compute it beforehand"
             )
         detail = None if axis is None else axes, bool(keepdims)
-        return self.tape.add((operation, (self.position,), detail), REDUCED)
+        reduced = self.tape.add((operation, (self.position,), detail), REDUCED)
+        reduced.is_truth = self.is_truth and operation in ("max", "min")
+        return reduced
 
     def sum(self, axis: Any = None, keepdims: bool = False, **named: Any) -> "Value":
         return self._reduce("sum", axis, keepdims, named)
