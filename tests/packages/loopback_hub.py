@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 ANYWHERE = "torch-universal"
+WRITER, READER = "hf_writer", "hf_reader"  # tokens
 
 
 def as_bytes(content):
@@ -69,17 +70,25 @@ def _is_large(path):
     return path.endswith((".so", ".zip", ".bin"))
 
 
-def _entry(path, content):
-    oid = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+def _entry(path, content, git_hash):
+    oid = hashlib.new(git_hash, b"blob %d\0" % len(content) + content).hexdigest()
     entry = {"type": "file", "path": path, "size": len(content), "oid": oid}
     if _is_large(path):
         lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
-        entry |= {"oid": "f" * 40, "lfs": lfs}
+        entry |= {"oid": "f" * len(oid), "lfs": lfs}
     return entry
 
 
 def _missing(what):
     return 404, {"X-Error-Code": f"{what}NotFound"}, b""
+
+
+def _refusal(status, message):
+    return status, {"X-Error-Message": message}, {"error": message}
+
+
+_NOT_LOGGED_IN = _refusal(401, "Invalid username or password.")
+_READ_ONLY = _refusal(403, "You have read access but not the required permissions")
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -114,7 +123,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.large_files, self.pull_requests, self.private = {}, [], set()
         self.requests, self.user_agents = [], set()
         self.interference = lambda method, path: None  # may return a reply of its own
-        self.page_size = 1000
+        self.page_size, self.git_hash = 1000, "sha1"
         self._connections = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -138,7 +147,7 @@ class LoopbackHub(ThreadingHTTPServer):
         return {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "NO_PROXY": "127.0.0.1"}
 
     def publish(self, repo_id, files, branch="v1", repo_type="kernel"):
-        commit = uuid.uuid4().hex + "0" * 8
+        commit = hashlib.new(self.git_hash, uuid.uuid4().bytes).hexdigest()
         self.commits[commit] = {path: as_bytes(content) for path, content in files.items()}
         self.branches.setdefault((f"{repo_type}s", repo_id), {})[branch] = commit
         return commit
@@ -164,27 +173,45 @@ class LoopbackHub(ThreadingHTTPServer):
         self.user_agents.add(headers["User-Agent"])
         if reply := self.interference(method, path):
             return reply
+        # A slash in a revision has to be quoted.
+        parts = [unquote(part) for part in url.path.split("/")[1:]]
+        token = headers.get("Authorization", "").removeprefix("Bearer ")
+        if token not in ("", WRITER, READER):
+            return _refusal(401, "Invalid credentials in Authorization header")
         if method in ("GET", "HEAD"):
-            return self._route(url, path.split("/")[1:], query)
-        return self._change(method, path.split("/")[1:], query, sent)
-
-    def _change(self, method, parts, query, sent):
+            return self._route(url, parts, query, token)
         if parts[0] == "large":
             self.large_files[hashlib.sha256(sent).hexdigest()] = sent
             return 200, {}, b""
-        if parts[0] == "kernels" and parts[-2:] == ["objects", "batch"]:
-            objects = json.loads(sent)["objects"]
-            for each in (each for each in objects if each["oid"] not in self.large_files):
-                each["actions"] = {"upload": {"href": f"{self.url}/large/{each['oid']}"}}
-            return 200, {}, {"transfer": "basic", "objects": objects}
+        if not token:
+            return _NOT_LOGGED_IN
+        if parts[-2:] == ["objects", "batch"]:
+            return self._batch(json.loads(sent), token)
+        if token == READER and "create_pr" not in query:
+            return _READ_ONLY
         if parts == ["api", "repos", "create"]:
-            asked = json.loads(sent)
-            repo_id = f"{asked['organization']}/{asked['name']}"
-            self.publish(repo_id, {".gitattributes": ""}, "main", asked["type"])
-            self.private.update([repo_id] * asked["private"])
-            return 200, {}, {"url": f"{self.url}/kernels/{repo_id}"}
-        _, kind, owner, name, verb, *rest = parts
-        branches, branch = self.branches[kind, f"{owner}/{name}"], "/".join(rest)
+            return self._create(json.loads(sent))
+        return self._change(method, parts, query, sent)
+
+    def _batch(self, asked, token):
+        if token == READER and "ref" in asked:
+            return _READ_ONLY
+        for each in (each for each in asked["objects"] if each["oid"] not in self.large_files):
+            each["actions"] = {"upload": {"href": f"{self.url}/large/{each['oid']}"}}
+        return 200, {}, {"transfer": "basic", "objects": asked["objects"]}
+
+    def _create(self, asked):
+        repo_id = f"{asked['organization']}/{asked['name']}"
+        reply = {"url": f"{self.url}/kernels/{repo_id}"}
+        if (f"{asked['type']}s", repo_id) in self.branches:
+            return 409, {}, {"error": "You already created this repo", **reply}
+        self.publish(repo_id, {".gitattributes": ""}, "main", asked["type"])
+        self.private.update([repo_id] * (asked.get("visibility") == "private"))
+        return 200, {}, reply
+
+    def _change(self, method, parts, query, sent):
+        _, kind, owner, name, verb, branch = parts
+        branches = self.branches[kind, f"{owner}/{name}"]
         if verb == "branch" and method == "DELETE":
             del branches[branch]
             return 200, {}, b""
@@ -192,17 +219,19 @@ class LoopbackHub(ThreadingHTTPServer):
             status = 409 if branch in branches else 200
             branches.setdefault(branch, branches["main"])
             return status, {}, b""
+        if branch not in branches:
+            return _missing("Revision")
         if verb == "preupload":
             paths = [file["path"] for file in json.loads(sent)["files"]]
             modes = [{"path": p, "uploadMode": "lfs" if _is_large(p) else "regular"} for p in paths]
-            return 200, {}, {"files": modes}
+            return 200, {}, {"files": [{**mode, "shouldIgnore": False} for mode in modes]}
         return self._commit(f"{owner}/{name}", branch, "create_pr" in query, sent)
 
     def _commit(self, repo_id, branch, as_pull_request, sent):
         header, *lines = map(json.loads, sent.splitlines())
         parent = self.branches["kernels", repo_id][branch]
-        if header["value"]["parentCommit"] != parent:
-            return 412, {"X-Error-Message": "A commit has happened since"}, b""
+        if header["value"].get("parentCommit", parent) != parent:
+            return _refusal(412, "A commit has happened since")
         files = dict(self.commits[parent])
         for kind, value in ((line["key"], line["value"]) for line in lines):
             if kind == "deletedFile":
@@ -217,9 +246,10 @@ class LoopbackHub(ThreadingHTTPServer):
             self.branches["kernels", repo_id][branch] = parent
             self.pull_requests.append((branch, commit))
             reply["pullRequestUrl"] = f"{self.url}/kernels/{repo_id}/discussions/1"
-        return 200, {}, {**reply, "commitOid": commit, "commitUrl": f"{self.url}/commit/{commit}"}
+        address = f"{self.url}/kernels/{repo_id}/commit/{commit}"
+        return 200, {}, {**reply, "commitOid": commit, "commitUrl": address}
 
-    def _route(self, url, parts, query):
+    def _route(self, url, parts, query, token):
         if parts[:2] == ["api", "organizations"]:
             if parts[2] not in self.organisations:
                 return 404, {}, b""
@@ -233,7 +263,10 @@ class LoopbackHub(ThreadingHTTPServer):
         elif parts[0] != "kernels":
             parts = ["models", *parts]
         kind, owner, name, *rest = parts
-        if (branches := self.branches.get((kind, f"{owner}/{name}"))) is None:
+        branches = self.branches.get((kind, f"{owner}/{name}"))
+        if not token and (branches is None or f"{owner}/{name}" in self.private):
+            return _NOT_LOGGED_IN
+        if branches is None:
             return _missing("Repo")
         if rest in ([], ["refs"]):
             refs = [
@@ -242,8 +275,6 @@ class LoopbackHub(ThreadingHTTPServer):
             ]
             return 200, {}, {"branches": refs, "tags": [], "converts": []}
         verb, revision, *inner = rest
-        if verb == "revision":
-            revision = "/".join(rest[1:])
         if (commit := branches.get(revision, revision)) not in self.commits:
             return _missing("Revision")
         if verb == "revision":
@@ -253,7 +284,7 @@ class LoopbackHub(ThreadingHTTPServer):
             return self._tree(url, files, path, query)
         if path not in files:
             return _missing("Entry")
-        entry = _entry(path, files[path])
+        entry = _entry(path, files[path], self.git_hash)
         etag = entry.get("lfs", entry)["oid"]
         return 200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[path]
 
@@ -265,7 +296,8 @@ class LoopbackHub(ThreadingHTTPServer):
             for depth in range(1, len(parts) + 1 if is_recursive else 2):
                 inner = prefix + "/".join(parts[:depth])
                 folder = {"type": "directory", "path": inner, "oid": "d" * 40, "size": 0}
-                entries[inner] = _entry(path, files[path]) if inner == path else folder
+                is_file = inner == path
+                entries[inner] = _entry(path, files[path], self.git_hash) if is_file else folder
         if not entries:
             return _missing("Entry")
         start = int(query.get("cursor", 0))

@@ -1,13 +1,16 @@
 """The Hub, its cache, and what happens when it fails."""
 
+import errno
 import shutil
 import subprocess
+import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 from helpers import environment, python_command, run_python
 from huggingface_hub import constants, scan_cache_dir
-from loopback_hub import ANYWHERE, build, depending_on, package, variant
+from loopback_hub import ANYWHERE, READER, build, depending_on, package, variant, write
 
 import ridgeline as rl
 from ridgeline.hub import client
@@ -63,7 +66,7 @@ def test_h3_a_full_cache_needs_no_hub(hub, project, ridgeline, flag):
 FAILURES = {
     "503": lambda hub: hub.fail(503),
     "429": lambda hub: hub.fail(429, Retry_After=100_000),
-    "401": lambda hub: hub.fail(401, X_Error_Message="Invalid credentials in Authorization header"),
+    "an expired token": lambda hub: hub.fail(401, X_Error_Message="Your token is expired"),
     "a proxy's 404": lambda hub: hub.fail(404),
     "a login page": lambda hub: hub.fail(200),
     "the trust route alone": lambda hub: hub.fail(500, where="organizations"),
@@ -74,6 +77,7 @@ FAILURES = {
 
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_failing_hub_is_a_warning_when_warm_and_an_error_when_cold(hub, monkeypatch, failure):
+    monkeypatch.setenv("HF_TOKEN", READER)
     for name in ("warm", "cold"):
         hub.publish(f"acme/{name}", package("N = 1"))
     rl.get_kernel("acme/warm", version=1)
@@ -100,12 +104,76 @@ def test_an_update_that_breaks_off_keeps_the_last_good_copy(hub, go_offline):
     assert rl.get_kernel("acme/k", version=1).N == 1
 
 
-def test_a_repository_that_was_removed_is_not_served_from_the_cache(hub):
+@pytest.mark.parametrize("token", ["", READER])
+def test_a_repository_that_was_removed_is_not_served_from_the_cache(hub, monkeypatch, token):
+    monkeypatch.setenv("HF_TOKEN", token)
     hub.publish("acme/k", package())
     rl.get_kernel("acme/k", version=1)
     hub.branches.clear()
     with pytest.raises(FileNotFoundError, match="no kernel repository"):
         rl.get_kernel("acme/k", version=1)
+
+
+def test_a_private_repository_needs_a_good_token(hub, monkeypatch, cache):
+    hub.publish("acme/k", package("N = 1"))
+    hub.private.add("acme/k")
+    with pytest.raises(FileNotFoundError, match="If it is private, run `hf auth login`"):
+        rl.get_kernel("acme/k", version=1)
+    (token := cache.parent / "token").write_text("hf_revoked")
+    with pytest.raises(ConnectionError, match=r"401 .*\(Invalid credentials .* check HF_TOKEN"):
+        rl.get_kernel("acme/k", version=1)
+    for encoding in ("utf-8-sig", "utf-16"):
+        token.write_text(READER, encoding=encoding)
+        with pytest.raises(rl.RidgelineError, match=r"the Hub's token .* `hf auth login`"):
+            rl.get_kernel("acme/k", version=1)
+    token.write_text(f"{READER}\r\n")
+    assert rl.get_kernel("acme/k", version=1).N == 1
+
+
+def test_a_login_that_the_hub_demands_is_no_verdict_on_a_publisher(hub):
+    hub.publish("acme/k", package())
+    hub.fail(401, where="organizations")
+    with pytest.raises(ConnectionError, match=r"401 .* `hf auth login`"):
+        rl.get_kernel("acme/k", version=1)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (RuntimeError("Reconstruction error"), "did not answer .*Reconstruction error"),
+        (ValueError("Xet headers have not been correctly set"), "did not answer .*Xet headers"),
+        (OSError(errno.ENOSPC, "No space left on device"), "cache cannot be written .*No space"),
+    ],
+)
+def test_a_download_that_fails_outside_http_names_the_cause(hub, monkeypatch, error, message):
+    hub.publish("acme/k", package())
+    monkeypatch.setattr(client, "hf_hub_download", Mock(side_effect=error))
+    with pytest.raises(rl.RidgelineError, match=message):
+        rl.get_kernel("acme/k", version=1)
+
+
+def test_a_renamed_repository_and_a_revision_with_slashes(hub, go_offline):
+    def redirect(method, path):
+        new = path.replace("acme/old", "acme/new").replace("refs/pr/1", "refs%2Fpr%2F1")
+        query = f"?recursive={ANYWHERE in path}" * ("/tree/" in path)
+        return (307, {"Location": new + query}, b"") if "acme/old" in path else None
+
+    hub.publish("acme/new", package("N = 1"), "refs/pr/1")
+    hub.interference = redirect
+    for change in (lambda: None, go_offline):
+        change()
+        for repo_id in ("acme/old", "acme/new"):
+            assert rl.get_kernel(repo_id, revision="refs/pr/1").N == 1
+
+
+def test_a_repository_whose_git_hashes_are_sha256(hub):
+    hub.git_hash = "sha256"
+    commit = hub.publish("acme/k", package("N = 1", {"ops.bin": "1"}))
+    path = rl.install_kernel("acme/k", version=1)
+    assert rl.get_kernel("acme/k", revision=commit).N == 1
+    (path / "__init__.py").write_text("N = 2")
+    with pytest.raises(RuntimeError, match=r"published: __init__\.py has changed\."):
+        rl.get_kernel("acme/k", revision=commit)
 
 
 @pytest.mark.parametrize("where", ["refs", "overview", "tree", "HEAD", "GET /kernels"])
@@ -203,6 +271,54 @@ def test_the_cache_is_shared_with_kernels(hub, cache, go_offline):
     assert kernels.get_kernel("acme/ours", version=1).NAME == "ours"
     assert rl.get_kernel("acme/theirs", version=1, trust_remote_code=True).NAME == "theirs"
     assert not rl.has_kernel("acme/metadata", version=1, trust_remote_code=True)
+
+
+def test_a_cache_that_kernels_filled_without_links_meets_a_lock(
+    hub, cache, project, ridgeline, monkeypatch, go_offline
+):
+    kernels = pytest.importorskip("kernels")
+    hub.publish("acme/k", package("N = 1", {"ops.bin": "1"}))
+    ridgeline("lock", folder := project({"acme/k": 1}))
+    shutil.rmtree(cache)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    assert not (kernels.install_kernel("acme/k", version=1) / "ops.bin").is_symlink()
+    go_offline()
+    assert rl.load_kernel("acme/k", lockfile=folder, trust_remote_code=True).N == 1
+
+
+def test_files_with_one_content_are_not_downloaded_at_once(hub, monkeypatch):
+    """Where there are no links, huggingface_hub then loses the blob now and again."""
+    twins = {f"part{n}/empty.py": "" for n in range(8)}
+    hub.publish("acme/k", package("N = 1", twins))
+    threads, download = set(), client.hf_hub_download
+
+    def watched(repo_id, path, **options):
+        threads.update([threading.get_ident()] * path.endswith("empty.py"))
+        return download(repo_id, path, **options)
+
+    monkeypatch.setattr(client, "hf_hub_download", watched)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    assert (rl.get_kernel("acme/k", version=1).N, len(threads)) == (1, 1)
+
+
+def test_damage_in_the_store_that_repositories_share_is_named(hub, cache):
+    hub.publish("acme/k", package("", {"ops.bin": "1"}))
+    blob = (rl.install_kernel("acme/k", version=1) / "ops.bin").resolve()
+    blob.unlink()
+    blob.symlink_to(write(cache, {"blobs/ab/abc": "2"}) / "blobs/ab/abc")
+    with pytest.raises(RuntimeError, match=r"ops\.bin has changed.* delete .*/blobs/ab/abc too"):
+        rl.get_kernel("acme/k", version=1)
+
+
+def test_hf_cache_can_read_what_follows_its_own_clearing(hub, cache):
+    hub.publish("acme/k", package())
+    rl.install_kernel("acme/k", version=1)
+    commit = hub.publish("acme/k", build({"sdk-tpu": variant()}), "v2")
+    for _ in range(2):
+        rl.get_kernel_variants("acme/k", version=2)
+        scan = scan_cache_dir(cache)
+        assert not scan.warnings
+        scan.delete_revisions(commit).execute()
 
 
 def test_kernels_cache_and_a_cache_that_cannot_be_written(hub, monkeypatch, tmp_path):

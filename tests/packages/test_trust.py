@@ -5,6 +5,7 @@ import json
 import os
 import py_compile
 import time
+from unittest.mock import Mock
 
 import pytest
 from loopback_hub import ANYWHERE, build, depending_on, package, variant, write
@@ -102,8 +103,9 @@ def test_a_receipt_spares_the_rehash(hub, monkeypatch):
     commit = hub.publish("acme/k", package("N = 1", {"ops.bin": "1"}))
     monkeypatch.setattr(hashing, "_has_settled", lambda _: True)
     rl.get_kernel("acme/k", revision=commit)
-    monkeypatch.setattr(hashing, "hash_file", None)
+    monkeypatch.setattr(hashing, "hash_of", spy := Mock(wraps=hashing.hash_of))
     assert rl.get_kernel("acme/k", revision=commit).N == 1
+    assert [type(call.args[0]) for call in spy.mock_calls] == [bytes]  # the metadata, as it is read
 
 
 def test_a_file_that_was_just_written_gets_no_receipt():

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import RidgelineError, SetupError
 from ..hub import integrity
-from ..hub.hashing import hash_file, names_in
+from ..hub.hashing import hash_of, names_in
 from ..hub.metadata import FILE_NAME, Metadata
 from ..system import host
 from .project import Project
@@ -125,7 +125,7 @@ def facts_of(project: Project, job: Job) -> dict[str, Any]:
 
 def digest_of(folder: Path) -> dict[str, Any]:
     hashes = {
-        name: base64.b64encode(bytes.fromhex(hash_file(folder / name, "sha256"))).decode()
+        name: base64.b64encode(bytes.fromhex(hash_of(folder / name, "sha256"))).decode()
         for name in sorted(names_in(folder))
     }
     return {"algorithm": "sha256", "files": hashes}

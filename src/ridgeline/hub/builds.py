@@ -1,6 +1,5 @@
 """The variants of one package: in a folder of the user's, or at a commit of a repository."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING
 from ..errors import IntegrityError, PackageError, PackageNotFoundError
 from ..system.host import Host
 from . import files, integrity, variants
-from .hashing import algorithm_of
+from .hashing import has_oid
 from .integrity import Blob, Listing
-from .metadata import FILE_NAME, SIZE_LIMIT, Metadata
+from .metadata import FILE_NAME, SIZE_LIMIT, Digest, Metadata
 from .store import StoredRepo
 from .variants import VariantAccepted, Verdict
 
@@ -104,9 +103,6 @@ class CommitBuilds:
             self._listings[variant] = listing
         return self._listings[variant]
 
-    def _paths(self, variant: str) -> list[str]:
-        return [f"build/{variant}/{name}" for name in self._listing(variant)]
-
     def _metadata_blob(self, variant: str) -> Blob:
         if not (blob := self._listing(variant).get(FILE_NAME)):
             raise PackageError(f"{self} has no build/{variant}/{FILE_NAME}")
@@ -115,12 +111,11 @@ class CommitBuilds:
 
     def readable(self, names: list[str], tell: Callable[[str], None]) -> dict[str, Metadata]:
         """Leaves out the variants with broken metadata, as loading does, unless all are such."""
-        paths, found, errors = [], {}, []
+        blobs, found, errors = {}, {}, []
         for variant in names:
             with suppress(PackageError):
-                self._metadata_blob(variant)
-                paths.append(f"build/{variant}/{FILE_NAME}")
-        self.repo.fetch(self.commit, paths)
+                blobs[f"build/{variant}/{FILE_NAME}"] = self._metadata_blob(variant)
+        self.repo.fetch(self.commit, blobs)
         for variant in names:
             try:
                 found[variant] = self.metadata(variant)
@@ -135,32 +130,39 @@ class CommitBuilds:
     def metadata(self, variant: str) -> Metadata:
         """It is verified first, or damage to it would pass for a reason to try another variant."""
         path, blob = self.folder(variant) / FILE_NAME, self._metadata_blob(variant)
-        self.repo.fetch(self.commit, [f"build/{variant}/{FILE_NAME}"])
+        self.repo.fetch(self.commit, {f"build/{variant}/{FILE_NAME}": blob})
         data = files.read(path, SIZE_LIMIT) if path.stat().st_size == blob.size else b""
-        is_git = algorithm_of(blob.oid) == "git"
-        found = hashlib.sha1(b"blob %d\0" % len(data) + data) if is_git else hashlib.sha256(data)
-        if found.hexdigest() != blob.oid:
+        if not has_oid(data, blob.oid):
             raise IntegrityError(f"{path} has changed since it was published. {self._remedy}")
         return Metadata.from_bytes(data, f"build/{variant}/{FILE_NAME} of {self}")
 
     def require(self, variant: str, metadata: Metadata) -> None:
         """Another client may have fetched the metadata alone, and only the digest then says so."""
         named = metadata.digest.files if metadata.digest and not self.repo.is_settled else ()
-        self.repo.require(
-            self.commit, [*self._paths(variant), *(f"build/{variant}/{name}" for name in named)]
-        )
+        names = [*self._listing(variant), *named]
+        self.repo.require(self.commit, [f"build/{variant}/{name}" for name in names])
 
     def install(self, variant: str, metadata: Metadata) -> Mapping[str, str]:
-        self.repo.fetch(self.commit, self._paths(variant))
-        listing = self._listing(variant)
-        return integrity.verify(self.folder(variant), metadata.digest, listing, self._remedy)
+        return self._install(f"build/{variant}", metadata.digest, self._listing(variant))
 
     def install_folder(self, folder: str) -> Path:
         """Files that are no part of a variant, such as benchmarks."""
-        listing, path = self.repo.listing(self.commit, folder), self.repo.path(self.commit, folder)
-        self.repo.fetch(self.commit, [f"{folder}/{name}" for name in listing])
-        integrity.verify(path, None, listing, self._remedy)
-        return path
+        self._install(folder, None, self.repo.listing(self.commit, folder))
+        return self.repo.path(self.commit, folder)
+
+    def _install(self, within: str, digest: Digest | None, listing: Listing) -> Mapping[str, str]:
+        self.repo.fetch(self.commit, {f"{within}/{name}": blob for name, blob in listing.items()})
+        folder = self.repo.path(self.commit, within)
+        try:
+            return integrity.verify(folder, digest, listing, self._remedy)
+        except IntegrityError as error:
+            # The cache keeps large files in one store for all repositories, and would link them in.
+            store = self.repo.root.resolve() / "blobs"
+            places = {(folder / name).resolve(): blob.oid for name, blob in listing.items()}
+            shared = (path for path in places if path.is_relative_to(store) and path.is_file())
+            if damaged := [str(path) for path in shared if not has_oid(path, places[path])]:
+                raise IntegrityError(f"{error}. First delete {', '.join(damaged)} too") from None
+            raise
 
 
 Builds = LocalBuilds | CommitBuilds

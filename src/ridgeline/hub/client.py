@@ -1,16 +1,20 @@
 """Requests to the Hub, on huggingface_hub's session, with a time limit and patience for a 429.
 
-`HfApi` would wait for ever on a Hub that hangs, and gives up at the first 429.
+`HfApi` would wait for ever on a Hub that hangs, and most of its calls give up at the first 429.
 """
 
+import errno
 import logging
+import textwrap
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import constants, errors, get_session, hf_hub_download
+from huggingface_hub import constants, get_session, hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, OIDCError
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
@@ -27,29 +31,31 @@ T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 600
 _IMPATIENT_SECONDS = 5
 _CHANGE_SECONDS = 300
+_LONGEST_QUOTE = 500
 _PAUSES_AFTER_FAILURE = (0.25, 1.0)
-_SAYS_NO = (
-    errors.RepositoryNotFoundError,
-    errors.RevisionNotFoundError,
-    errors.RemoteEntryNotFoundError,
-)
-
-
-class Absent(HubError):
-    """A 404, or the 401 that hides a private repository."""
-
-    def __init__(self, message: str, what: type[Exception]) -> None:
-        super().__init__(message)
-        self.is_definite = what in _SAYS_NO  # if not, a broken proxy may have said it
-        self.is_the_repository = what is errors.RepositoryNotFoundError
+_NO_REPOSITORY = "RepoNotFound"
+_SAYS_NO = (_NO_REPOSITORY, "RevisionNotFound", "EntryNotFound")
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+_BUSY = "another conflicting operation is in progress"
+# hf_xet raises RuntimeError, and huggingface_hub ValueError for a reply that it cannot read.
+_FAILURES = (httpx.HTTPError, httpx.InvalidURL, OSError, RuntimeError, ValueError)
 
 
 class Refused(HubError):
-    """The Hub's answer to a change."""
+    """The Hub answered, with a failure."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+class Absent(Refused):
+    """A 404, or the 401 that someone with no token gets for a missing or private repository."""
+
+    def __init__(self, message: str, status: int, code: str | None) -> None:
+        super().__init__(message, status)
+        self.is_definite = code in _SAYS_NO  # if not, a broken proxy may have said it
+        self.is_the_repository = code == _NO_REPOSITORY
 
 
 class _BarForLargeFiles(tqdm):
@@ -71,16 +77,36 @@ def _rate_limit_seconds(response: httpx.Response, attempt: int) -> float:
 
 
 def _failure(error: Exception) -> HubError:
+    """It goes by the reply, since which error that becomes depends on huggingface_hub's release."""
     hub, response = f"the Hub at {constants.ENDPOINT}", _response_of(error)
     if response is None:
         return HubError(f"{hub} did not answer ({type(error).__name__}: {error})")
-    status = response.status_code
+    status, code = response.status_code, response.headers.get("X-Error-Code")
     message = f"{hub} answered {status} {response.reason_phrase} for {response.url.path}"
-    if isinstance(error, errors.GatedRepoError):
-        return HubError(f"{message}: the repository is gated, so ask for access and log in")
-    if status == 404 or isinstance(error, _SAYS_NO):
-        return Absent(message, type(error))
-    return HubError(message + ": check HF_TOKEN, or run `hf auth login`" * (status in (401, 403)))
+    for source in (error, error.__cause__):
+        if said := getattr(source, "server_message", None):
+            message += f" ({textwrap.shorten(said, _LONGEST_QUOTE)})"
+    if code == "GatedRepo":
+        return Refused(f"{message}: the repository is gated, so ask for access and log in", status)
+    message += ": check HF_TOKEN, or run `hf auth login`" * (status in (401, 403))
+    if status == 401 and "Authorization" not in response.request.headers:
+        code = _NO_REPOSITORY
+    is_absent = status == 404 or code in _SAYS_NO
+    return Absent(message, status, code) if is_absent else Refused(message, status)
+
+
+def _headers(identity: dict[str, Any]) -> dict[str, str]:
+    advice = "set HF_TOKEN again, or run `hf auth login`"
+    try:
+        headers = build_hf_headers(**identity)
+    except (OSError, UnicodeError, OIDCError) as error:
+        raise SetupError(f"the Hub's token cannot be read ({error}): {advice}") from None
+    token = headers.get("authorization", "")
+    if not (token.isascii() and token.isprintable()):
+        raise SetupError(
+            f"the Hub's token holds a stray character, such as a byte order mark: {advice}"
+        )
+    return headers
 
 
 class Client:
@@ -93,11 +119,15 @@ class Client:
             "library_version": __version__,
             "user_agent": None if constants.HF_HUB_DISABLE_TELEMETRY else user_agent,
         }
-        self.headers = build_hf_headers(**self._identity)
+        self.headers = _headers(self._identity)
         self.publishers: dict[str, bool] = {}
 
-    def _pause(self, error: Exception, attempt: int, deadline: float) -> float | None:
+    def _pause(
+        self, error: Exception, attempt: int, deadline: float, may_repeat: bool
+    ) -> float | None:
         """How long to wait before trying again, if at all."""
+        if not self._is_patient:
+            return None
         response = _response_of(error)
         if response is not None and response.status_code == 429:
             seconds = _rate_limit_seconds(response, attempt)
@@ -107,59 +137,55 @@ class Client:
                 "The Hub is limiting requests; trying again in %.0f s", seconds
             )
             return seconds
-        may_pass = response is None or response.status_code >= 500
+        may_pass = may_repeat and (response is None or response.status_code >= 500)
         # huggingface_hub has already tried a download several times.
-        if may_pass and not isinstance(error, errors.LocalEntryNotFoundError):
+        if _BUSY in str(error) or (may_pass and not isinstance(error, LocalEntryNotFoundError)):
             return next(iter(_PAUSES_AFTER_FAILURE[attempt:]), None)
         return None
 
-    def persist(self, send: Callable[[], T]) -> T:
+    def persist(self, send: Callable[[], T], may_repeat: bool = True) -> T:
+        """Unless it `may_repeat`, it is sent again only if the Hub said that it did nothing."""
         deadline, attempts = time.monotonic() + _LONGEST_WAIT_SECONDS, count()
         while True:
             try:
                 return send()
-            except (httpx.HTTPError, OSError) as error:
-                if getattr(error, "filename", None):
+            except _FAILURES as error:
+                if isinstance(error, OSError) and (error.filename or error.errno in _DISK_IS_FULL):
                     raise SetupError(
                         f"the package cache cannot be written ({error}): set KERNELS_CACHE"
                     ) from None
-                pause = self._pause(error, next(attempts), deadline) if self._is_patient else None
-                if pause is None:
+                if (pause := self._pause(error, next(attempts), deadline, may_repeat)) is None:
                     raise _failure(error) from error
                 time.sleep(pause)
 
-    def _get(self, url: str) -> httpx.Response:
-        def send() -> httpx.Response:
-            timeout = constants.HF_HUB_ETAG_TIMEOUT
-            if not self._is_patient:
-                timeout = min(timeout, _IMPATIENT_SECONDS)
-            response = get_session().get(url, headers=self.headers, timeout=timeout)
-            hf_raise_for_status(response)
-            return response
+    def _request(self, method: str, url: str, timeout: float, **body: Any) -> httpx.Response:
+        headers = {**self.headers, **body.pop("headers", {})}
+        response = get_session().request(method, url, headers=headers, timeout=timeout, **body)
+        hf_raise_for_status(response)
+        return response
 
-        return self.persist(send)
+    def _get(self, url: str) -> httpx.Response:
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        if not self._is_patient:
+            timeout = min(timeout, _IMPATIENT_SECONDS)
+        return self.persist(partial(self._request, "GET", url, timeout))
 
     def ask(self, route: str, read: Callable[[Any], T]) -> T:
         """`read` takes the JSON reply. The pages of a list are joined."""
         return self._read(self._get(f"{constants.ENDPOINT}/api/{route}"), route, read)
 
     def send(
-        self, method: str, route: str, read: Callable[[Any], Any] | None = None, **body: Any
+        self,
+        method: str,
+        route: str,
+        read: Callable[[Any], Any] | None = None,
+        may_repeat: bool = False,
+        **body: Any,
     ) -> Any:
-        """A change. It is sent only once, since one whose answer is lost may have been made."""
-        headers = {**self.headers, **body.pop("headers", {})}
+        """A change. One whose answer is lost may have been made."""
         url = f"{constants.ENDPOINT}/api/{route}"
-        try:
-            response = get_session().request(
-                method, url, headers=headers, timeout=_CHANGE_SECONDS, **body
-            )
-            hf_raise_for_status(response)
-        except (httpx.HTTPError, ValueError) as error:
-            if (answer := _response_of(error)) is None:
-                raise _failure(error) from error
-            said = getattr(error, "server_message", None)
-            message = str(_failure(error)) + f" ({said})" * bool(said)
-            raise Refused(message, answer.status_code) from error
+        request = partial(self._request, method, url, _CHANGE_SECONDS, **body)
+        response = self.persist(request, may_repeat)
         return read and self._read(response, route, read)
 
     def _read(self, response: httpx.Response, route: str, read: Callable[[Any], T]) -> T:

@@ -1,10 +1,12 @@
 """Hashes a package's files. A receipt of each one's size and times spares doing it again."""
 
 import hashlib
+import io
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -16,6 +18,7 @@ from . import files
 _Stamp = tuple[int, int, int, int]
 _RECEIPTS = TypeAdapter(dict[str, tuple[_Stamp, dict[str, str]]])
 _SECOND = 10**9
+_GIT = {"git": "sha1", "git-sha256": "sha256"}
 
 
 def is_bytecode(path: str) -> bool:
@@ -33,17 +36,24 @@ def names_in(folder: Path | str, prefix: str = "") -> Iterator[str]:
             yield prefix + entry.name
 
 
-def algorithm_of(oid: str) -> str:
-    """The Hub names a small file by its git hash, and a large one by its SHA-256."""
-    return "git" if len(oid) == 40 else "sha256"
+def is_named(oid: str, hash_with: Callable[[str], str]) -> bool:
+    """The Hub names a large file by its SHA-256, and a small one as its git repository does."""
+    algorithms = ("git",) if len(oid) == 40 else ("sha256", "git-sha256")
+    return any(hash_with(algorithm) == oid for algorithm in algorithms)
 
 
-def hash_file(path: Path | str, algorithm: str) -> str:
-    with Path(path).open("rb") as file:
-        if algorithm != "git":
-            return hashlib.file_digest(file, algorithm).hexdigest()
-        header = b"blob %d\0" % os.fstat(file.fileno()).st_size
-        return hashlib.file_digest(file, lambda: hashlib.sha1(header)).hexdigest()
+def hash_of(source: Path | bytes, algorithm: str) -> str:
+    """`algorithm` is one of hashlib's, "git" or "git-sha256"."""
+    with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        state = hashlib.new(_GIT.get(algorithm, algorithm))
+        if algorithm in _GIT:
+            state.update(b"blob %d\0" % file.seek(0, os.SEEK_END))
+            file.seek(0)
+        return hashlib.file_digest(file, lambda: state).hexdigest()
+
+
+def has_oid(source: Path | bytes, oid: str | None) -> bool:
+    return oid is not None and is_named(oid, partial(hash_of, source))
 
 
 def _has_settled(changed_ns: int) -> bool:
@@ -73,7 +83,7 @@ class Hasher:
         hashes = known if known_stamp == stamp else {}
         if algorithm not in hashes:
             settled = _has_settled(status.st_ctime_ns)
-            hashes = {**hashes, algorithm: hash_file(path, algorithm)}
+            hashes = {**hashes, algorithm: hash_of(path, algorithm)}
             if settled and name.isprintable():
                 self._receipts[name], self._has_news = (stamp, hashes), True
         return hashes[algorithm]

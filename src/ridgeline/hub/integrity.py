@@ -4,12 +4,13 @@ import base64
 import hashlib
 import zipfile
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..errors import IntegrityError, PackageError, PackageNotFoundError, SetupError
 from .files import FullHash
-from .hashing import Hasher, algorithm_of, names_in
+from .hashing import Hasher, is_named, names_in
 from .metadata import FILE_NAME, Digest, Metadata
 from .request import stays_inside
 
@@ -65,9 +66,8 @@ def verify(
     try:
         names = set(names_in(folder))
         if listing is not None:
-            oids = {name: blob.oid for name, blob in listing.items()}
             faults = _faults(
-                names, oids, lambda name: hasher.hash(name, algorithm_of(oids[name])) == oids[name]
+                names, listing, lambda name: is_named(listing[name].oid, partial(hasher.hash, name))
             )
             _refuse(folder, "what was published", faults, remedy)
         if not digest:

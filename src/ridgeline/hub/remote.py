@@ -1,9 +1,10 @@
 """One repository on the Hub. What a commit holds never changes, so it is asked for only once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -14,10 +15,9 @@ from ..errors import HubError, PackageError, PackageNotFoundError, SetupError
 from . import files
 from .client import Absent, Client
 from .exclusion import alone
-from .hashing import is_bytecode
 from .integrity import Blob, Listing
 from .request import Request, stays_inside
-from .store import LISTING, NAMES, StoredRepo, note, version_of
+from .store import LISTING, NAMES, StoredRepo, listing_of, note, version_of
 
 T = TypeVar("T")
 
@@ -32,15 +32,6 @@ def _entries(reply: Any) -> dict[str, Blob | None]:
         if item["type"] != "file"
         else Blob(_as_hash((item.get("lfs") or item)["oid"]), int(item["size"]))
         for item in reply
-    }
-
-
-def _listing(entries: dict[str, Blob | None], folder: str) -> Listing:
-    prefix = f"{folder}/"
-    return {
-        path.removeprefix(prefix): blob
-        for path, blob in entries.items()
-        if blob and path.startswith(prefix) and not is_bytecode(path)
     }
 
 
@@ -117,8 +108,10 @@ class HubRepo(StoredRepo):
                     f"organizations/{self._owner}/overview",
                     lambda reply: reply.get("trustedKernelPublisher") is True,
                 )
-            except Absent:  # the owner is a person
-                publishers[self._owner] = False
+            except Absent as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+                publishers[self._owner] = False  # the owner is a person
         if not publishers[self._owner]:
             self._note_trust(False)
         return publishers[self._owner]
@@ -145,11 +138,15 @@ class HubRepo(StoredRepo):
                 note(record, shape.dump_json(known))
             return known
 
+    def _make_snapshot(self, commit: str) -> None:
+        """`hf cache` takes a repository or a ref that has none for damaged."""
+        with suppress(OSError):
+            self.path(commit, "").mkdir(parents=True, exist_ok=True)
+
     def variant_names(self, commit: str) -> list[str]:
         def find() -> list[str]:
             names = _variant_names(self._tree(commit, "build", False))
-            with suppress(OSError):  # `hf cache` takes a repository with no snapshot for damaged
-                self.path(commit, "").mkdir(parents=True, exist_ok=True)
+            self._make_snapshot(commit)
             return names
 
         return self._once(NAMES, self.record(commit, "variants"), find)
@@ -157,13 +154,13 @@ class HubRepo(StoredRepo):
     def listing(self, commit: str, folder: str) -> Listing:
         record = self.record(commit, folder)
         return self._once(
-            LISTING, record, lambda: _listing(self._tree(commit, folder, True), folder)
+            LISTING, record, lambda: listing_of(self._tree(commit, folder, True), folder)
         )
 
     def all_listings(self, commit: str) -> dict[str, Listing]:
         """Of every variant, by one request. A lock takes the Hub's word and not the cache's."""
         entries = self._tree(commit, "build", True)
-        listings = {name: _listing(entries, f"build/{name}") for name in _variant_names(entries)}
+        listings = {name: listing_of(entries, f"build/{name}") for name in _variant_names(entries)}
         for name, listing in listings.items():
             note(self.record(commit, f"build/{name}"), LISTING.dump_json(listing))
         note(self.record(commit, "variants"), NAMES.dump_json(list(listings)))
@@ -172,19 +169,23 @@ class HubRepo(StoredRepo):
     def require(self, commit: str, paths: list[str]) -> None:
         """The Hub has whatever it lists."""
 
-    def fetch(self, commit: str, paths: list[str]) -> None:
-        if not self.missing(commit, paths):
+    def fetch(self, commit: str, blobs: Mapping[str, Blob]) -> None:
+        def download(paths: list[str]) -> None:
+            for path in paths:
+                self._client.download(self.root, self.repo_id, self.repo_type, commit, path)
+
+        if not self.missing(commit, list(blobs)):
             return
-        download = partial(self._client.download, self.root, self.repo_id, self.repo_type, commit)
-        with alone(self.folder, "files"):
-            pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
-            try:
-                list(pool.map(download, self.missing(commit, paths)))
-            finally:
-                pool.shutdown(cancel_futures=True)
+        with alone(self.folder, "files"), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            # Where there are no links, one download takes away the blob that its twin would copy.
+            twins: dict[str, list[str]] = {}
+            for path in self.missing(commit, list(blobs)):
+                twins.setdefault(blobs[path].oid, []).append(path)
+            list(pool.map(download, twins.values()))
 
     def remember(self, request: Request, commit: str, replace: bool) -> None:
         """A ref is replaced only once its files are here, or the last good copy would be lost."""
+        self._make_snapshot(commit)
         with suppress(SetupError):
             if self._client.publishers.get(self._owner):
                 self._note_trust(True)

@@ -14,7 +14,8 @@ UserAgent: TypeAlias = str | Mapping[str, object] | None
 AnyPath: TypeAlias = str | PathLike[str]
 
 COMMIT = re.compile(r"[0-9a-fA-F]{40}(?:[0-9a-fA-F]{24})?")
-_REPO_ID = re.compile(r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?/\w(?:[\w.-]{0,94}\w)?", re.ASCII)
+_PART = r"\w(?:[\w.-]{0,94}\w)?"
+_REPO_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_PART}/{_PART}", re.ASCII)
 _ESCAPE = re.compile(r"^[A-Za-z]:|[\\\x00-\x1f]|(?:^|/)\.{0,2}(?:/|$)")
 
 

@@ -3,15 +3,17 @@
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from ..errors import PackageNotFoundError, SetupError
 from . import files
-from .files import InnerPath
-from .hashing import hash_file, names_in
+from .files import FullHash, InnerPath
+from .hashing import hash_of, is_bytecode, names_in
 from .integrity import Blob, Listing
 from .request import COMMIT, Request
 
@@ -22,6 +24,29 @@ NAMES = TypeAdapter(list[InnerPath])
 LISTING = TypeAdapter(dict[InnerPath, Blob])
 
 
+class _TreeFile(BaseModel, defer_build=True):
+    size: int
+    blob_id: FullHash
+    lfs_sha256: FullHash | None = None
+
+
+class _Tree(BaseModel, defer_build=True):
+    """What huggingface_hub notes of a commit when `kernels` downloads it."""
+
+    format_version: Literal[1]
+    files: dict[InnerPath, _TreeFile]
+
+
+def listing_of(blobs: Mapping[str, Blob | None], folder: str) -> Listing:
+    """`blobs` goes by paths in the repository."""
+    prefix = f"{folder}/"
+    return {
+        path.removeprefix(prefix): blob
+        for path, blob in blobs.items()
+        if blob and path.startswith(prefix) and not is_bytecode(path)
+    }
+
+
 def version_of(branch: str) -> int | None:
     return int(branch[1:]) if re.fullmatch(r"v(0|[1-9][0-9]{0,8})", branch) else None
 
@@ -29,7 +54,7 @@ def version_of(branch: str) -> int | None:
 def _blob_on_disk(path: Path) -> Blob:
     """In the cache a file is a link to a blob, which is named by its hash."""
     name = path.readlink().name if path.is_symlink() else ""
-    return Blob(name if COMMIT.fullmatch(name) else hash_file(path, "git"), path.stat().st_size)
+    return Blob(name if COMMIT.fullmatch(name) else hash_of(path, "git"), path.stat().st_size)
 
 
 class StoredRepo:
@@ -91,6 +116,9 @@ class StoredRepo:
         self.is_settled = False
         if not (path := self.path(commit, folder)).is_dir():
             raise self._absent(folder)
+        if tree := files.read_record(TypeAdapter(_Tree), self.folder / f"trees/{commit}.json"):
+            blobs = {p: Blob(f.lfs_sha256 or f.blob_id, f.size) for p, f in tree.files.items()}
+            return listing_of(blobs, folder)
         return {n: _blob_on_disk(path / n) for n in names_in(path) if (path / n).is_file()}
 
     def missing(self, commit: str, paths: list[str]) -> list[str]:
@@ -102,8 +130,9 @@ class StoredRepo:
         if missing := self.missing(commit, paths):
             raise self._absent(missing[0])
 
-    def fetch(self, commit: str, paths: list[str]) -> None:
-        self.require(commit, paths)
+    def fetch(self, commit: str, blobs: Mapping[str, Blob]) -> None:
+        """`blobs` goes by paths in the repository."""
+        self.require(commit, list(blobs))
 
     def remember(self, request: Request, commit: str, replace: bool) -> None:
         """Only what the Hub said is news."""

@@ -13,7 +13,7 @@ import numpy
 import pytest
 import torch
 from helpers import environment, scale_kernel
-from loopback_hub import write
+from loopback_hub import WRITER, write
 from projects import GENERAL, ON_FAKE_GPU, edit, run_bare, run_ridgeline, snapshot
 
 import ridgeline as rl
@@ -68,6 +68,7 @@ def test_init_overwrites_nothing(ridgeline, tmp_path):
 def test_their_client_loads_it_where_there_is_no_ridgeline(
     starter, ridgeline, old_kernels, monkeypatch, client
 ):
+    monkeypatch.setenv("HF_TOKEN", WRITER)
     ridgeline("publish", starter, "--repo-id", "acme/relu")
     if client == "0.16":
         monkeypatch.syspath_prepend(old_kernels)

@@ -1,7 +1,9 @@
 """Against the loopback Hub, and folders."""
 
+import time
+
 import pytest
-from loopback_hub import package, write
+from loopback_hub import READER, WRITER, package, write
 from projects import GENERAL, edit, noarch, snapshot
 
 import ridgeline as rl
@@ -11,7 +13,8 @@ LAYERS = "import torch\nclass Fast(torch.nn.Module):\n    def forward(self, x): 
 
 
 @pytest.fixture
-def folder(tmp_path, ridgeline):
+def folder(tmp_path, ridgeline, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", WRITER)
     general = GENERAL.replace('"cpu"', '"cpu", "cuda"') + f'[general.hub]\nrepo-id = "{REPO}"\n'
     code = 'from . import layers\nvalue = 1\n__all__ = ["value", "layers"]'
     noarch(folder := tmp_path / "my project", code, general, layers=LAYERS, old="")
@@ -41,7 +44,9 @@ def value():
     return rl.get_kernel(REPO, version=1, backend="cpu", trust_remote_code=True).value
 
 
-def test_a_first_release_and_a_second(folder, hub, report, next_release):
+@pytest.mark.parametrize("git_hash", ["sha1", "sha256"])
+def test_a_first_release_and_a_second(folder, hub, report, next_release, git_hash):
+    hub.git_hash = git_hash
     assert report("publish", folder, "--private")["status"] == "published"
     first = files_on(hub, "v1")
     expected = {f"build/{name}": data for name, data in snapshot(folder / "build").items()}
@@ -77,7 +82,8 @@ def test_a_new_version_starts_empty_and_an_old_one_leaves_the_page_alone(folder,
     assert (variants, hub.branches["kernels", REPO]["main"]) == ({"torch-cpu", "torch-cuda"}, main)
 
 
-def test_a_pull_request_moves_no_branch(folder, hub, report, ridgeline):
+def test_a_pull_request_moves_no_branch(folder, hub, report, ridgeline, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", READER)
     assert "has no kernel repository" in ridgeline("publish", folder, "--create-pr", fails=True)
     hub.publish(REPO, {"README.md": "theirs"}, "main"), hub.publish(REPO, package(), "v1")
     before = dict(hub.branches["kernels", REPO])
@@ -120,6 +126,46 @@ def test_a_commit_that_comes_in_between_is_not_overwritten(folder, hub, ridgelin
     hub.interference = commit_first
     assert "A commit has happened since" in ridgeline("publish", folder, fails=True)
     assert files_on(hub, "v1")["build/torch-universal/__init__.py"] == b"theirs = 1"
+
+
+def test_two_machines_that_start_a_version_keep_each_others_variants(folder, hub, report):
+    def publish_first(method, path):
+        if "/branch/" in "".join(hub.requests[-2:-1]):
+            hub.publish(REPO, package())
+
+    hub.publish(REPO, {".gitattributes": ""}, "main")
+    hub.interference = publish_first
+    assert report("publish", folder)["kept"] == ["torch-universal"]
+    assert "build/torch-universal/__init__.py" in files_on(hub, "v1")
+
+
+@pytest.mark.parametrize(
+    ("status", "where", "message"),
+    [
+        (409, "repos/create", "Cannot create repo: another conflicting operation is in progress"),
+        (502, "/preupload/", ""),
+        (429, "/commit/", ""),
+    ],
+)
+def test_what_the_hub_has_not_done_is_sent_again(
+    folder, hub, report, monkeypatch, status, where, message
+):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.fail(status, times=1, where=where, X_Error_Message=message)
+    assert (report("publish", folder)["status"], value()) == ("published", 1)
+
+
+def test_a_card_that_is_refused_does_not_hide_the_release(folder, hub, ridgeline):
+    hub.fail(403, where="/commit/main")
+    assert f"{REPO}@v1 is published, but its card" in ridgeline("publish", folder, fails=True)
+    assert value() == 1
+
+
+def test_a_folder_that_the_hub_forbids_is_refused_first(hub, ridgeline, tmp_path):
+    write(tmp_path / "k", package("", {".cache/tuned": ""}))
+    message = ridgeline("publish", tmp_path / "k", "--repo-id", REPO, fails=True)
+    assert ("takes nothing under .cache" in message, hub.requests) == (True, [])
+    assert "owner/name" in ridgeline("publish", tmp_path / "k", "--repo-id", "a/k.git", fails=True)
 
 
 @pytest.mark.parametrize(

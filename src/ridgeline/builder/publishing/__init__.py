@@ -11,6 +11,8 @@ from ..project import FILE_NAME, open_project
 from .card import card_of
 from .release import Release
 
+_NOT_ON_THE_HUB = {".git", ".cache"}
+
 
 def release_of(builds: LocalBuilds, repo_id: str | None, branch: str | None) -> Release:
     """`builds` has passed the check, so its variants agree on their name and version."""
@@ -40,6 +42,9 @@ def release_of(builds: LocalBuilds, repo_id: str | None, branch: str | None) -> 
         for variant in builds.names
         for name in sorted(names_in(builds.folder(variant)))
     }
+    for name, file in files.items():
+        if hidden := _NOT_ON_THE_HUB.intersection(name.split("/")):
+            raise PackageError(f"{file}: the Hub takes nothing under {min(hidden)}, so remove it")
     scripts = sorted(filter(Path.is_file, root.glob("benchmarks/benchmark*.py")))
     files |= {f"benchmarks/{script.name}": script for script in scripts}
     card = card_of(root, builds, repo_id, has_benchmark=bool(scripts))

@@ -1,11 +1,11 @@
-"""Publishes to the Hub, in one commit. huggingface_hub's own commits refuse kernel repositories."""
+"""Publishes to the Hub, in one commit, which huggingface_hub 1.x cannot make for a kernel."""
 
 import base64
-import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,12 +15,12 @@ from huggingface_hub import CommitOperationAdd, constants, lfs
 from ... import settings
 from ...errors import HubError, PackageNotFoundError, SetupError
 from ...hub.client import Client, Refused
+from ...hub.hashing import has_oid
 from ...hub.remote import HubRepo
 from .release import Release
 
 _CARD, _MAIN = "README.md", "main"
 _BATCH = 256  # files in one question to the Hub
-_ALREADY_THERE = 409
 
 
 def _batches(items: Sequence[CommitOperationAdd]) -> Iterator[Sequence[CommitOperationAdd]]:
@@ -42,36 +42,42 @@ class Upload:
     def _route(self, verb: str, branch: str) -> str:
         return f"kernels/{self._repo_id}/{verb}/{quote(branch, safe='')}"
 
-    def _create(self, send: Callable[[], object], advice: str) -> bool:
+    def _create(self, route: str, details: Mapping[str, str], advice: str) -> bool:
+        """False if someone else was first."""
         try:
-            send()
+            self._client.send("POST", route, json=details)
         except Refused as error:
-            if error.status != _ALREADY_THERE:
+            if error.status == HTTPStatus.CONFLICT:
+                return False
+            if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
                 raise HubError(f"{error}. {advice}") from None
-            return False
+            raise
         return True
 
     def _create_repository(self) -> None:
         owner, name = self._repo_id.split("/")
-        details = {"name": name, "organization": owner, "type": "kernel", "private": self._private}
+        visibility = {"visibility": "private"} if self._private else {}  # or the owner's default
         self._create(
-            lambda: self._client.send("POST", "repos/create", json=details),
+            "repos/create",
+            {"name": name, "organization": owner, "type": "kernel", **visibility},
             "A new kernel repository needs write access, and Hugging Face's approval of its owner",
         )
 
     def _upload_large(self, files: Sequence[CommitOperationAdd], branch: str) -> None:
         by_hash = {file.upload_info.sha256.hex(): file for file in files}
         infos, headers = [file.upload_info for file in by_hash.values()], self._client.headers
+        # Naming the branch takes write access to it, which a pull request does not need.
+        ref = None if self._query else branch
         actions, errors, _ = self._client.persist(
             lambda: lfs.post_lfs_batch_info(
-                infos, None, "kernel", self._repo_id, branch, None, headers
+                infos, None, "kernel", self._repo_id, revision=ref, headers=headers
             )
         )
         for error in errors:
             raise HubError(f"the Hub refused a large file: {error['error']['message']}")
         for action in actions:
             self._client.persist(
-                partial(lfs.lfs_upload, by_hash[action["oid"]], action, None, headers)
+                partial(lfs.lfs_upload, by_hash[action["oid"]], action, headers=headers)
             )
 
     def _additions(self, contents: Mapping[str, Path | bytes], branch: str) -> Iterator[Any]:
@@ -86,6 +92,7 @@ class Upload:
                 "POST",
                 self._route("preupload", branch) + self._query,
                 lambda reply: {file["path"]: file["uploadMode"] for file in reply["files"]},
+                may_repeat=True,
                 json={"files": samples},
             )
             large = [f for f in batch if modes.get(f.path_in_repo) == "lfs" and f.upload_info.size]
@@ -125,8 +132,7 @@ class Upload:
 
     def _new_card(self, published: Mapping[str, str]) -> dict[str, Path | bytes]:
         card = self._release.card
-        oid = hashlib.sha1(b"blob %d\0" % len(card) + card).hexdigest()
-        return {} if published.get(_CARD) == oid else {_CARD: card}
+        return {} if has_oid(card, published.get(_CARD)) else {_CARD: card}
 
     def _to_branch(self, parent: str | None, is_new: bool, dry_run: bool) -> dict[str, Any]:
         release, published = self._release, self._repo().hashes(parent) if parent else {}
@@ -167,20 +173,29 @@ class Upload:
         if self._branch in branches or dry_run:
             report = self._to_branch(branches.get(self._branch), False, dry_run)
         else:
-            route = self._route("branch", self._branch)
-            is_new = self._create(
-                lambda: self._client.send("POST", route, json={}),
-                f"Someone with write access has to create the branch {self._branch}",
-            )
-            try:
-                report = self._to_branch(self._repo().branches[self._branch], is_new, False)
-            except BaseException:
-                if is_new:  # or clients would take it for the newest version
-                    self._take_back(route)
-                raise
+            report = self._to_new_branch()
         if not (dry_run or self._query):
-            self._show_card()
+            try:
+                self._show_card()
+            except HubError as error:
+                raise HubError(
+                    f"{self._release.request} is published, but its card is not on main: {error}"
+                ) from error
         return report
+
+    def _to_new_branch(self) -> dict[str, Any]:
+        route = self._route("branch", self._branch)
+        advice = f"Someone with write access has to create the branch {self._branch}"
+        is_ours = self._create(route, {}, advice)
+        try:
+            branches = self._repo().branches
+            # Another machine may have published its variants to it since.
+            is_new = is_ours and branches[self._branch] == branches[_MAIN]
+            return self._to_branch(branches[self._branch], is_new, False)
+        except BaseException:
+            if is_ours:  # or clients would take it for the newest version
+                self._take_back(route)
+            raise
 
     def _take_back(self, route: str) -> None:
         """Unless something has been committed to the branch after all."""

@@ -11,7 +11,7 @@ from typing import Any
 from ...errors import ArgumentValueError, PackageNotFoundError
 from ...hub import files
 from ...hub.exclusion import alone
-from ...hub.hashing import hash_file
+from ...hub.hashing import hash_of
 from ...hub.integrity import Blob, Listing, verify
 from ...hub.sources import Disk
 from ...hub.store import LISTING, NAMES, StoredRepo
@@ -30,9 +30,7 @@ def _published(repo: StoredRepo, release: Release) -> tuple[str | None, dict[str
 
 def _write(repo: StoredRepo, release: Release, sources: dict[str, Path]) -> str:
     """The branch moves last, so a reader sees the old release or all of the new one."""
-    blobs = {
-        path: Blob(hash_file(f, "git"), f.stat().st_size) for path, f in sorted(sources.items())
-    }
+    blobs = {path: Blob(hash_of(f, "git"), f.stat().st_size) for path, f in sorted(sources.items())}
     commit = hashlib.sha1(json.dumps([blobs, release.card.hex()]).encode()).hexdigest()
     listings: dict[str, Listing] = {}
     for path, blob in blobs.items():
@@ -64,7 +62,7 @@ def publish_to_mirror(release: Release, mirror: Path, dry_run: bool) -> dict[str
         oids = {f"{f}/{n}": blob.oid for f, found in listings.items() for n, blob in found.items()}
         if parent:
             scripts = repo.path(parent, "").glob("benchmarks/benchmark*.py")
-            oids |= {f"benchmarks/{path.name}": hash_file(path, "git") for path in scripts}
+            oids |= {f"benchmarks/{path.name}": hash_of(path, "git") for path in scripts}
         changes, sources = release.changes(oids), dict(release.files)
         if parent:
             for folder in (f"build/{name}" for name in changes.kept):

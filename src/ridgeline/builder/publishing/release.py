@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ...hub.hashing import algorithm_of, hash_file
+from ...hub.hashing import has_oid
 from ...hub.request import Request
 
 
@@ -25,11 +25,7 @@ class Release:
 
     def changes(self, published: Mapping[str, str]) -> Changes:
         """`published` has the hash of each file. Only the variants being replaced lose any."""
-        written = [
-            path
-            for path, file in self.files.items()
-            if not (oid := published.get(path)) or hash_file(file, algorithm_of(oid)) != oid
-        ]
+        written = [p for p, file in self.files.items() if not has_oid(file, published.get(p))]
         owners = {
             p: p.split("/")[1] for p in published if p.startswith("build/") and p.count("/") > 1
         }
