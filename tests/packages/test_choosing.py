@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from loopback_hub import ANYWHERE, build, depending_on, package, variant
+from loopback_hub import ANYWHERE, build, depending_on, package, variant, write
 from packaging.version import Version
 
 import ridgeline as rl
@@ -269,6 +269,16 @@ def test_h2_a_build_for_another_gpu_is_never_imported(hub, pretend_gpu, caplog):
     hub.requests.clear()
     assert rl.get_kernel("acme/both", revision=commit).PORTABLE
     assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [("CUDA", "this GPU is 10.0"), ("cuda ", "backend.type: .* got 'cuda '")]
+)
+def test_a_slip_in_the_back_end_does_not_skip_the_gpu_check(tmp_path, pretend_gpu, kind, cause):
+    pretend_gpu((10, 0))
+    files = variant("raise SystemExit(9)", backend={"type": kind, "archs": ["9.0a"]})
+    with pytest.raises(rl.RidgelineError, match=cause):
+        rl.get_local_kernel(write(tmp_path / "k", files))
 
 
 def test_the_architecture_of_an_amd_gpu(hub, pretend_gpu, monkeypatch):

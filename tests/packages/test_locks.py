@@ -263,8 +263,9 @@ def test_project_files_as_people_save_them(hub, tmp_path, ridgeline, monkeypatch
         ('[tool.kernels]\ndependencies = ["acme/k"]', 'lines like "owner/name" = 1'),
         ('[tool.kernels.dependencies]\n"acme/k" = 1\n"acme/base" = 9', "no version 9"),
         ("a = " + "[" * 100_000, "not valid TOML"),
+        ("a = " + "1" * 5000, "not valid TOML"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_project_that_cannot_be_locked_keeps_its_lock(locked, ridgeline, text, message):
     before = locked.read_bytes()

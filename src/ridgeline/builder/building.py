@@ -11,11 +11,14 @@ from filelock import FileLock
 
 from ..errors import ArgumentValueError, SetupError
 from ..hub.metadata import FILE_NAME
+from ..hub.request import Progress
 from . import noarch
+from .drafts import drafts_in, put_in_place
+from .facts import digest_of, facts_of, intact_digest
 from .project import Project
 from .provenance import provenance
 from .tables import guess
-from .variant import Job, Progress, Skipped, digest_of, facts_of, intact_digest, put_in_place
+from .variant import Job, Skipped
 
 
 def _planner(
@@ -32,16 +35,10 @@ def _planner(
     return partial(job, project, architectures, progress)
 
 
-def _mend(drafts: Path) -> None:
-    """Clears up after a build, even one that was killed."""
-    for last in drafts.glob("*.last"):
-        if not (target := drafts.parent / last.stem).exists():
-            last.rename(target)
-    shutil.rmtree(drafts, ignore_errors=True)
-
-
-def _run(project: Project, jobs: Sequence[Job], progress: Progress) -> list[dict[str, Any]]:
-    origin, drafts = provenance(project.folder), project.folder / "build" / ".drafts"
+def _run(
+    project: Project, jobs: Sequence[Job], drafts: Path, progress: Progress
+) -> list[dict[str, Any]]:
+    origin = provenance(project.folder)
     report, moves = [], list[Callable[[], object]]()
     for job in jobs:
         facts, target, draft = facts_of(project, job), drafts.parent / job.name, drafts / job.name
@@ -94,13 +91,8 @@ def build(
 
     project.work_folder.mkdir(exist_ok=True)
     (project.work_folder / ".gitignore").write_text("*\n")
-    with FileLock(project.work_folder / "lock"):
-        drafts = project.folder / "build" / ".drafts"
-        _mend(drafts)
-        try:
-            variants = _run(project, jobs, progress)
-        finally:
-            _mend(drafts)
+    with FileLock(project.work_folder / "lock"), drafts_in(project.folder / "build") as drafts:
+        variants = _run(project, jobs, drafts, progress)
     others = set(drafts.parent.glob("[!.]*/")) - {Path(each["path"]) for each in variants}
     return {
         "format": 1,

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .schema import BACKENDS, EDITION, FRAMEWORKS, LANGUAGES, as_name
+from ..hub.metadata import BACKENDS
+from .schema import EDITION, FRAMEWORKS, LANGUAGES, as_name
 from .tables import KeyMistake, guess, spelled
 
 _COMPILED = [backend for language, (backend, _) in LANGUAGES.items() if "cpp" in language]

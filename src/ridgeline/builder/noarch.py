@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from .contents import hashes_of, template, write_python
 from .project import Project
-from .variant import Job, hashes_of, template, write_python
+from .variant import Job
 
 
 def job(project: Project, backend: str) -> Job:

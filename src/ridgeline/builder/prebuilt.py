@@ -9,26 +9,19 @@ from pathlib import Path
 
 from .. import settings
 from ..errors import ArgumentValueError, PackageError, SetupError
+from ..hub.request import Progress
 from ..jit import cc, nvrtc
 from ..jit.unit import Source
-from ..system.host import installed_tvm_ffi
 from . import architectures
-from .packing import compile_all, write_pack
+from .binaries import compile_all, write_pack
+from .contents import hashes_of, write_files
 from .project import Project, files_in
 from .provenance import RIDGELINE_FOLDER
-from .runtime import COPY, Standalone
+from .rewriting import COPY
+from .runtime import Standalone
 from .schema import as_capability
 from .survey import Use, own_script, survey
-from .variant import (
-    Job,
-    Progress,
-    Skipped,
-    check_bounds,
-    compact,
-    compiled_name,
-    hashes_of,
-    write_files,
-)
+from .variant import Job, Skipped, check_bounds, compiled_name, tvm_ffi_name
 
 
 class Planner:
@@ -125,8 +118,6 @@ class Planner:
     def job(self, backend: str) -> Job:
         if backend not in ("cpu", "cuda"):
             raise Skipped("an rl.Kernel has sources for cpu and cuda only")
-        if not (tvm_ffi := installed_tvm_ffi()):
-            raise SetupError("apache-tvm-ffi is missing: pip install apache-tvm-ffi")
         gpus = self._gpus if backend == "cuda" else []
         name, compiler = self._nvrtc() if gpus else ("cpu", "")
         self._targets |= {*gpus, *self._cpus}
@@ -136,5 +127,5 @@ class Planner:
             *(cc.version(), compiler, gpus, self._cpus, settings.debug(), settings.portable()),
         ]
         archs = [as_capability(target) for target in gpus]
-        variant = compiled_name(f"tvm-ffi{compact(tvm_ffi)}", name)
+        variant = compiled_name(tvm_ffi_name(), name)
         return Job(variant, backend, inputs, partial(self._fill, backend), archs)

@@ -1,6 +1,5 @@
 """A project's folder: its `build.toml`, read and checked, and its files."""
 
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -91,15 +90,6 @@ class Project:
             raise self.mistake("general.name", f"expected {wanted}/__init__.py to exist. {advice}")
 
 
-def _parse(text: str, path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise PackageError(f"{path} is nested too deeply") from None
-    except ValueError as error:
-        raise PackageError(f"{path} is not valid TOML: {error}") from None
-
-
 def _edition(document: dict[str, Any], update: bool) -> int:
     """0 for a file from before there were editions."""
     if not isinstance(general := document.get("general"), dict):
@@ -123,8 +113,8 @@ def open_project(path: Path, update: bool = False) -> Project:
         raise PackageNotFoundError(
             f"there is no file {file}. `ridgeline init DIR` starts a project"
         )
-    text = files.decode(files.read(file, SIZE_LIMIT), file)
-    document = _parse(text, file)
+    text = files.read_text(file, SIZE_LIMIT)
+    document = files.parse_toml(text, file)
     try:
         if is_old := _edition(document, update) < EDITION:
             migration.upgrade(document)
@@ -135,7 +125,7 @@ def open_project(path: Path, update: bool = False) -> Project:
         raise PackageError(f"{file}: {explain(errors, EXAMPLES)}") from None
     if update and is_old:
         text = migration.upgraded_text(text)
-        if _parse(text, file) != document:
+        if files.parse_toml(text, file) != document:
             raise PackageError(f"{file} has a form that --update cannot rewrite; it is unchanged")
         files.write(file.resolve(), text.encode())
     return Project(folder, config, update and is_old)

@@ -1,21 +1,18 @@
-"""The copy of Ridgeline's run-time part that goes into a package, and the imports that reach it."""
+"""The copy of Ridgeline's run-time part that goes into a package."""
 
-import ast
-import io
 import json
 import re
-import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
 from .. import __version__
 from ..errors import PackageError
+from .contents import template
 from .project import files_in
 from .provenance import RIDGELINE_FOLDER
-from .variant import template
+from .rewriting import COPY, imports_of_ours, names_used, parse, rewritten
 
-COPY = "_ridgeline"
 _CORE = ("errors", "settings", "spec", "system", "arrays", "jit", "kernel")
 _TOOLS = ("__init__", "__main__", "cli", "bench", "builder", "swap", "accuracy", "hub")
 
@@ -29,68 +26,6 @@ def _homes() -> dict[str, str]:
 
 def _floor(name: str) -> str:
     return _homes().get(name, name).lstrip(".").partition(".")[0]
-
-
-def parse(data: bytes, origin: object) -> ast.Module:
-    try:
-        return ast.parse(data)
-    except SyntaxError as error:
-        raise PackageError(f"{origin}, line {error.lineno}: {error.msg}") from None
-    except (ValueError, RecursionError, MemoryError) as error:
-        raise PackageError(f"{origin} cannot be parsed: {error}") from None
-
-
-def _is_ours(module: str | None) -> bool:
-    return (module or "").partition(".")[0] == "ridgeline"
-
-
-def _imports(tree: ast.Module) -> Iterator[ast.Import | ast.ImportFrom]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import) and any(_is_ours(alias.name) for alias in node.names):
-            yield node
-        if isinstance(node, ast.ImportFrom) and not node.level and _is_ours(node.module):
-            yield node
-
-
-def _names_used(tree: ast.Module) -> Iterator[tuple[str, int]]:
-    """What it takes from `ridgeline`, and on which line."""
-    aliases = set()
-    for node in _imports(tree):
-        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-        for alias in node.names:
-            parts = (prefix + alias.name).split(".")
-            if parts[0] == "ridgeline":
-                yield from ((name, node.lineno) for name in parts[1:2])
-                aliases |= (
-                    {alias.asname or "ridgeline"} if not (parts[1:] and alias.asname) else set()
-                )
-    for use in ast.walk(tree):
-        if isinstance(use, ast.Attribute) and getattr(use.value, "id", None) in aliases:
-            yield use.attr, use.lineno
-
-
-def _relative(alias: ast.alias, dots: str) -> str:
-    if not _is_ours(alias.name):
-        return f"import {ast.unparse(alias)}"
-    if not alias.asname:
-        return f"from {dots} import {COPY} as ridgeline"
-    parent, _, name = alias.name.replace("ridgeline", COPY, 1).rpartition(".")
-    return f"from {dots}{parent} import {name} as {alias.asname}"
-
-
-def _rewritten(name: str, data: bytes, tree: ast.Module) -> bytes:
-    """Every line keeps its number."""
-    encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
-    lines, dots = data.decode(encoding).encode().splitlines(True), "." * (1 + name.count("/"))
-    for node in sorted(_imports(tree), key=lambda n: (n.lineno, n.col_offset), reverse=True):
-        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
-        head, tail = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
-        if isinstance(node, ast.Import):
-            text = "; ".join(_relative(alias, dots) for alias in node.names)
-        else:
-            text = re.sub("ridgeline", dots + COPY, ast.unparse(node), count=1)
-        lines[first : last + 1] = [head + text.encode() + tail, *[b"\n"] * (last - first)]
-    return b"".join(lines).decode().encode(encoding)
 
 
 def _copy(with_ops: bool) -> dict[str, bytes]:
@@ -116,7 +51,7 @@ class Standalone:
         self.op: str | None = None  # a built-in op that is used, if any is
         for name in (name for name in contents if name.endswith(".py")):
             tree = parse(contents[name], folder / name)
-            for used, line in _names_used(tree):
+            for used, line in names_used(tree):
                 if used == "*":
                     problem = "a package carries only a part of Ridgeline, so name what it imports"
                     raise PackageError(f"{folder / name}, line {line}: {problem}")
@@ -128,8 +63,8 @@ class Standalone:
                     )
                 if _floor(used) not in (*_CORE, "__version__"):
                     self.op = used
-            if any(_imports(tree)):
-                self.files[name] = _rewritten(name, contents[name], tree)
+            if any(imports_of_ours(tree)):
+                self.files[name] = rewritten(name, contents[name], tree)
                 self.users += [re.sub(r"/?(__init__)?\.py$", "", name).replace("/", ".")]
         self.users = [name for name in self.users if name]
         self.files |= _copy(with_ops=bool(self.op))

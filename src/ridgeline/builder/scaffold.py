@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..errors import ArgumentValueError
 from ..hub.request import check_repo_id
+from .contents import TEMPLATES, template, write_files
 from .schema import NAME, as_name
-from .variant import TEMPLATES, template, write_files
 
 _TAKEN = {"ridgeline", "kernels", "torch", "numpy", *sys.stdlib_module_names}
 

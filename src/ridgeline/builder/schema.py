@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..errors import RidgelineError
 from ..hub.fitness import python_packages_for
+from ..hub.metadata import BACKENDS
 from ..hub.request import Request, check_repo_id, check_revision
 from .tables import (
     Flag,
@@ -21,7 +21,6 @@ from .tables import (
 )
 
 EDITION = 6
-BACKENDS = ("cpu", "cuda", "rocm", "xpu", "metal", "cann", "neuron", "tpu")
 FRAMEWORKS = ("ridgeline", "torch", "tvm-ffi", "torch-noarch")
 NAME = r"[a-z][a-z0-9-]{0,98}[a-z0-9]"
 CAPABILITY = r"\d{1,2}\.\d[af]?(\+PTX)?"
@@ -80,10 +79,7 @@ class KernelDependency(Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        try:
-            Request(self.repo_id, self.version, self.revision)
-        except RidgelineError as error:
-            raise ValueError(str(error)) from None
+        Request(self.repo_id, self.version, self.revision)
         return self
 
 

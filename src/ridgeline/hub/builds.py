@@ -1,6 +1,6 @@
 """The variants of one package: in a folder of the user's, or at a commit of a repository."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from . import files, integrity, variants
 from .hashing import has_oid
 from .integrity import Blob, Listing
 from .metadata import FILE_NAME, SIZE_LIMIT, Digest, Metadata
+from .request import Progress
 from .store import StoredRepo
 from .variants import VariantAccepted, Verdict
 
@@ -109,7 +110,7 @@ class CommitBuilds:
         files.check_size(f"build/{variant}/{FILE_NAME} of {self}", blob.size, SIZE_LIMIT)
         return blob
 
-    def readable(self, names: list[str], tell: Callable[[str], None]) -> dict[str, Metadata]:
+    def readable(self, names: list[str], tell: Progress) -> dict[str, Metadata]:
         """Leaves out the variants with broken metadata, as loading does, unless all are such."""
         blobs, found, errors = {}, {}, []
         for variant in names:

@@ -12,10 +12,10 @@ from . import locks, variants
 from .builds import CommitBuilds
 from .locks import Entry
 from .metadata import Metadata
-from .project import PROJECT_FILE, Progress, folder_of, requests_in
-from .request import Request
+from .project import PROJECT_FILE, folder_of, requests_in
+from .request import Progress, Request
 from .resolve import no_build
-from .sources import Disk, Hub, offline_cache
+from .sources import Disk, Hub, mirror_to_fill, offline_cache
 from .trust import check_trust
 
 
@@ -62,10 +62,10 @@ def _check_complete(choices: list[_Choice], lock: locks.Lock, tell: Progress) ->
                     tell(f"warning: no build of {request} is chosen for {name} of {choice.builds}")
 
 
-def _copy(choice: _Choice, request: Request, mirror: Path) -> CommitBuilds:
+def _copy(choice: _Choice, request: Request, mirror: Disk) -> CommitBuilds:
     """What the mirror already holds intact is left alone, since jobs may be running from it."""
     source, commit = choice.builds.repo, choice.entry.commit
-    repo = Disk(mirror, f"the mirror {mirror}").repo(request.repo_id)
+    repo = mirror.repo(request.repo_id)
 
     def verify(name: str) -> None:
         CommitBuilds(repo, commit, choice.entry).install(name, choice.variants[name])
@@ -95,8 +95,7 @@ def download(
     if (folder / PROJECT_FILE).is_file():
         for request in requests_in(folder / PROJECT_FILE) or ():
             lock.entry(request)  # refuses a lock that is out of date
-    if mirror and mirror.exists() and not mirror.is_dir():
-        raise ArgumentValueError(f"--to: expected a folder, got the file {mirror}")
+    target = mirror_to_fill(mirror) if mirror else None
     source = offline_cache() if settings.hub_is_offline() else Hub()
     for entry in lock.entries:
         check_trust(source.repo(entry.request.repo_id), trust)
@@ -115,7 +114,7 @@ def download(
             request = Request(request.repo_id, next(iter(choice.variants.values())).version)
         builds.repo.is_from_trusted_publisher()  # for loads that pass no trust_remote_code
         builds.repo.remember(request, commit, replace=True)
-        place = _copy(choice, request, mirror) if mirror else builds
+        place = _copy(choice, request, target) if target else builds
         paths = {name: str(place.folder(name)) for name in choice.variants}
         report.append({"repo_id": request.repo_id, "commit": commit, "variants": paths})
     return report

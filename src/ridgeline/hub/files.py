@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, TypeAdapter, ValidationError
 
@@ -51,6 +51,21 @@ def decode(data: bytes, what: object) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise PackageError(f"{what} is not UTF-8 text: {error.reason}") from None
+
+
+def read_text(path: Path, limit: int) -> str:
+    return decode(read(path, limit), path)
+
+
+def parse_toml(text: str, what: object) -> dict[str, Any]:
+    import tomllib  # a load does without it
+
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise PackageError(f"{what} is not valid TOML: it is nested too deeply") from None
+    except ValueError as error:
+        raise PackageError(f"{what} is not valid TOML: {error}") from None
 
 
 def parse(shape: TypeAdapter[T], data: bytes, what: object) -> T:

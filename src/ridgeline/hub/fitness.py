@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..errors import MissingDependencyError, UnfitBuildError, UnknownDependencyError
+from ..errors import MissingDependencyError, PackageError, UnfitBuildError, UnknownDependencyError
 from ..system import host as detection
 from ..system.host import Host, Release, release
-from .metadata import Metadata
+from .metadata import BACKENDS, Metadata
 
 # The release of `kernels` whose format is implemented here.
 FORMAT_RELEASE = (0, 19, 3)
@@ -40,6 +40,10 @@ def python_packages_for(backend: str) -> dict[str, str | None]:
     return {name: package.module for name, package in allowed if package.backend in (None, backend)}
 
 
+def numbers_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))
+
+
 def _cuda_code_runs(entry: re.Match[str], gpu: Release) -> bool:
     built, suffix, has_ptx = Release(int(entry[1]), int(entry[2])), entry[3], entry[4]
     if suffix == "a":
@@ -58,6 +62,9 @@ def runs_on(backend: str, archs: Sequence[str], gpu: str) -> bool:
 
 def _gpu_obstacle(metadata: Metadata, host: Host) -> Obstacle | None:
     backend, archs = metadata.backend.backend_type.lower(), metadata.backend.archs
+    if archs and backend not in (*BACKENDS, "agnostic"):  # a slip would switch this check off
+        reason = f"backend.type: expected one of {', '.join(BACKENDS)}, got {backend!r}"
+        return Obstacle(reason, PackageError)
     if not archs or backend not in ("cuda", "rocm") or backend != host.backend.name:
         return None
     gpu = detection.gpu_architecture(backend)
@@ -72,7 +79,7 @@ def _gpu_obstacle(metadata: Metadata, host: Host) -> Obstacle | None:
 
 def _client_obstacle(metadata: Metadata) -> Obstacle | None:
     needed = metadata.kernels_minver
-    if not needed or tuple(map(int, needed.split("."))) <= FORMAT_RELEASE:
+    if not needed or numbers_of(needed) <= FORMAT_RELEASE:
         return None
     ours = ".".join(map(str, FORMAT_RELEASE))
     return Obstacle(

@@ -50,10 +50,13 @@ def _refuse(folder: Path, authority: str, faults: list[str], remedy: str) -> Non
         raise IntegrityError(f"{folder} does not match {authority}: {shown}. {remedy}")
 
 
+def in_digest_form(hexadecimal: str) -> str:
+    return base64.b64encode(bytes.fromhex(hexadecimal)).decode()
+
+
 def _digest_faults(hasher: Hasher, names: set[str], digest: Digest) -> list[str]:
     def is_intact(name: str) -> bool:
-        raw = bytes.fromhex(hasher.hash(name, digest.algorithm))
-        return base64.b64encode(raw).decode() == digest.files[name]
+        return in_digest_form(hasher.hash(name, digest.algorithm)) == digest.files[name]
 
     return _faults(names.difference(_OUTSIDE_THE_DIGEST), digest.files, is_intact)
 

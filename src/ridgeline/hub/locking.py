@@ -4,17 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import settings
-from ..errors import (
-    PackageError,
-    SetupError,
-)
+from ..errors import PackageError, SetupError
 from . import locks, variants
 from .build_hook import LOCK_NAME
 from .builds import CommitBuilds
 from .integrity import content_hash
 from .locks import Entry
-from .project import PROJECT_FILE, TABLE, Progress, folder_of, requests_in
-from .request import Request
+from .project import PROJECT_FILE, TABLE, folder_of, requests_in
+from .request import Progress, Request
 from .resolve import Chain, check_chain
 from .sources import Hub
 from .trust import check_trust

@@ -22,6 +22,7 @@ from .request import AnyPath, Request, as_path
 
 FILE_NAME = "metadata.json"
 SIZE_LIMIT = 4 * 2**20
+BACKENDS = ("cpu", "cuda", "rocm", "xpu", "metal", "cann", "neuron", "tpu")
 
 
 def _matching(pattern: str, expected: str, kind: Callable[[str], str] = str) -> AfterValidator:

@@ -1,19 +1,11 @@
 """The packages that a project names in its `pyproject.toml`."""
 
-import tomllib
-from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import (
-    PackageError,
-    PackageNotFoundError,
-    RidgelineError,
-)
+from ..errors import PackageError, PackageNotFoundError, RidgelineError
 from . import files, locks
 from .build_hook import LOCK_NAME
 from .request import Request
-
-Progress = Callable[[str], None]
 
 PROJECT_FILE = "pyproject.toml"
 TABLE = "[tool.kernels.dependencies]"
@@ -29,10 +21,7 @@ def folder_of(project: Path) -> Path:
 
 def requests_in(path: Path) -> list[Request] | None:
     """None if the file has no such table."""
-    try:
-        table = tomllib.loads(files.decode(files.read(path, locks.SIZE_LIMIT), path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise PackageError(f"{path} is not valid TOML: {error}") from None
+    table = files.parse_toml(files.read_text(path, locks.SIZE_LIMIT), path)
     for key in ("tool", "kernels", "dependencies"):
         if key not in table:
             return None

@@ -17,7 +17,7 @@ from .client import Absent, Client
 from .exclusion import alone
 from .integrity import Blob, Listing
 from .request import Request, stays_inside
-from .store import LISTING, NAMES, StoredRepo, listing_of, note, version_of
+from .store import LISTING, NAMES, StoredRepo, listing_of, version_of
 
 T = TypeVar("T")
 
@@ -135,7 +135,8 @@ class HubRepo(StoredRepo):
         with alone(self.folder, "files"):
             if (known := files.read_record(shape, record)) is None:
                 known = find()
-                note(record, shape.dump_json(known))
+                with suppress(SetupError):  # a read-only cache still serves what it holds
+                    files.write(record, shape.dump_json(known))
             return known
 
     def _make_snapshot(self, commit: str) -> None:
@@ -161,9 +162,10 @@ class HubRepo(StoredRepo):
         """Of every variant, by one request. A lock takes the Hub's word and not the cache's."""
         entries = self._tree(commit, "build", True)
         listings = {name: listing_of(entries, f"build/{name}") for name in _variant_names(entries)}
-        for name, listing in listings.items():
-            note(self.record(commit, f"build/{name}"), LISTING.dump_json(listing))
-        note(self.record(commit, "variants"), NAMES.dump_json(list(listings)))
+        with suppress(SetupError):
+            for name, listing in listings.items():
+                self.note_listing(commit, f"build/{name}", listing)
+            self.note_variants(commit, list(listings))
         return listings
 
     def require(self, commit: str, paths: list[str]) -> None:
@@ -189,4 +191,4 @@ class HubRepo(StoredRepo):
         with suppress(SetupError):
             if self._client.publishers.get(self._owner):
                 self._note_trust(True)
-            self._note_ref(request, commit, replace)
+            self.note_ref(request, commit, replace)

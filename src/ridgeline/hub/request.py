@@ -1,7 +1,7 @@
 """What a caller asks for, checked before any of it becomes part of a path or a URL."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,6 +12,7 @@ from ..errors import ArgumentTypeError, ArgumentValueError
 Trust: TypeAlias = bool | Collection[str]
 UserAgent: TypeAlias = str | Mapping[str, object] | None
 AnyPath: TypeAlias = str | PathLike[str]
+Progress: TypeAlias = Callable[[str], None]
 
 COMMIT = re.compile(r"[0-9a-fA-F]{40}(?:[0-9a-fA-F]{24})?")
 _PART = r"\w(?:[\w.-]{0,94}\w)?"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from .. import settings
 from ..errors import (
+    ArgumentValueError,
     HubError,
     IntegrityError,
     RidgelineError,
@@ -68,6 +69,12 @@ def _cache(note: str = "") -> Disk:
 
 def offline_cache() -> Disk:
     return _cache(" (HF_HUB_OFFLINE is set)")
+
+
+def mirror_to_fill(folder: Path) -> Disk:
+    if folder.exists() and not folder.is_dir():
+        raise ArgumentValueError(f"--to: expected a folder, got the file {folder}")
+    return Disk(folder, f"the mirror {folder}")
 
 
 def offline_source(local_files_only: bool = False) -> Disk | None:

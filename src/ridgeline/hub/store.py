@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
-from ..errors import PackageNotFoundError, SetupError
+from ..errors import PackageNotFoundError
 from . import files
 from .files import FullHash, InnerPath
 from .hashing import hash_of, is_bytecode, names_in
@@ -19,7 +19,6 @@ from .request import COMMIT, Request
 
 # What we learnt from the Hub, so as not to ask again. The name holds the format's version.
 _RECORDS = "ridgeline-v1"
-_BYTECODE = shutil.ignore_patterns("*.pyc", "__pycache__")
 NAMES = TypeAdapter(list[InnerPath])
 LISTING = TypeAdapter(dict[InnerPath, Blob])
 
@@ -137,7 +136,13 @@ class StoredRepo:
     def remember(self, request: Request, commit: str, replace: bool) -> None:
         """Only what the Hub said is news."""
 
-    def _note_ref(self, request: Request, commit: str, replace: bool) -> None:
+    def note_listing(self, commit: str, folder: str, listing: Listing) -> None:
+        files.write(self.record(commit, folder), LISTING.dump_json(listing))
+
+    def note_variants(self, commit: str, names: list[str]) -> None:
+        files.write(self.record(commit, "variants"), NAMES.dump_json(names))
+
+    def note_ref(self, request: Request, commit: str, replace: bool = True) -> None:
         known = self._ref(request.ref)
         if not request.is_pinned and known != commit and (replace or not known):
             files.write(self.folder / "refs" / request.ref, commit.encode())
@@ -149,26 +154,28 @@ class StoredRepo:
         elif not self._trust_record.exists():
             files.write(self._trust_record, b"")
 
-    def copy_folder(self, source: "StoredRepo", commit: str, folder: str) -> None:
-        """As plain files, which any tool can carry to another machine. It appears whole."""
-        listing, target = source.listing(commit, folder), self.path(commit, folder)
-        files.write(self.record(commit, folder), LISTING.dump_json(listing))
+    def put(self, commit: str, folder: str, contents: Mapping[str, Path | bytes]) -> None:
+        """As plain files, which any tool can carry to another machine. The folder appears whole."""
+        target = self.path(commit, folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             draft = Path(scratch, "new")
-            shutil.copytree(
-                source.path(commit, folder), draft, ignore=_BYTECODE, copy_function=shutil.copyfile
-            )
+            for name, content in contents.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, bytes):
+                    (draft / name).write_bytes(content)
+                else:
+                    shutil.copyfile(content, draft / name)
             if target.exists():
                 target.rename(Path(scratch, "damaged"))
             draft.rename(target)
 
+    def copy_folder(self, source: "StoredRepo", commit: str, folder: str) -> None:
+        listing, path = source.listing(commit, folder), source.path(commit, folder)
+        self.note_listing(commit, folder, listing)
+        self.put(commit, folder, {name: path / name for name in listing})
+
     def copy_records(self, source: "StoredRepo", request: Request, commit: str) -> None:
-        files.write(self.record(commit, "variants"), NAMES.dump_json(source.variant_names(commit)))
+        self.note_variants(commit, source.variant_names(commit))
         self._note_trust(bool(source.is_from_trusted_publisher()))
-        self._note_ref(request, commit, replace=True)
-
-
-def note(path: Path, data: bytes) -> None:
-    with suppress(SetupError):  # a read-only cache still serves what it holds
-        files.write(path, data)
+        self.note_ref(request, commit)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ...hub.fitness import python_packages_for
 from ...hub.metadata import Metadata
-from ..runtime import COPY
+from ..rewriting import COPY
 from .modules import Finding, Module, Modules, Name, Severity
 
 # What a package may count on its caller to have, besides what it declares.

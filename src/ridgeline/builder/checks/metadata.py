@@ -7,18 +7,14 @@ from pathlib import Path
 
 from ...errors import RidgelineError
 from ...hub import files, integrity
-from ...hub.fitness import python_packages_for
-from ...hub.metadata import FILE_NAME, Metadata
+from ...hub.fitness import numbers_of, python_packages_for
+from ...hub.metadata import BACKENDS, FILE_NAME, Metadata
 from ...hub.request import COMMIT
 from ...hub.variants import Variant
-from ..schema import BACKENDS, CAPABILITY, GIT_URL
+from ..facts import first_client
+from ..schema import CAPABILITY, GIT_URL
 from ..tables import guess
-from ..variant import first_client
 from .modules import Finding
-
-
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")]
 
 
 def _refusals(folder: Path, facts: Metadata, variant: Variant | None) -> Iterator[str]:
@@ -47,7 +43,7 @@ def _refusals(folder: Path, facts: Metadata, variant: Variant | None) -> Iterato
     elif variant and variant.backend and variant.backend.name not in (backend, "universal"):
         yield f"backend.type: expected {variant.backend.name}, like the folder, got {backend}"
     needed = first_client(given)
-    if needed and _numbers(facts.kernels_minver or "0") < _numbers(needed):
+    if needed and numbers_of(facts.kernels_minver or "0") < numbers_of(needed):
         yield f'kernels-minver: its features need "{needed}", got {facts.kernels_minver or "none"}'
     try:
         integrity.verify(folder, facts.digest, None, "Build it again")

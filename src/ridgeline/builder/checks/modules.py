@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
-from ..runtime import parse
+from ..rewriting import parse
 
 Severity = Literal["error", "warning"]
 Name = tuple[str, ...]  # of a module, from the variant's root

@@ -12,15 +12,10 @@ from ...errors import ArgumentValueError
 from ...jit import cc
 from ...system.host import release
 from .. import architectures
+from ..contents import hashes_of
 from ..project import Project, files_in
 from ..schema import Bindings, Kernel
-from ..variant import (
-    Skipped,
-    check_bounds,
-    compact,
-    compiled_name,
-    hashes_of,
-)
+from ..variant import Skipped, check_bounds, compact, compiled_name
 from . import toolchain
 from .frameworks import torch_framework, tvm_ffi_framework
 from .includes import Scanner

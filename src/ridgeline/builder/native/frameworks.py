@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import SetupError
-from ...system.host import Release, installed_tvm_ffi, release
+from ...system.host import Release, release
 from ..schema import Torch
-from ..variant import Skipped, check_bounds, compact
+from ..variant import Skipped, check_bounds, compact, tvm_ffi_name
 from . import toolchain
 from .toolchain import Nvcc
 
@@ -67,13 +66,12 @@ def torch_framework(table: Torch, backend: str, nvcc: Nvcc | None) -> Framework:
 
 
 def tvm_ffi_framework(nvcc: Nvcc | None) -> Framework:
-    folder, version = toolchain.package_folder("tvm_ffi"), installed_tvm_ffi()
-    if not (folder and version):
-        raise SetupError("apache-tvm-ffi is missing: pip install apache-tvm-ffi")
+    name, folder = tvm_ffi_name(), toolchain.package_folder("tvm_ffi")
+    assert folder
     # The framework that calls it may not have loaded a CUDA runtime.
     runtime = ["-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL"] * bool(nvcc)
     return Framework(
-        f"tvm-ffi{compact(version)}",
+        name,
         (folder / "_version.py").read_text(),
         "TVM_FFI_EXTENSION_NAME",
         "tvm_ffi_ops.py",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import CompileError, PackageError
-from ..variant import Progress
+from ...hub.request import Progress
 from . import toolchain
 
 _NEWS = "[ridgeline] "

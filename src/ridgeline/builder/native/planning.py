@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import PackageError
+from ...hub.request import Progress
 from .. import architectures
+from ..contents import hashes_of, template, write_python
 from ..project import Project
-from ..variant import Job, Progress, hashes_of, template, write_python
+from ..variant import Job
 from . import ninja
 from .commands import Build
 

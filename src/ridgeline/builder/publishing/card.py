@@ -10,8 +10,8 @@ from ...hub import files
 from ...hub.builds import LocalBuilds
 from ..checks import modules_of
 from ..checks.layers import layers_in
+from ..contents import TEMPLATES
 from ..project import SIZE_LIMIT
-from ..variant import TEMPLATES
 
 
 def card_of(project: Path, builds: LocalBuilds, repo_id: str, has_benchmark: bool) -> bytes:
@@ -31,7 +31,7 @@ def card_of(project: Path, builds: LocalBuilds, repo_id: str, has_benchmark: boo
         "layers": list(layers_in(modules)),
         "has_benchmark": has_benchmark,
     }
-    text = files.decode(files.read(path, SIZE_LIMIT), path)
+    text = files.read_text(path, SIZE_LIMIT)
     jinja = SandboxedEnvironment(
         trim_blocks=True, keep_trailing_newline=True, undefined=StrictUndefined
     )

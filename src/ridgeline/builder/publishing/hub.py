@@ -17,9 +17,9 @@ from ...errors import HubError, PackageNotFoundError, SetupError
 from ...hub.client import Client, Refused
 from ...hub.hashing import has_oid
 from ...hub.remote import HubRepo
-from .release import Release
+from .release import CARD, Release
 
-_CARD, _MAIN = "README.md", "main"
+_MAIN = "main"
 _BATCH = 256  # files in one question to the Hub
 
 
@@ -132,7 +132,7 @@ class Upload:
 
     def _new_card(self, published: Mapping[str, str]) -> dict[str, Path | bytes]:
         card = self._release.card
-        return {} if has_oid(card, published.get(_CARD)) else {_CARD: card}
+        return {} if has_oid(card, published.get(CARD)) else {CARD: card}
 
     def _to_branch(self, parent: str | None, is_new: bool, dry_run: bool) -> dict[str, Any]:
         release, published = self._release, self._repo().hashes(parent) if parent else {}

@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import shutil
-import tempfile
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from ...errors import ArgumentValueError, PackageNotFoundError
-from ...hub import files
+from ...errors import PackageNotFoundError
 from ...hub.exclusion import alone
 from ...hub.hashing import hash_of
 from ...hub.integrity import Blob, Listing, verify
-from ...hub.sources import Disk
-from ...hub.store import LISTING, NAMES, StoredRepo
-from .release import Release
+from ...hub.sources import mirror_to_fill
+from ...hub.store import StoredRepo
+from .release import CARD, Release
 
 
 def _published(repo: StoredRepo, release: Release) -> tuple[str | None, dict[str, Listing]]:
@@ -37,26 +34,18 @@ def _write(repo: StoredRepo, release: Release, sources: dict[str, Path]) -> str:
         folder = "/".join(path.split("/")[: 2 if path.startswith("build/") else 1])
         listings.setdefault(folder, {})[path.removeprefix(f"{folder}/")] = blob
     if not (snapshot := repo.path(commit, "")).exists():
-        snapshot.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=repo.folder) as scratch:
-            for path, source in sources.items():
-                (target := Path(scratch, "new", path)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)
-            Path(scratch, "new", "README.md").write_bytes(release.card)
-            Path(scratch, "new").rename(snapshot)
+        repo.put(commit, "", {**sources, CARD: release.card})
     for folder, listing in listings.items():
         verify(snapshot / folder, None, listing, f"Delete {snapshot}, and publish again")
-        files.write(repo.record(commit, folder), LISTING.dump_json(listing))
+        repo.note_listing(commit, folder, listing)
     names = [folder.removeprefix("build/") for folder in listings if folder.startswith("build/")]
-    files.write(repo.record(commit, "variants"), NAMES.dump_json(names))
-    files.write(repo.folder / "refs" / release.request.ref, commit.encode())
+    repo.note_variants(commit, names)
+    repo.note_ref(release.request, commit)
     return commit
 
 
 def publish_to_mirror(release: Release, mirror: Path, dry_run: bool) -> dict[str, Any]:
-    if mirror.exists() and not mirror.is_dir():
-        raise ArgumentValueError(f"--to: expected a folder, got the file {mirror}")
-    repo = Disk(mirror, f"the mirror {mirror}").repo(release.request.repo_id)
+    repo = mirror_to_fill(mirror).repo(release.request.repo_id)
     with nullcontext() if dry_run else alone(repo.folder, "publish"):
         parent, listings = _published(repo, release)
         oids = {f"{f}/{n}": blob.oid for f, found in listings.items() for n, blob in found.items()}
@@ -65,13 +54,9 @@ def publish_to_mirror(release: Release, mirror: Path, dry_run: bool) -> dict[str
             oids |= {f"benchmarks/{path.name}": hash_of(path, "git") for path in scripts}
         changes, sources = release.changes(oids), dict(release.files)
         if parent:
+            remedy = "Publish or download it again"
             for folder in (f"build/{name}" for name in changes.kept):
-                verify(
-                    repo.path(parent, folder),
-                    None,
-                    listings[folder],
-                    "Publish or download it again",
-                )
+                verify(repo.path(parent, folder), None, listings[folder], remedy)
             remaining = oids.keys() - sources.keys() - set(changes.deleted)
             sources |= {path: repo.path(parent, path) for path in remaining}
         commit = None if dry_run else _write(repo, release, sources)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from ...hub.hashing import has_oid
 from ...hub.request import Request
 
+CARD = "README.md"
+
 
 class Changes(NamedTuple):
     written: list[str]
