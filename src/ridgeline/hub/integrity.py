@@ -4,12 +4,13 @@ import base64
 import hashlib
 import zipfile
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from ..errors import IntegrityError, PackageError, PackageNotFoundError, SetupError
 from .files import FullHash
-from .hashing import Hasher, algorithm_of, names_in
+from .hashing import Hasher, is_named, names_in
 from .metadata import FILE_NAME, Digest, Metadata
 from .request import stays_inside
 
@@ -49,10 +50,13 @@ def _refuse(folder: Path, authority: str, faults: list[str], remedy: str) -> Non
         raise IntegrityError(f"{folder} does not match {authority}: {shown}. {remedy}")
 
 
+def in_digest_form(hexadecimal: str) -> str:
+    return base64.b64encode(bytes.fromhex(hexadecimal)).decode()
+
+
 def _digest_faults(hasher: Hasher, names: set[str], digest: Digest) -> list[str]:
     def is_intact(name: str) -> bool:
-        raw = bytes.fromhex(hasher.hash(name, digest.algorithm))
-        return base64.b64encode(raw).decode() == digest.files[name]
+        return in_digest_form(hasher.hash(name, digest.algorithm)) == digest.files[name]
 
     return _faults(names.difference(_OUTSIDE_THE_DIGEST), digest.files, is_intact)
 
@@ -65,9 +69,8 @@ def verify(
     try:
         names = set(names_in(folder))
         if listing is not None:
-            oids = {name: blob.oid for name, blob in listing.items()}
             faults = _faults(
-                names, oids, lambda name: hasher.hash(name, algorithm_of(oids[name])) == oids[name]
+                names, listing, lambda name: is_named(listing[name].oid, partial(hasher.hash, name))
             )
             _refuse(folder, "what was published", faults, remedy)
         if not digest:

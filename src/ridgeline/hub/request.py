@@ -1,7 +1,7 @@
 """What a caller asks for, checked before any of it becomes part of a path or a URL."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -12,9 +12,11 @@ from ..errors import ArgumentTypeError, ArgumentValueError
 Trust: TypeAlias = bool | Collection[str]
 UserAgent: TypeAlias = str | Mapping[str, object] | None
 AnyPath: TypeAlias = str | PathLike[str]
+Progress: TypeAlias = Callable[[str], None]
 
 COMMIT = re.compile(r"[0-9a-fA-F]{40}(?:[0-9a-fA-F]{24})?")
-_REPO_ID = re.compile(r"(?!.*(?:--|\.\.))\w(?:[\w.-]{0,94}\w)?/\w(?:[\w.-]{0,94}\w)?", re.ASCII)
+_PART = r"\w(?:[\w.-]{0,94}\w)?"
+_REPO_ID = re.compile(rf"(?!.*(?:--|\.\.|\.git$)){_PART}/{_PART}", re.ASCII)
 _ESCAPE = re.compile(r"^[A-Za-z]:|[\\\x00-\x1f]|(?:^|/)\.{0,2}(?:/|$)")
 
 

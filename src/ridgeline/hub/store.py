@@ -3,23 +3,47 @@
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
-from ..errors import PackageNotFoundError, SetupError
+from ..errors import PackageNotFoundError
 from . import files
-from .files import InnerPath
-from .hashing import hash_file, names_in
+from .files import FullHash, InnerPath
+from .hashing import hash_of, is_bytecode, names_in
 from .integrity import Blob, Listing
 from .request import COMMIT, Request
 
 # What we learnt from the Hub, so as not to ask again. The name holds the format's version.
 _RECORDS = "ridgeline-v1"
-_BYTECODE = shutil.ignore_patterns("*.pyc", "__pycache__")
 NAMES = TypeAdapter(list[InnerPath])
 LISTING = TypeAdapter(dict[InnerPath, Blob])
+
+
+class _TreeFile(BaseModel, defer_build=True):
+    size: int
+    blob_id: FullHash
+    lfs_sha256: FullHash | None = None
+
+
+class _Tree(BaseModel, defer_build=True):
+    """What huggingface_hub notes of a commit when `kernels` downloads it."""
+
+    format_version: Literal[1]
+    files: dict[InnerPath, _TreeFile]
+
+
+def listing_of(blobs: Mapping[str, Blob | None], folder: str) -> Listing:
+    """`blobs` goes by paths in the repository."""
+    prefix = f"{folder}/"
+    return {
+        path.removeprefix(prefix): blob
+        for path, blob in blobs.items()
+        if blob and path.startswith(prefix) and not is_bytecode(path)
+    }
 
 
 def version_of(branch: str) -> int | None:
@@ -29,7 +53,7 @@ def version_of(branch: str) -> int | None:
 def _blob_on_disk(path: Path) -> Blob:
     """In the cache a file is a link to a blob, which is named by its hash."""
     name = path.readlink().name if path.is_symlink() else ""
-    return Blob(name if COMMIT.fullmatch(name) else hash_file(path, "git"), path.stat().st_size)
+    return Blob(name if COMMIT.fullmatch(name) else hash_of(path, "git"), path.stat().st_size)
 
 
 class StoredRepo:
@@ -91,6 +115,9 @@ class StoredRepo:
         self.is_settled = False
         if not (path := self.path(commit, folder)).is_dir():
             raise self._absent(folder)
+        if tree := files.read_record(TypeAdapter(_Tree), self.folder / f"trees/{commit}.json"):
+            blobs = {p: Blob(f.lfs_sha256 or f.blob_id, f.size) for p, f in tree.files.items()}
+            return listing_of(blobs, folder)
         return {n: _blob_on_disk(path / n) for n in names_in(path) if (path / n).is_file()}
 
     def missing(self, commit: str, paths: list[str]) -> list[str]:
@@ -102,13 +129,20 @@ class StoredRepo:
         if missing := self.missing(commit, paths):
             raise self._absent(missing[0])
 
-    def fetch(self, commit: str, paths: list[str]) -> None:
-        self.require(commit, paths)
+    def fetch(self, commit: str, blobs: Mapping[str, Blob]) -> None:
+        """`blobs` goes by paths in the repository."""
+        self.require(commit, list(blobs))
 
     def remember(self, request: Request, commit: str, replace: bool) -> None:
         """Only what the Hub said is news."""
 
-    def _note_ref(self, request: Request, commit: str, replace: bool) -> None:
+    def note_listing(self, commit: str, folder: str, listing: Listing) -> None:
+        files.write(self.record(commit, folder), LISTING.dump_json(listing))
+
+    def note_variants(self, commit: str, names: list[str]) -> None:
+        files.write(self.record(commit, "variants"), NAMES.dump_json(names))
+
+    def note_ref(self, request: Request, commit: str, replace: bool = True) -> None:
         known = self._ref(request.ref)
         if not request.is_pinned and known != commit and (replace or not known):
             files.write(self.folder / "refs" / request.ref, commit.encode())
@@ -120,26 +154,28 @@ class StoredRepo:
         elif not self._trust_record.exists():
             files.write(self._trust_record, b"")
 
-    def copy_folder(self, source: "StoredRepo", commit: str, folder: str) -> None:
-        """As plain files, which any tool can carry to another machine. It appears whole."""
-        listing, target = source.listing(commit, folder), self.path(commit, folder)
-        files.write(self.record(commit, folder), LISTING.dump_json(listing))
+    def put(self, commit: str, folder: str, contents: Mapping[str, Path | bytes]) -> None:
+        """As plain files, which any tool can carry to another machine. The folder appears whole."""
+        target = self.path(commit, folder)
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
             draft = Path(scratch, "new")
-            shutil.copytree(
-                source.path(commit, folder), draft, ignore=_BYTECODE, copy_function=shutil.copyfile
-            )
+            for name, content in contents.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, bytes):
+                    (draft / name).write_bytes(content)
+                else:
+                    shutil.copyfile(content, draft / name)
             if target.exists():
                 target.rename(Path(scratch, "damaged"))
             draft.rename(target)
 
+    def copy_folder(self, source: "StoredRepo", commit: str, folder: str) -> None:
+        listing, path = source.listing(commit, folder), source.path(commit, folder)
+        self.note_listing(commit, folder, listing)
+        self.put(commit, folder, {name: path / name for name in listing})
+
     def copy_records(self, source: "StoredRepo", request: Request, commit: str) -> None:
-        files.write(self.record(commit, "variants"), NAMES.dump_json(source.variant_names(commit)))
+        self.note_variants(commit, source.variant_names(commit))
         self._note_trust(bool(source.is_from_trusted_publisher()))
-        self._note_ref(request, commit, replace=True)
-
-
-def note(path: Path, data: bytes) -> None:
-    with suppress(SetupError):  # a read-only cache still serves what it holds
-        files.write(path, data)
+        self.note_ref(request, commit)
