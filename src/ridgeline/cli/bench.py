@@ -1,14 +1,14 @@
 """ridgeline bench"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ..errors import ArgumentValueError
-from . import bench_gemm, packages
+from . import bench_report, packages
 from .bench_package import bench_package
-from .output import DeviceOption, JsonOption, RoundsOption, print_json, print_table, progress
+from .output import DeviceOption, JsonOption, RoundsOption, print_json, progress
 
 _FOR_OPS = ("shape", "dtype", "backward", "peers", "plot", "sweep")
 _FOR_PACKAGES = ("version", "revision", "repo_type", "trust", "trust_all", "check")
@@ -81,56 +81,20 @@ def bench(
         plotting.check_can_plot(plot)
     if suite := next((x.lower() for x in ops or () if x.lower() in gemm_bench.SUITES), None):
         _refuse(context, ("peers",), "row ops")
-        _refuse(context, ("dtype",) * (suite == "gemm_types"), "the other suites")
+        if suite == "gemm_types":
+            _refuse(context, ("dtype",), "the other suites")
         if len(ops or ()) > 1:
             raise ArgumentValueError(f"expected {suite} or some row ops, got {' '.join(ops or ())}")
         if sweep and not shape and suite == "gemm":
             raise ArgumentValueError("--sweep: expected a --shape, such as 4096x4096x1024")
         products = gemm_bench.pick_cases(suite, shape or [], *place, backward)
         report = gemm_bench.run(suite, products, rounds, sweep, progress)
+        print_report = bench_report.print_products
     else:
-        _refuse(context, ("sweep",), "gemm and conv")
+        _refuse(context, ("sweep",), "gemm, gemm_types, grouped_gemm and conv")
         cases = op_bench.pick_cases(ops or [], shape or [], *place, backward)
         report = op_bench.run(cases, op_bench.pick_contenders(peers), rounds, progress)
-    (print_json if as_json else bench_gemm.print_report if suite else print_report)(report)
+        print_report = bench_report.print_row_ops
+    (print_json if as_json else print_report)(report)
     if plot:
         plotting.plot(report, plot)
-
-
-def _cell(result: dict[str, Any] | None) -> str:
-    if result is None or result["status"] != "ok":
-        return result["status"] if result else "-"
-    return f"{result['us']['median']:.1f} ({result['share']:.2f})"
-
-
-def print_report(report: dict[str, Any]) -> None:
-    cases, machine = report["cases"], report["machine"]
-    names = list(dict.fromkeys(name for case in cases for name in case["contenders"]))
-    labels = [
-        (case["op"] + " + backward" * case["backward"], " x ".join(map(str, case["shape"])))
-        for case in cases
-    ]
-    threads = f", {machine['threads']} threads" if machine["device"] == "cpu" else ""
-    print(f"{machine['name']}{threads}, {report['dtype']}: microseconds (share of copy speed)\n")
-    print_table(
-        ["op", "shape", "limit", *names],
-        (
-            [*label, f"{case['limit_us']:.1f}", *(_cell(case["contenders"].get(n)) for n in names)]
-            for label, case in zip(labels, cases, strict=True)
-        ),
-        text_columns=2,
-    )
-    hosts, problems = [], []
-    for label, case in zip(labels, cases, strict=True):
-        results = [case["contenders"].get(name, {}) for name in names]
-        if "host_us" in results[0]:
-            figures = (f"{r['host_us']['median']:.1f}" if "host_us" in r else "-" for r in results)
-            hosts.append([*label, *figures])
-        for name, result in zip(names, results, strict=True):
-            if "error" in result:
-                problems.append(f"{name}, {' '.join(label)}: {result['error']}")
-    if hosts:
-        print("\nHost microseconds a call\n")
-        print_table(["op", "shape", *names], hosts, text_columns=2)
-    if problems:
-        print("", *problems, sep="\n")
