@@ -1,6 +1,9 @@
 import json
+import re
 import sys
+import tomllib
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from test_kernelize import tiny
 import ridgeline as rl
 from ridgeline import cli
 from ridgeline.bench import suites, timing
+from ridgeline.cli import bench_report, doctor
 from ridgeline.cli.speedup import verdict
 
 QUICK = ("--rounds", "2", "--batch", "2", "--tokens", "16")
@@ -63,6 +67,52 @@ def test_doctor(ridgeline, monkeypatch):
     assert "apt install gcc" in ridgeline("doctor", fails=True)
 
 
+def test_doctor_asks_for_the_releases_that_the_extras_do():
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
+    extras = project["project"]["optional-dependencies"]
+    assert {*extras["models"]} < {*doctor.OPTIONAL_PACKAGES} < {*extras["models"], *extras["jax"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "ok", "detail"),
+    [
+        ("transformers", "5.17.0.dev0", True, "5.17.0.dev0"),
+        ("transformers", "5.27.1", False, "pip install 'transformers>=5.5,<5.21'"),
+        ("torch", "2.8.0+cu128", False, "2.8.0+cu128 is installed"),
+        ("torch", "2.13.0+cpu", True, "cannot use a GPU"),
+    ],
+)
+def test_doctor_judges_a_release(ridgeline, monkeypatch, tmp_path, name, version, ok, detail):
+    (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (found,) = (
+        f for f in json.loads(ridgeline("doctor", "--json"))["findings"] if f["name"] == name
+    )
+    assert found["ok"] == ok
+    assert detail in found["detail"]
+
+
+def test_a_command_names_the_extra_that_it_lacks():
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "abi3info"]))
+        from ridgeline.cli import main
+        for command in "speedup .", "bench", "check", "publish":
+            sys.argv[1:] = command.split()
+            try:
+                main()
+            except SystemExit as ended:
+                print(ended.code)
+    """
+    assert re.findall(r"the extra \[(\w+)]\n", run_python(code)) == ["models"] * 2 + ["builder"] * 2
+
+
+def test_help_cuts_no_summary_short(ridgeline, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert "..." not in ridgeline("--help").partition("Commands:")[2]
+
+
 def test_cache_lists_shows_and_clears(ridgeline, monkeypatch, tmp_path):
     monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path))
     assert "0 entries" in ridgeline("cache")
@@ -73,6 +123,7 @@ def test_cache_lists_shows_and_clears(ridgeline, monkeypatch, tmp_path):
     for fact in (f"registers     {registers}", "spill bytes   0", "y[i] = a * x[i];"):
         assert fact in shown
     assert "matches 0 entries" in ridgeline("cache", "show", "nothing", fails=True)
+    assert "after `list`" in ridgeline("cache", "--json", "list", fails=True)
     (tmp_path / "v1" / "thesis.zip").touch()
     assert "removed 1 " in ridgeline("cache", "clear")
     assert [path.name for path in (tmp_path / "v1").iterdir()] == ["thesis.zip"]
@@ -157,8 +208,30 @@ def test_bench_times_no_wrong_result(ridgeline, monkeypatch):
     monkeypatch.setitem(functions, "eager", lambda gate, up: gate * up)
     (case,) = json.loads(ridgeline(*arguments, "--json"))["cases"]
     assert case["contenders"]["eager"].keys() == {"status", "error"}
+    assert "\neager, swiglu 4 x 8: " in ridgeline(*arguments)
     monkeypatch.setitem(functions, "ridgeline", functions["eager"])
     assert "elements are wrong" in ridgeline(*arguments, fails=True)
+
+
+def test_bench_prints_the_host_times_and_the_sweep_of_a_gpu(capsys):
+    def timed(us, **more):
+        return {"status": "ok", "us": {"median": us}, "tflops": 1, "share": 4 / us, **more}
+
+    ours = timed(5, host_us={"median": 9})
+    case = {"shape": [8, 16], "limit_us": 4, "contenders": {"ridgeline": ours, "eager": timed(10)}}
+    report = {"kind": "bench", "dtype": "bfloat16", "machine": {"name": "G", "device": "cuda"}}
+    bench_report.print_row_ops(report | {"cases": [case | {"op": "softmax", "backward": True}]})
+    case["contenders"] |= {"GemmConfig(slow)": timed(7), "GemmConfig(fast)": timed(6)}
+    bench_report.print_products(report | {"cases": [case | {"op": "gemm", "layout": "nt"}]})
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith(("softmax", "gemm", "rl."))] == [
+        "softmax + backward 8 x 16 4.0 5.0 (0.80) 10.0 (0.40)",
+        "softmax + backward 8 x 16 9.0 -",
+        "gemm nt 8 x 16 4.0 1 5.0 10.0 (2.000x)",
+        "gemm nt 8 x 16 9.0 -",
+        "rl.GemmConfig(fast) 6.0",
+        "rl.GemmConfig(slow) 7.0",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,17 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
 
 
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder) for path in paths if path.parent.name != "__pycache__"}
+
+
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_copy_runs(origin, tmp_path):
-    pytest.importorskip("hatchling")
+    sdists = pytest.importorskip("hatchling.builders.sdist")
     if origin == "wheel":
-        pip("wheel", ROOT, "--wheel-dir", tmp_path)
+        (sdist,) = sdists.SdistBuilder(str(ROOT)).build(directory=str(tmp_path))
+        pip("wheel", sdist, "--wheel-dir", tmp_path)
         (source,) = tmp_path.glob("ridgeline-*-py3-none-any.whl")
     elif (ROOT / ".git").exists():
         source = f"git+{ROOT.as_uri()}"
@@ -37,6 +43,8 @@ def test_an_installed_copy_runs(origin, tmp_path):
         pytest.skip("not a git checkout")
     site = tmp_path / "site packages"
     pip("install", source, "--target", site)
+    if origin == "wheel":  # git would leave out what is not committed yet
+        assert files_in(site / "ridgeline") == files_in(ROOT / "src" / "ridgeline")
 
     def output_of(*arguments):
         variables = {**os.environ, "PYTHONPATH": str(site), "RIDGELINE_CACHE": str(tmp_path / "c")}

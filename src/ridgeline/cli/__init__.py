@@ -25,7 +25,15 @@ from . import (
 )
 from .output import printable
 
-_BUILDER_EXTRA = {"elftools": "pyelftools", **{n: n for n in ("abi3info", "jinja2", "tomlkit")}}
+# By module: what users call it, and how they get it.
+_OPTIONAL = {
+    "torch": "PyTorch: pip install torch, or install Ridgeline with the extra [models]",
+    "elftools": "pyelftools: install Ridgeline with the extra [builder]",
+    **{
+        name: f"{name}: install Ridgeline with the extra [builder]"
+        for name in ("abi3info", "jinja2", "tomlkit")
+    },
+}
 
 app = typer.Typer(
     help="GPU kernels at the hardware's limit, from Python.",
@@ -63,10 +71,8 @@ def _explanation(error: Exception) -> str | None:
     """Nothing for an error that is a fault of ours, whose traceback a report needs."""
     if isinstance(error, RidgelineError | OSError):
         return str(error)
-    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
-        return "this command needs PyTorch: pip install torch"
-    if isinstance(error, ModuleNotFoundError) and (name := _BUILDER_EXTRA.get(error.name or "")):
-        return f"this command needs {name}: install Ridgeline with the extra [builder]"
+    if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL:
+        return f"this command needs {_OPTIONAL[error.name]}"
     if any(words in str(error) for words in ("out of memory", "can't allocate memory")):
         return "out of memory: try a smaller --shape, --batch or --tokens"
     return None

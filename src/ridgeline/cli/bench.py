@@ -49,7 +49,9 @@ def bench(
     ] = None,
     rounds: RoundsOption = 9,
     plot: Annotated[Path | None, typer.Option(help="Draw a chart into this file.")] = None,
-    sweep: Annotated[bool, typer.Option(help="For gemm and conv: time every config.")] = False,
+    sweep: Annotated[
+        bool, typer.Option(help="For products and conv, on a GPU: time every config.")
+    ] = False,
     version: packages.VersionOption = None,
     revision: packages.RevisionOption = None,
     repo_type: packages.RepoTypeOption = "kernel",
@@ -60,7 +62,10 @@ def bench(
     ] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Verify and time ops beside a copy and their peers, or a package by its own scripts."""
+    """Verify and time ops beside their peers, or a package.
+
+    A package is run by its own benchmark scripts.
+    """
     from ..bench import gemm as gemm_bench
     from ..bench import machine, suites
     from ..bench import ops as op_bench

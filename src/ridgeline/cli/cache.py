@@ -24,9 +24,14 @@ def _summary(entry: "Entry") -> dict[str, Any]:
 
 
 @app.callback(invoke_without_command=True)
-def _default(context: typer.Context, as_json: JsonOption = False) -> None:
+def _default(
+    context: typer.Context,
+    as_json: Annotated[bool, typer.Option("--json", help="With no command: list as JSON.")] = False,
+) -> None:
     if context.invoked_subcommand is None:
         list_entries(as_json)
+    elif as_json:
+        raise ArgumentValueError("--json: expected it after `list` or `show KEY`")
 
 
 @app.command("list")

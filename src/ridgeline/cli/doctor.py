@@ -1,9 +1,11 @@
 """ridgeline doctor"""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Callable
 from importlib import metadata
+from itertools import starmap
 from typing import NamedTuple
 
 import typer
@@ -11,6 +13,13 @@ import typer
 from .. import settings
 from ..errors import RidgelineError, SetupError
 from .output import JsonOption, print_json
+
+# As in the extras. A user who brings these packages has not had pip check their releases.
+OPTIONAL_PACKAGES = {
+    "torch>=2.11": "for kernelize, bench and speedup",
+    "transformers>=5.5,<5.21": "for speedup, and for kernelize to swap all that it knows",
+    "jax-tvm-ffi>=0.1.3": "for JAX arrays",
+}
 
 
 class Finding(NamedTuple):
@@ -85,10 +94,17 @@ def _examine(name: str, check: Callable[[], str]) -> Finding:
         return Finding(name, False, str(error))
 
 
-def _package(name: str, use: str) -> Finding:
-    for found in metadata.distributions(name=name):
-        return Finding(name, True, found.version)
-    return Finding(name, False, f"{use}: pip install {name}")
+def _package(requirement: str, use: str) -> Finding:
+    from packaging.requirements import Requirement
+
+    wanted, advice = Requirement(requirement), f"{use}: pip install {shlex.quote(requirement)}"
+    version = next((found.version for found in metadata.distributions(name=wanted.name)), None)
+    if version is None:
+        return Finding(wanted.name, False, advice)
+    if not wanted.specifier.contains(version, prereleases=True):
+        return Finding(wanted.name, False, f"{version} is installed; {advice}")
+    note = ", a build that cannot use a GPU" * version.endswith("+cpu")
+    return Finding(wanted.name, True, version + note)
 
 
 def doctor(as_json: JsonOption = False) -> None:
@@ -97,12 +113,7 @@ def doctor(as_json: JsonOption = False) -> None:
     for_cuda = [_examine("NVRTC", _nvrtc), _examine("NVIDIA driver", _driver)]
     if all(finding.ok for finding in for_cuda):
         for_cuda.append(_examine("GPU", _gpus))
-    optional = [
-        _examine("cache", _cache),
-        _package("torch", "for kernelize, bench and speedup"),
-        _package("transformers", "for speedup"),
-        _package("jax-tvm-ffi", "for JAX arrays"),
-    ]
+    optional = [_examine("cache", _cache), *starmap(_package, OPTIONAL_PACKAGES.items())]
     packed = [_examine("pack", _packs)] if settings.packs() else []
     findings = [*needed, *for_cuda, *packed, *optional]
     ready = {"cpu": all(f.ok for f in needed), "cuda": all(f.ok for f in (*needed, *for_cuda))}

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .authoring import absolute
 from .output import JsonOption, print_json, printable
 
 
@@ -19,10 +20,13 @@ def init(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Start a kernel package: a kernel for CUDA and the CPU, a layer, a test and a benchmark."""
+    """Start a kernel package.
+
+    It gets a kernel for CUDA and the CPU, a layer, a test and a benchmark.
+    """
     from ..builder import scaffold
 
-    path = folder.expanduser().resolve()
+    path = absolute(folder)
     written = scaffold.init(path, name, repo_id)
     if as_json:
         print_json({"format": 1, "path": str(path), "files": written})

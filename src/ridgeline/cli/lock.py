@@ -12,7 +12,10 @@ def lock(
     trust_all: packages.TrustAllOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Pin a project's kernel packages, and their dependencies, in kernels.lock."""
+    """Pin a project's kernel packages in kernels.lock.
+
+    Their dependencies are pinned too.
+    """
     from ..hub import locking
 
     done = locking.lock(project.absolute(), packages.trust_of(trust, trust_all), progress)

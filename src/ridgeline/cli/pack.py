@@ -30,7 +30,10 @@ def pack(
     ] = Path("ridgeline-pack"),
     as_json: JsonOption = False,
 ) -> None:
-    """Compile the kernels that a command or a model uses into a folder for RIDGELINE_PACK."""
+    """Compile ahead of time what a command or a model uses.
+
+    The kernels go into a folder for RIDGELINE_PACK.
+    """
     from ..builder import packing, survey
 
     if bool(command) == bool(model):

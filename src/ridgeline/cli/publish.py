@@ -29,7 +29,10 @@ def publish(
     manylinux: ManylinuxOption = "2_28",
     as_json: JsonOption = False,
 ) -> None:
-    """Check a project's variants, and add them to its version on the Hub or in a mirror."""
+    """Check a project's variants, and publish them.
+
+    They are added to its version on the Hub or in a mirror.
+    """
     from ..builder import checks, publishing
 
     if to and (create_pr or private):

@@ -27,7 +27,10 @@ def speedup(
     rounds: RoundsOption = 11,
     as_json: JsonOption = False,
 ) -> None:
-    """Kernelize a language model, check its outputs, and time it before and after."""
+    """Kernelize a language model, and compare it with the stock one.
+
+    It checks the outputs, and measures time and peak memory.
+    """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would announce itself
     from ..bench import machine
     from ..bench.speedup import Options, run

@@ -21,7 +21,7 @@ def variants(
     repo_type: packages.RepoTypeOption = "kernel",
     as_json: JsonOption = False,
 ) -> None:
-    """List a kernel package's builds, and say why each fits this system or does not."""
+    """List a kernel package's builds, and why each fits or does not."""
     from ..hub.survey import every_version, survey
     from ..system.host import detect
 
