@@ -96,7 +96,7 @@ def test_doctor_judges_a_release(ridgeline, monkeypatch, tmp_path, name, version
 def test_a_command_names_the_extra_that_it_lacks():
     code = """
         import sys
-        sys.modules.update(dict.fromkeys(["torch", "abi3info"]))
+        sys.modules.update(dict.fromkeys(["torch", "elftools", "tomlkit", "jinja2"]))
         from ridgeline.cli import main
         for command in "speedup .", "bench", "check", "publish":
             sys.argv[1:] = command.split()
@@ -262,7 +262,7 @@ def test_speedup_on_a_config(ridgeline, device, config_folder, train):
     assert all(1e-4 < error < 0.05 for error in report["error"]["logits"].values())
     assert list(report["time"]) == ["model", "swapped_layers"]
     assert min(report["peak_bytes"].values()) > 2 * tiny().num_parameters()
-    assert "12 of 23 layers swapped" in ridgeline(*arguments)
+    assert f"12 of {len(report['layers'])} layers swapped" in ridgeline(*arguments)
 
 
 def test_speedup_says_what_a_folder_lacks(ridgeline, config_folder):

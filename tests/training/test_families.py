@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,6 +28,7 @@ from twins import (
 import ridgeline as rl
 from ridgeline.swap import small_steps
 from ridgeline.swap.models import projections
+from ridgeline.swap.wrappers import KNOWN_WRAPPERS
 
 DECODER = {"LinearLoss": 1, "Attention": 2, "Residual": 2, "SwiGLUMLP": 2, "RMSNorm": 5}
 GEMMA = {"LinearLoss": 1, "Attention": 2, "Residual": 2, "GeGLUMLP": 2}
@@ -138,6 +141,37 @@ def test_the_losss_arguments(options):
     compare(scenario, tiny(family="gemma2"))
 
 
+@pytest.mark.skipif(not hasattr(llama, "slice_logits_to_keep"), reason="needs transformers 5.21")
+@pytest.mark.parametrize("is_mask", [False, True])
+def test_each_row_keeps_its_own_logits(is_mask):
+    tokens = batch()["input_ids"]
+    keep = tokens % 3 > 0 if is_mask else torch.tensor([[1, 4, 6], [0, 9, 11]])
+    labels = tokens[keep] if is_mask else tokens.gather(1, keep)
+
+    def scenario(model, kernelize):
+        output = kernelize(model)(tokens, labels=labels, logits_to_keep=keep)
+        output.loss.backward()
+        assert (type(output.logits) is torch.Tensor) == (kernelize is untouched)
+        return {"loss": output.loss, "logits": output.logits, **gradients(model)}
+
+    compare(scenario, tiny())
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_each_layer_takes_a_cache_by_its_old_name():
+    def scenario(model, kernelize):
+        cache, given = transformers.DynamicCache(config=model.config), batch()
+        loss = kernelize(model)(**given, past_key_values=cache).loss
+        block, x = model.model.layers[0], torch.randn(2, 1, model.config.hidden_size)
+        tables = model.model.rotary_emb(x, torch.tensor([[12]]))
+        named = {"position_embeddings": tables, "past_key_values": cache}
+        results = {"block": block(x, **named), "attention": block.self_attn(x, **named)[0]}
+        assert cache.get_seq_length() == 14
+        return {"loss": loss, **results}
+
+    compare(scenario, tiny())
+
+
 def test_a_custom_loss_is_left_alone():
     def squares(logits, labels, **_):
         return logits.square().mean()
@@ -169,6 +203,22 @@ def test_pickles_and_bystanders(family):
     assert all(map(torch.equal, step(loaded).values(), step(model).values()))
     assert type(loaded(**batch()).logits) is not torch.Tensor
     assert all(map(torch.equal, step(bystander).values(), before.values()))
+
+
+def test_a_pickle_from_another_release_of_transformers(monkeypatch):
+    model, tokens = rl.kernelize(tiny()).eval(), batch()["input_ids"]
+    expected = model.generate(tokens, max_new_tokens=6, do_sample=False)
+    for block in model.model.layers:
+        patch = block.self_attn.forward
+        patch.function = replace(
+            patch.function, has_renamed_cache=not patch.function.has_renamed_cache
+        )
+    saved = pickle.dumps(model)
+    assert pickle.loads(saved).generate(tokens, max_new_tokens=6, do_sample=False).equal(expected)
+
+    monkeypatch.setattr(llama.LlamaDecoderLayer, "forward", with_a_new_branch)
+    with pytest.warns(rl.RidgelineWarning, match="another forward since kernelize"):
+        assert pickle.loads(saved)(tokens, gain=3).logits.equal(model(tokens, gain=3).logits)
 
 
 def test_tables_whose_halves_differ_or_need_a_gradient(device):
@@ -233,9 +283,36 @@ def test_a_changed_release_is_reported_and_left_alone(monkeypatch, owner, name, 
     with pytest.warns(rl.RidgelineWarning, match="replaced or wrapped"):
         rl.kernelize(model, check=False)
     monkeypatch.setattr("ridgeline.swap.models.helpers.is_from", lambda *_: True)  # as if released
+    monkeypatch.setattr("ridgeline.swap.recipe.KNOWN_WRAPPERS", {*KNOWN_WRAPPERS, "after"})
     with pytest.warns(rl.RidgelineWarning, match="it failed the check"):
         rl.kernelize(model)
     assert swaps(model) == {name: count for name, count in DECODER.items() if name != layer}
+
+
+def test_a_new_decorator_may_do_what_no_probe_sees(monkeypatch):
+    forward = after(llama.LlamaDecoderLayer.forward, lambda f, *a, **k: f(*a, **k))
+    monkeypatch.setattr(llama.LlamaDecoderLayer, "forward", forward)
+    monkeypatch.setattr("ridgeline.swap.models.helpers.is_from", lambda *_: True)
+    with pytest.warns(rl.RidgelineWarning, match="wrapped by 'after'"):
+        assert "Residual" not in swaps(rl.kernelize(tiny()))
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("is_swapped_first", [False, True])
+def test_a_compiled_layer_may_get_a_subclass_as_under_fsdp2(is_swapped_first):
+    def scenario(model, kernelize):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        (kernelize if is_swapped_first else untouched)(model)
+        layer = model.model.layers[0]
+        layer.__class__ = type("Sharded", (type(layer),), {})
+        (untouched if is_swapped_first else kernelize)(model)
+        assert swaps(model) == ({} if kernelize is untouched else DECODER)
+        eager = step(model)["loss"]
+        if kernelize is not untouched:  # beside `kernels`, the original would not compile whole
+            layer.compile(backend="eager", fullgraph=True)
+        return {"eager loss": eager, **step(model)}
+
+    compare(scenario, tiny())
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,9 @@ def _explanation(error: Exception) -> str | None:
     """Nothing for an error that is a fault of ours, whose traceback a report needs."""
     if isinstance(error, RidgelineError | OSError):
         return str(error)
-    if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL:
-        return f"this command needs {_OPTIONAL[error.name]}"
+    missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+    if missing in _OPTIONAL:
+        return f"this command needs {_OPTIONAL[missing]}"
     if any(words in str(error) for words in ("out of memory", "can't allocate memory")):
         return "out of memory: try a smaller --shape, --batch or --tokens"
     return None

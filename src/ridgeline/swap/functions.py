@@ -13,7 +13,7 @@ from ..errors import ArgumentValueError
 
 OwnerT = TypeVar("OwnerT", bound=type[nn.Module])
 
-_COPIES = "_kernel_funcs"  # the name that `kernels` uses too
+COPIES = "_kernel_funcs"  # the name that `kernels` uses too
 # `copies` maps a function's class to the running owner's copy. torch.compile cannot trace a
 # context variable.
 _running = threading.local()
@@ -100,7 +100,7 @@ def use_kernelized_func(*functions: Any) -> Callable[[OwnerT], OwnerT]:
         @functools.wraps(initialize)
         def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:
             initialize(self, *args, **kwargs)
-            copies = vars(self).setdefault(_COPIES, {})
+            copies = vars(self).setdefault(COPIES, {})
             for function in functions:
                 name = function.kernel_layer_name
                 if type(copies.get(name, function)) is not type(function):
@@ -112,7 +112,7 @@ def use_kernelized_func(*functions: Any) -> Callable[[OwnerT], OwnerT]:
         @functools.wraps(run)
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             outer = getattr(_running, "copies", None)
-            own = {type(twin): twin for twin in getattr(self, _COPIES, {}).values()}
+            own = {type(twin): twin for twin in getattr(self, COPIES, {}).values()}
             _publish({**outer, **own} if outer else own)
             try:
                 return run(self, *args, **kwargs)
@@ -129,7 +129,7 @@ def functions_of(module: nn.Module) -> dict[str, nn.Module]:
     """A copy that `kernels` made of one of ours is never called, so the function itself counts."""
     return {
         name: twin.declared if isinstance(twin, KernelFunction) and not twin.is_owned else twin
-        for name, twin in vars(module).get(_COPIES, {}).items()
+        for name, twin in vars(module).get(COPIES, {}).items()
     }
 
 

@@ -29,6 +29,7 @@ from .recipe import ATTENTION, LAYER_NAMES, SWIGLU_MLP, Recipe, unknown_code
 from .recipes import recipe_for, recipe_for_mark
 from .report import OUTCOME
 from .repositories import Repository
+from .wrappers import runs_only
 
 _UNCHECKABLE = "it could not be checked"
 
@@ -79,7 +80,7 @@ def _declined(reason: str, cause: KernelizeFallback = KernelizeFallback.NONE) ->
 
 
 def _forward_obstacle(module: nn.Module, base: type[nn.Module]) -> str | None:
-    if base.forward not in (type(module).forward, nn.Module.forward):
+    if base.forward is not nn.Module.forward and not runs_only(type(module), base.forward):
         return f"it overrides the forward of {base.__name__}"
     if patch.has_foreign_forward(module):
         return "something else has replaced its forward; call kernelize before that"

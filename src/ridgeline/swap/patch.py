@@ -11,7 +11,10 @@ from torch import nn
 
 from .functions import modules_and_functions
 from .guards import PATCH, has_original_forward, original, warn
+from .recipe import Recipe, unknown_code
+from .recipes import recipe_for
 from .repositories import Repository
+from .wrappers import runs_only
 
 # Pickled models hold this attribute name, and the class below.
 _REPLICATE = "_replicate_for_data_parallel"
@@ -27,7 +30,7 @@ class Patch:
     def __init__(self, module: nn.Module, function: Callable[..., Any]) -> None:
         self.module = module
         self.function = function
-        self.replaced = type(module).forward
+        self.replaced: Callable[..., Any] | None = type(module).forward
 
     def __getstate__(self) -> dict[str, Any]:
         """A package's module cannot be imported by name, so unpickling loads the package."""
@@ -41,6 +44,14 @@ class Patch:
         vars(self).update(state, replaced=type(state["module"]).forward)
         if self.repository:
             self.function = self.repository.load().forward
+        elif (found := recipe_for(self.module)) and found[0].words:
+            self._refit(*found)
+
+    def _refit(self, recipe: Recipe, base: type[nn.Module]) -> None:
+        """The pickle may come from a release of transformers whose layers take other arguments."""
+        if type(self.function) is type(recipe.forward):
+            self.function = recipe.forward
+            self.replaced = None if unknown_code(recipe, base) else base.forward
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         memo[id(self)] = twin = Patch(self.module, self.function)
@@ -50,7 +61,7 @@ class Patch:
 
     def is_current(self) -> bool:
         """Whether the class still has the forward that ours was compared with."""
-        return bool(self.repository) or type(self.module).forward is self.replaced
+        return bool(self.repository) or runs_only(type(self.module), self.replaced)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_current():

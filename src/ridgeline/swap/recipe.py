@@ -8,6 +8,7 @@ from torch import nn
 
 from .models.helpers import Helpers
 from .trials import Forward, Trial
+from .wrappers import KNOWN_WRAPPERS, wrappers_of
 
 RMS_NORM, SWIGLU_MLP, LINEAR_LOSS = "RMSNorm", "SwiGLUMLP", "LinearLoss"
 LAYER_NORM, GEGLU_MLP, GELU_MLP = "LayerNorm", "GeGLUMLP", "GeluMLP"
@@ -50,5 +51,7 @@ def unknown_code(recipe: Recipe, base: type[nn.Module]) -> str | None:
         return None
     if patched := getattr(recipe.forward, "helpers", Helpers()).patched(base.forward):
         return f"its {patched} has been replaced or wrapped"
+    if wrapper := min({*wrappers_of(base.forward)} - KNOWN_WRAPPERS, default=None):
+        return f"its forward has changed, and is wrapped by {wrapper!r}"
     word = min(words_of(base) - recipe.words, default=None)
     return word and f"its forward has changed, and uses {word!r}"

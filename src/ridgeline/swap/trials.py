@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from .functions import COPIES
 from .models import projections
 
 Forward: TypeAlias = Callable[..., Any]
@@ -57,6 +58,7 @@ def stand_in(module: nn.Module, base: type[nn.Module], **parts: Any) -> Any:
     twin = base.__new__(base)
     nn.Module.__init__(twin)
     vars(twin).update(settings_of(module))
+    vars(twin)[COPIES] = getattr(module, COPIES, {})  # `kernels` wraps a forward to read them
     for name, part in parts.items():
         setattr(twin, name, part)
     return twin

@@ -21,6 +21,7 @@ from ..guards import (
 from .heads import Heads, Settings
 from .helpers import Helpers
 from .norms import form_of
+from .parameters import NEW_CACHE
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Attention:
     # Further arguments of the attention function, and the attributes that hold them.
     settings: tuple[tuple[str, str], ...] = ()
     config_settings: tuple[str, ...] = ()
+    has_renamed_cache: bool = False  # such a cache also gets the other arguments, and may add some
 
     def _projected(self, module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         if not self.is_joined:
@@ -106,17 +108,21 @@ class Attention:
         **kwargs: Any,
     ) -> Any:
         cos, sin = position_embeddings
+        cache = (
+            kwargs.pop(NEW_CACHE, past_key_values) if self.has_renamed_cache else past_key_values
+        )
         if obstacle := self._obstacle(cos, sin):
             warn(module, obstacle)
         if obstacle or not has_kernel(module, hidden_states, cos):
-            given = hidden_states, position_embeddings, attention_mask, past_key_values
+            given = hidden_states, position_embeddings, attention_mask, cache
             return original(module, *given, **kwargs)
 
-        dtype = self._rotated_dtype(hidden_states, cos, past_key_values is not None)
+        dtype = self._rotated_dtype(hidden_states, cos, cache is not None)
         inputs = module, hidden_states, cos.unsqueeze(2), sin.unsqueeze(2), dtype
         query, key, value = self._as_one_node(*inputs) or self._by_members(*inputs)
-        if past_key_values is not None:
-            key, value = past_key_values.update(key, value, module.layer_idx)
+        if cache is not None:
+            more = {"kwargs": kwargs} if self.has_renamed_cache else {}
+            key, value = cache.update(key, value, module.layer_idx, **more)
 
         home, config = sys.modules[self.home], module.config
         attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(

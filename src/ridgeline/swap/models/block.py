@@ -1,8 +1,10 @@
 """Blocks that add a residual. The sum goes into the next norm, or into the last product."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...nn.autocast import widened_dtype
@@ -11,7 +13,7 @@ from ..guards import has_usual_kind, original, swapped_forward
 from ..layers import joined_swiglu_mlp, swiglu_mlp, torch_layer_norm
 from ..small_steps import is_small_step
 from .norms import add_and_norm, can_add, norm_beside_input
-from .parameters import Parameters, by_name
+from .parameters import NEW_CACHE, OLD_CACHE, Parameters, by_name
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,18 @@ class DecoderLayer:
     before_mlp: str = "post_attention_layernorm"
     after_mlp: str | None = None
     parameters: Parameters = ()
+    checkpoints: bool = False  # or else the module's `__call__` does
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_replayed = self.checkpoints and module.gradient_checkpointing and module.training
+        if not (is_replayed and torch.is_grad_enabled()):
+            return self._run(module, *args, **kwargs)
+        # The replay would write to a cache a second time.
+        uncached = {"use_cache": False, OLD_CACHE: None, NEW_CACHE: None}
+        kwargs = {name: uncached.get(name, value) for name, value in kwargs.items()}
+        return module._gradient_checkpointing_func(partial(self._run, module, **kwargs), *args)
+
+    def _run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (given := by_name(self.parameters, args, kwargs)) is None:
             return original(module, *args, **kwargs)
         x, residual = norm_beside_input(module.input_layernorm, given.pop("hidden_states"))

@@ -16,14 +16,16 @@ from ..recipe import (
     RMS_NORM,
     SWIGLU_MLP,
     Recipe,
+    words_of,
 )
 from ..trials import gated_trials, norm_trials
+from ..wrappers import CHECKPOINTING, wrappers_of
 from . import mlp, trials
 from .attention import Attention
 from .block import DecoderLayer, bert_output
 from .head import Head
 from .helpers import Helpers
-from .parameters import parameters_of
+from .parameters import NEW_CACHE, OLD_CACHE, has_renamed_cache, parameters_of
 
 LLAMA_NORM = Recipe(RMS_NORM, layers.llama_rms_norm, norm_trials, insists=True)
 SWIGLU = Recipe(SWIGLU_MLP, layers.swiglu_mlp, gated_trials, ("act_fn", SILU), insists=True)
@@ -122,8 +124,8 @@ _ATTENTION_WORDS = """
     scaling shape sliding_window softcap training transpose update v_proj view
 """
 _BLOCK_WORDS = """
-    attention_mask hidden_states input_layernorm mlp past_key_values position_embeddings
-    position_ids post_attention_layernorm post_feedforward_layernorm pre_feedforward_layernorm
+    attention_mask hidden_states input_layernorm mlp position_embeddings position_ids
+    post_attention_layernorm post_feedforward_layernorm pre_feedforward_layernorm
     resid_attn_dropout resid_mlp_dropout self_attn use_cache
 """
 _HEAD_WORDS = """
@@ -131,27 +133,37 @@ _HEAD_WORDS = """
     config cross_attentions CrossEntropyLoss encoder_attention_mask encoder_hidden_states
     final_logit_softcapping hidden_states input_ids inputs_embeds int isinstance labels
     last_hidden_state lm_head logits logits_to_keep loss loss_function MaskedLMOutput model
-    past_key_values position_ids return_dict slice tanh token_type_ids torch transformer use_cache
-    view vocab_size
+    position_ids return_dict slice slice_logits_to_keep tanh token_type_ids torch transformer
+    use_cache view vocab_size
 """
 
 
 def recipe_of(base: type[nn.Module]) -> Recipe | None:
     is_theirs = base.__module__.startswith("transformers.models.")
     found = CLASSES.get(base.__name__) if is_theirs else None
-    if isinstance(found, Attention):
-        home = base.__module__
-        rotary = Helpers((home, "apply_rotary_pos_emb"), (home, "rotate_half"))
-        forward: Any = replace(found, home=home, helpers=rotary)
-        return Recipe(ATTENTION, forward, trials.attention_trials, words=_words(_ATTENTION_WORDS))
-    if not isinstance(found, DecoderLayer | Head):
+    if not isinstance(found, Attention | DecoderLayer | Head):
         return found
-    forward = replace(found, parameters=parameters_of(base))
-    if isinstance(found, Head):
-        forward = replace(forward, helpers=Helpers(*_LOSSES))
-        return Recipe(LINEAR_LOSS, forward, trials.head_trials, words=_words(_HEAD_WORDS))
-    return Recipe(RESIDUAL, forward, trials.block_trials, words=_words(_BLOCK_WORDS))
+    home, parameters = base.__module__, parameters_of(base)
+    is_renamed = has_renamed_cache(parameters)
+    if isinstance(found, Attention):
+        rotary = Helpers((home, "apply_rotary_pos_emb"), (home, "rotate_half"))
+        forward: Any = replace(found, home=home, helpers=rotary, has_renamed_cache=is_renamed)
+        words = _words(_ATTENTION_WORDS, *(NEW_CACHE, "kwargs") * is_renamed)
+        return Recipe(ATTENTION, forward, trials.attention_trials, words=words)
+    cache = NEW_CACHE if is_renamed else OLD_CACHE
+    if isinstance(found, DecoderLayer):
+        checkpoints = CHECKPOINTING in wrappers_of(base.forward)
+        forward = replace(found, parameters=parameters, checkpoints=checkpoints)
+        return Recipe(RESIDUAL, forward, trials.block_trials, words=_words(_BLOCK_WORDS, cache))
+    forward = replace(
+        found,
+        parameters=parameters,
+        helpers=Helpers(*_LOSSES),
+        outputs=tuple(cache if name == OLD_CACHE else name for name in found.outputs),
+        slicer_home=home if "slice_logits_to_keep" in words_of(base) else None,
+    )
+    return Recipe(LINEAR_LOSS, forward, trials.head_trials, words=_words(_HEAD_WORDS, cache))
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+def _words(text: str, *more: str) -> frozenset[str]:
+    return frozenset((*text.split(), *more))

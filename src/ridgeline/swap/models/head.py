@@ -14,7 +14,7 @@ from ..guards import has_kernel, is_plain_linear, is_untouched, original, warn
 from ..small_steps import is_small_step
 from .helpers import Helpers
 from .lazy_logits import PendingLogits, capped
-from .parameters import Parameters, by_name
+from .parameters import OLD_CACHE, Parameters, by_name
 
 
 def has_usual_loss(module: Any) -> bool:
@@ -32,9 +32,10 @@ class Head:
     is_causal: bool = True  # or else the loss is PyTorch's plain one
     softcap: str | None = None  # the setting that holds it
     output: str = "CausalLMOutputWithPast"
-    outputs: tuple[str, ...] = ("past_key_values", "hidden_states", "attentions")  # of the body
+    outputs: tuple[str, ...] = (OLD_CACHE, "hidden_states", "attentions")  # of the body
     parameters: Parameters = ()
     helpers: Helpers = Helpers()  # noqa: RUF009
+    slicer_home: str | None = None  # the module whose `slice_logits_to_keep` the original calls
 
     def _path(self, module: Any) -> list[Any]:
         path = [module]
@@ -56,6 +57,11 @@ class Head:
         return all(
             type(x).__module__.startswith("transformers.") and is_untouched(x) for x in holders
         )
+
+    def _kept(self, x: Tensor, keep: Any) -> Any:
+        if self.slicer_home:
+            return sys.modules[self.slicer_home].slice_logits_to_keep(x, keep)
+        return x[:, slice(-keep, None) if isinstance(keep, int) else keep]
 
     def _targets(self, labels: Tensor, given: dict[str, Any]) -> tuple[Tensor, int, Any]:
         """Those, the one to ignore, and what to divide the losses' sum by, or None for a mean."""
@@ -105,7 +111,7 @@ class Head:
         labels, keep = given.pop("labels"), given.pop("logits_to_keep", 0)
         forced = {} if self.is_causal else {"return_dict": True}
         found = getattr(module, self.body)(**given, **forced)
-        x = found.last_hidden_state[:, slice(-keep, None) if isinstance(keep, int) else keep]
+        x = self._kept(found.last_hidden_state, keep)
         loss, logits = self._loss_and_logits(module, x, labels, given)
         fields = {name: getattr(found, name) for name in self.outputs}
         output = model_output(self.output, loss, logits, fields)

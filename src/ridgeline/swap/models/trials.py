@@ -26,7 +26,7 @@ from ..trials import (
 from .attention import Attention
 from .block import DecoderLayer
 from .head import Head
-from .parameters import parameters_of
+from .parameters import NEW_CACHE, OLD_CACHE, parameters_of
 
 _CLASSES = 256
 
@@ -90,8 +90,9 @@ def output_trials(module: Any, base: Any, _: Forward, draw: Draw) -> Iterator[Tr
 
 
 class _Cache:
-    def update(self, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        self.seen = {"cached key": key, "cached value": value, "cache arguments": rest}
+    def update(self, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
+        self.seen = {"cached key": key, "cached value": value, "cache arguments": (rest, named)}
+        named.get("kwargs", {})["from_the_cache"] = "argument"  # as a paged cache does
         return key.flip(2), value.roll(1, 2)
 
 
@@ -106,7 +107,7 @@ def _run_attention(cached: bool, forward: Forward, layer: Any, input: Tensor) ->
         "hidden_states": input,
         "position_embeddings": (layer.cos, layer.sin),
         "attention_mask": "the mask",
-        "past_key_values": (cache := _Cache() if cached else None),
+        **dict.fromkeys((OLD_CACHE, NEW_CACHE), cache := _Cache() if cached else None),
     }
     args = [given[name] for name, _ in parameters_of(type(layer))]
     # The forward finds its attention function by a name, which is listed for this call alone.
@@ -158,14 +159,20 @@ def _run_block(named: dict[str, Any], forward: Forward, layer: Any, input: Tenso
     return {"output": forward(layer, input, **named), "attention's arguments": layer.self_attn.seen}
 
 
+def _doubled(function: Forward, *args: Any) -> Any:
+    """Stands for a checkpoint, and shows in the output."""
+    return 2 * function(*args)
+
+
 def block_trials(module: Any, base: Any, spec: DecoderLayer, draw: Draw) -> Iterator[Trial]:
     width = next(getattr(module, spec.before_mlp).parameters(), torch.empty(NARROW)).shape[-1]
     everything = {name: f"the {name}" for name, _ in (*spec.parameters[1:], ("other", None))}
-    for named in (everything, {}):
+    for named, checkpoints in (everything, False), (everything, True), ({}, True):
         norms = ("input_layernorm", spec.before_mlp)
         called = (spec.after_attention, "mlp", spec.after_mlp)
         parts: dict[str, Any] = {name: Mixer(draw, width) for name in called if name}
         parts |= {"self_attn": _Attending(draw, width), **{n: _Norm(draw, width) for n in norms}}
+        parts |= {"gradient_checkpointing": checkpoints, "_gradient_checkpointing_func": _doubled}
         yield Trial(
             stand_in(module, base, **parts).train(bool(named)),
             partial(_run_block, named),
