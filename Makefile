@@ -4,8 +4,11 @@ BIN := .venv/bin
 PINS := torch==2.13.0 'transformers==5.17.*'
 # The only series that transformers 5.17 accepts. Tests put it on the path of a process.
 OLD_KERNELS := kernels==0.16.1 kernels-data==0.16.1
+# What a new installation gets. Its layers and its HTTP client differ from those of the pins.
+NEWEST_TRANSFORMERS := 'transformers==5.27.*'
+NEWEST_HUB := 'huggingface-hub==2.*'
 
-.PHONY: demo test lint format package
+.PHONY: demo test test-newest lint format package
 
 demo: .venv/.demo
 	$(BIN)/python -m ridgeline speedup $(MODEL)
@@ -13,6 +16,11 @@ demo: .venv/.demo
 # Each worker holds PyTorch and up to 5 GB of test data.
 test: .venv/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+test-newest: .venv/.newest
+	PYTHONPATH=$(CURDIR)/.venv/newest $(BIN)/python -m pytest -n auto --maxprocesses 4 -m 'not hub' \
+		tests/training/test_families.py tests/training/test_generation.py \
+		tests/training/test_lora.py tests/packages/test_sources.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -36,4 +44,9 @@ package: .venv/.dev
 .venv/.dev: .venv/.demo requirements-dev.txt
 	$(BIN)/python -m pip install $(PINS) -r requirements-dev.txt
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/old-kernels $(OLD_KERNELS)
+	touch $@
+
+.venv/.newest: .venv/.dev
+	$(BIN)/python -m pip install --no-compile --no-deps --upgrade --target .venv/newest $(NEWEST_TRANSFORMERS)
+	$(BIN)/python -m pip install --no-compile --no-warn-conflicts --upgrade --target .venv/newest $(NEWEST_HUB)
 	touch $@

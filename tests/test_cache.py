@@ -180,3 +180,21 @@ def test_every_spelling_of_an_include_is_followed(line, tmp_path, monkeypatch):
         (folder / "h.h").write_text(f"#define FACTOR {factor}\n")
         scale = scale_kernel(cpu=line + SCALE_C.replace("a * x", "FACTOR * x"))
         assert scale(torch.ones(1), 0.0).item() == factor
+
+
+def test_the_compiler_starts_while_a_thread_changes_the_environment():
+    code = """
+        import os, threading
+        from ridgeline.jit import cc
+
+        def churn():
+            while True:
+                for index in range(300):
+                    os.putenv(f"VARIABLE_{index}", "1")
+                for index in range(300):
+                    os.unsetenv(f"VARIABLE_{index}")
+
+        threading.Thread(target=churn, daemon=True).start()
+        print(sum(cc._run(["true"]).returncode for _ in range(30)))
+    """
+    assert run_python(code) == "0\n"

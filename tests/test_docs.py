@@ -17,7 +17,7 @@ import ridgeline as rl
 from ridgeline import cli
 
 sys.path.append(str(Path(__file__).with_name("packages")))  # for its Hub on loopback
-from loopback_hub import build, variant
+from loopback_hub import WRITER, build, variant
 from packages.conftest import cache, forget, hub, pretend_gpu, ridgeline  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
@@ -72,8 +72,10 @@ def follow(hub, ridgeline, monkeypatch, tmp_path):  # noqa: F811
             elif program == "git":
                 author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
                 subprocess.run(["git", *author, *words], check=True)
-            else:  # two would leave the machine, and test_prebuilt.py runs the starter's tests
-                assert program in ("pip", "hf", "pytest")
+            elif program == "hf":
+                monkeypatch.setenv("HF_TOKEN", WRITER)
+            else:  # one would leave the machine, and test_prebuilt.py runs the starter's tests
+                assert program in ("pip", "pytest")
 
     return type_in
 
@@ -158,10 +160,3 @@ def test_links_lead_somewhere():
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
     assert [page.name for page in pages if f"](docs/{page.name}) |" not in readme.read_text()] == []
-
-
-def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    names = [*rl.__all__, *rl.spec.__all__, *rl.math.__all__]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
-    assert all(getattr(rl, name) for name in rl.__all__)

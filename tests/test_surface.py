@@ -36,12 +36,11 @@ BORROWED += ("ridgeline.swap.devices", "ridgeline.swap.repositories")
 INTERNAL_MEMBERS = {
     "rl.Kernel": {"code"},
     "rl.Op": {"forward_and_save", "takes_none"},
-    "spec.DType": {"options"},
     "spec.Tensor": {"folds", "is_output", "is_written"},
     "spec.Var": {"is_integer"},
 }
 # The manual passes their arguments by position.
-BY_POSITION = ("spec.DType", "spec.ceil_div", "spec.maximum", "spec.minimum")
+BY_POSITION = ("spec.ceil_div", "spec.maximum", "spec.minimum")
 
 
 def undocumented(owner, words):

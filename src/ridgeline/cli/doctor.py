@@ -14,10 +14,11 @@ from .. import settings
 from ..errors import RidgelineError, SetupError
 from .output import JsonOption, print_json
 
-# As in the extras. A user who brings these packages has not had pip check their releases.
+# A user who brings these has not had pip check their releases. Any transformers 5 works, but
+# kernelize leaves alone the layers that differ from those of this range.
 OPTIONAL_PACKAGES = {
     "torch>=2.11": "for kernelize, bench and speedup",
-    "transformers>=5.5,<5.21": "for speedup, and for kernelize to swap all that it knows",
+    "transformers>=5.5,<5.28": "for speedup, and for kernelize to swap all that it knows",
     "jax-tvm-ffi>=0.1.3": "for JAX arrays",
 }
 

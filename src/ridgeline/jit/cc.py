@@ -1,5 +1,6 @@
 """The system's C compiler, for launchers and CPU kernels."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -49,8 +50,12 @@ def command() -> tuple[str, ...]:
 
 
 def _run(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    # An inherited environment fails with "Bad address" if another thread changes it meanwhile.
+    variables = os.environ.copy()
     try:
-        return subprocess.run(arguments, capture_output=True, text=True, errors="replace")
+        return subprocess.run(
+            arguments, env=variables, capture_output=True, text=True, errors="replace"
+        )
     except OSError as error:
         raise SetupError(
             f"the C compiler {arguments[0]} does not start ({error.strerror}). {_ADVICE}"

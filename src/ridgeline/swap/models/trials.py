@@ -167,7 +167,9 @@ def _doubled(function: Forward, *args: Any) -> Any:
 def block_trials(module: Any, base: Any, spec: DecoderLayer, draw: Draw) -> Iterator[Trial]:
     width = next(getattr(module, spec.before_mlp).parameters(), torch.empty(NARROW)).shape[-1]
     everything = {name: f"the {name}" for name, _ in (*spec.parameters[1:], ("other", None))}
-    for named, checkpoints in (everything, False), (everything, True), ({}, True):
+    caching = ("use_cache", OLD_CACHE, NEW_CACHE)  # a checkpoint would log that it drops them
+    uncached = {name: value for name, value in everything.items() if name not in caching}
+    for named, checkpoints in (everything, False), (uncached, True), ({}, True):
         norms = ("input_layernorm", spec.before_mlp)
         called = (spec.after_attention, "mlp", spec.after_mlp)
         parts: dict[str, Any] = {name: Mixer(draw, width) for name in called if name}
