@@ -43,7 +43,11 @@ def test_a_variant_that_parses_means_what_it_does_to_kernels(name):
         theirs = parse(name)
         parts = getattr(theirs, "framework", None), theirs.backend, theirs.python
         versions = [str(getattr(part, "version", None)) for part in parts]
-        assert versions == [str(ours.version), str(ours.backend.version), str(ours.python)]
+        assert versions == [
+            str(ours.version),
+            str(ours.backend and ours.backend.version),
+            str(ours.python),
+        ]
         assert (ours.cpu, ours.os) == (theirs.system.platform, theirs.system.os)
 
 
