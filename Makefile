@@ -1,6 +1,9 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+# Most of what PyTorch and JAX bring is never imported, so bytecode waits for the first import.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install --no-compile
 PINS := torch==2.13.0 'transformers==5.17.*'
 # The only series that transformers 5.17 accepts. Tests put it on the path of a process.
 OLD_KERNELS := kernels==0.16.1 kernels-data==0.16.1
@@ -38,15 +41,15 @@ package: .venv/.dev
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install $(PINS) -e .
+	$(INSTALL) $(PINS) -e .
 	touch $@
 
 .venv/.dev: .venv/.demo requirements-dev.txt
-	$(BIN)/python -m pip install $(PINS) -r requirements-dev.txt
-	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/old-kernels $(OLD_KERNELS)
+	$(INSTALL) $(PINS) -r requirements-dev.txt
+	$(INSTALL) --no-deps --upgrade --target .venv/old-kernels $(OLD_KERNELS)
 	touch $@
 
 .venv/.newest: .venv/.dev
-	$(BIN)/python -m pip install --no-compile --no-deps --upgrade --target .venv/newest $(NEWEST_TRANSFORMERS)
-	$(BIN)/python -m pip install --no-compile --no-warn-conflicts --upgrade --target .venv/newest $(NEWEST_HUB)
+	$(INSTALL) --no-deps --upgrade --target .venv/newest $(NEWEST_TRANSFORMERS)
+	$(INSTALL) --no-warn-conflicts --upgrade --target .venv/newest $(NEWEST_HUB)
 	touch $@

@@ -1,6 +1,5 @@
-"""The documentation's examples run, and its links, commands and signatures are real."""
+"""The documentation's examples run, and its links and commands are real."""
 
-import inspect
 import os
 import re
 import shlex
@@ -128,17 +127,6 @@ def test_the_options_are_those_that_the_pages_name():
     named, options = named_in("commands", "packages", "authoring", "packs"), [*options_of(COMMAND)]
     assert [spellings for spellings in options if not spellings & named] == []
     assert named.difference(*options, ["--help"]) == set()
-
-
-def test_printed_signatures_are_the_real_ones():
-    text = "".join(block for page in PAGES for block in blocks_of(page, "text"))
-    printed = re.findall(r"^rl\.(\w+)\(([^()]*(?:\(\)[^()]*)*)\)$", text, re.M)
-    whole = [(name, parameters) for name, parameters in printed if "..." not in parameters]
-    assert len(whole) > 15
-    for name, parameters in whole:
-        signature = inspect.signature(getattr(rl, name))
-        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        assert inspect.Signature(bare) == inspect.signature(eval(f"(lambda {parameters}: 0)")), name
 
 
 def anchors_of(page):

@@ -1,5 +1,7 @@
 """float8, int8, float32 and float64 factors."""
 
+import inspect
+
 import numpy
 import pytest
 import torch
@@ -181,7 +183,8 @@ def test_float32_follows_pytorchs_setting(compiles, compiled, monkeypatch):
             function(a[: 2 + compiles], a)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert [owner.record.__self__.options.precision for owner in seen] == ["tf32", None]
+    products = [inspect.unwrap(owner.record).__self__ for owner in seen]
+    assert [product.options.precision for product in products] == ["tf32", None]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
