@@ -10,7 +10,7 @@ import torch
 from helpers import SCALE_C, SCALE_CUDA, environment, python_command, run_python, scale_kernel
 
 import ridgeline as rl
-from ridgeline.jit import cache, cc
+from ridgeline.jit import cache, cc, nvrtc_process
 from ridgeline.system import cpu
 
 # With no torch, a process starts in a tenth of the time.
@@ -198,3 +198,31 @@ def test_the_compiler_starts_while_a_thread_changes_the_environment():
         print(sum(cc._run(["true"]).returncode for _ in range(30)))
     """
     assert run_python(code) == "0\n"
+
+
+def test_what_another_library_compiled_leaves_no_trace():
+    """After -G or -Ofc, NVRTC 13.0 reads the struct parameters of later kernels another way."""
+    code = """
+        import sys
+        sys.modules["torch"] = sys.modules["ml_dtypes"] = None
+        from ridgeline.jit import nvrtc
+        source = '''
+            struct Both { float* data; int size; };
+            __noinline__ float* last(const Both& both) { return both.data + both.size; }
+            __global__ void k(const __grid_constant__ Both b) { b.data[b.size] = *last(b); }
+        '''
+        unit = nvrtc.kernel_unit("k", "sm_90a", {"k.cu": source}, ())
+        before, shared = nvrtc.compile_unit(unit), nvrtc.library()
+        program = shared.call("nvrtcCreateProgram", b"__global__ void f() {}", b"f.cu", 0, [], [])
+        shared.call("nvrtcCompileProgram", program, 2, [b"-G", b"--gpu-architecture=sm_90"])
+        print(nvrtc.compile_unit(unit) == before)
+    """
+    assert run_python(code, CUDA_CACHE_DISABLE=1).split() == ["True"]
+
+
+def test_a_crash_of_nvrtc_is_an_error_and_stores_nothing(folder, tmp_path, monkeypatch):
+    (script := tmp_path / "crash.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setattr(nvrtc_process, "__file__", str(script))
+    with pytest.raises(rl.errors.SetupError, match="ended with status -9 while it compiled scale"):
+        scale_kernel(constants={"CRASH": 1}).compile("sm_80")
+    assert not list(folder.glob("scale*"))

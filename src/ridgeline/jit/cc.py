@@ -1,6 +1,5 @@
 """The system's C compiler, for launchers and CPU kernels."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -13,7 +12,7 @@ from pathlib import Path
 from .. import settings
 from ..errors import SetupError
 from ..system import cpu
-from .unit import INCLUDE_FOLDER, Binary, Unit
+from .unit import INCLUDE_FOLDER, Binary, Unit, run_tool
 
 _ADVICE = (
     "Install one (apt install gcc, dnf install gcc, or conda install c-compiler), "
@@ -50,12 +49,8 @@ def command() -> tuple[str, ...]:
 
 
 def _run(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    # An inherited environment fails with "Bad address" if another thread changes it meanwhile.
-    variables = os.environ.copy()
     try:
-        return subprocess.run(
-            arguments, env=variables, capture_output=True, text=True, errors="replace"
-        )
+        return run_tool(arguments)
     except OSError as error:
         raise SetupError(
             f"the C compiler {arguments[0]} does not start ({error.strerror}). {_ADVICE}"

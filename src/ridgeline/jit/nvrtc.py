@@ -1,6 +1,10 @@
 """NVRTC: CUDA C++ to a cubin, with no GPU and no toolkit."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -9,7 +13,8 @@ from typing import Any, NamedTuple
 from .. import settings
 from ..errors import SetupError
 from ..system.targets import capability_of
-from .unit import INCLUDE_FOLDER, Binary, Unit
+from . import nvrtc_process
+from .unit import INCLUDE_FOLDER, Binary, Unit, run_tool
 
 _ADVICE = (
     "PyTorch's CUDA wheels bring it; without them, install Ridgeline with the extra "
@@ -39,11 +44,6 @@ class Library(NamedTuple):
         if status != self.api.nvrtcResult.NVRTC_SUCCESS:
             raise SetupError(f"NVRTC at {self.path} answered {function} with {status.name}")
         return results[0] if results else None
-
-    def fetch(self, what: str, program: object) -> bytes:
-        buffer = bytearray(self.call(f"nvrtcGet{what}Size", program))
-        self.call(f"nvrtcGet{what}", program, buffer)
-        return bytes(buffer)
 
 
 @cache
@@ -92,28 +92,49 @@ def kernel_unit(name: str, target: str, files: Mapping[str, str], folders: Seque
     debug = ("--generate-line-info",) if settings.debug() else ()
     flags = (*_FLAGS, f"--gpu-architecture={target}", *debug)
     searched = (INCLUDE_FOLDER, *folders, *_toolkit_headers())
-    return Unit(name, "cuda", target, version(), flags, files, searched)
+    # The word keeps cache entries out of use that an NVRTC shared with other libraries made.
+    return Unit(name, "cuda", target, f"{version()}, isolated", flags, files, searched)
+
+
+def _python() -> str:
+    """In an embedded Python, `sys.executable` may be the program that embeds it."""
+    name = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    folders = os.pathsep.join([f"{sys.base_exec_prefix}/bin", *os.get_exec_path()])
+    if found := shutil.which(name, path=folders) or shutil.which("python3", path=folders):
+        return found
+    raise SetupError("NVRTC runs in a Python process of its own, and no python3 is on the PATH")
+
+
+def _run(*arguments: object) -> subprocess.CompletedProcess[str]:
+    """In a new process, because NVRTC keeps settings from one program to the next.
+
+    After another library had used it, the same source could give a kernel that faults.
+    """
+    nvrtc = library()
+    builtins = nvrtc.path.resolve().with_name("libnvrtc-builtins.so.{}.{}".format(*nvrtc.version))
+    given = nvrtc_process.__file__, nvrtc.path, builtins if builtins.is_file() else "", *arguments
+    try:
+        return run_tool([python := _python(), "-S", *map(str, given)])  # `site` is slow
+    except OSError as error:
+        raise SetupError(f"{python} does not start, to run NVRTC ({error.strerror})") from None
 
 
 def compile_unit(unit: Unit) -> Binary:
-    nvrtc = library()
-    entry = f"&{unit.name}".encode()
     options = [*unit.flags, *(f"--include-path={folder}" for folder in unit.include_folders)]
-    if nvrtc.version >= (12, 9):
+    if library().version >= (12, 9):
         options.append("--no-cache")  # a hit in the driver's own cache has no resource report
     with unit.written() as main:
-        program = nvrtc.call("nvrtcCreateProgram", main.read_bytes(), bytes(main), 0, [], [])
-        try:
-            nvrtc.call("nvrtcAddNameExpression", program, entry)
-            encoded = [option.encode() for option in options]
-            (status,) = nvrtc.api.nvrtcCompileProgram(program, len(encoded), encoded)
-            log = nvrtc.fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
-            if status != nvrtc.api.nvrtcResult.NVRTC_SUCCESS:
-                raise unit.failure(_BOM_ADVICE * ("\ufeff" in log) + log, main)
-            symbol = nvrtc.call("nvrtcGetLoweredName", program, entry).decode()
-            return Binary(nvrtc.fetch("CUBIN", program), symbol, _resources(log, symbol))
-        finally:
-            nvrtc.call("nvrtcDestroyProgram", program)
+        cubin = main.with_name("kernel.cubin")
+        answer = _run(main, unit.name, cubin, *options)
+        log, symbol = answer.stderr, answer.stdout
+        if answer.returncode == nvrtc_process.COMPILE_FAILED:
+            raise unit.failure(_BOM_ADVICE * ("\ufeff" in log) + log, main)
+        if answer.returncode:
+            raise SetupError(
+                f"NVRTC at {library().path} ended with status {answer.returncode} while it "
+                f"compiled {unit.name}:\n{log.strip()}"
+            )
+        return Binary(cubin.read_bytes(), symbol, _resources(log, symbol))
 
 
 def _resources(log: str, symbol: str) -> dict[str, int]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,14 @@ Kind = Literal["cuda", "cpu", "launcher"]
 
 def digest(parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def run_tool(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    # An inherited environment fails with "Bad address" if another thread changes it meanwhile.
+    variables = os.environ.copy()
+    return subprocess.run(
+        arguments, env=variables, capture_output=True, encoding="utf-8", errors="replace"
+    )
 
 
 @dataclass(frozen=True)
