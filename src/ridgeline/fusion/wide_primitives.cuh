@@ -10,10 +10,13 @@ inline double minimum(double a, double b) { return a < b || a != a ? a : b; }
 inline double absolute(double x) { return fabs(x); }
 inline double sqrt(double x) { return ::sqrt(x); }
 inline double rsqrt(double x) { return ::rsqrt(x); }
-inline double exp(double x) { return ::exp(x); }
-inline double log(double x) { return ::log(x); }
-inline double tanh(double x) { return ::tanh(x); }
-inline double power(double base, double exponent) { return pow(base, exponent); }
+
+// These are long. With a copy for each of a thread's values, a kernel can take a minute to compile.
+__noinline__ double exp(double x) { return ::exp(x); }
+__noinline__ double log(double x) { return ::log(x); }
+__noinline__ double tanh(double x) { return ::tanh(x); }
+__noinline__ double power(double base, double exponent) { return pow(base, exponent); }
+__noinline__ double normal_cdf(double x) { return normcdf(x); }
 
 inline double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 inline double sigmoid_slope(double x) { return sigmoid(x) * sigmoid(-x); }
@@ -23,8 +26,8 @@ inline double silu_slope(double x) { return sigmoid(x) + x * sigmoid_slope(x); }
 constexpr double kBellHeight = 0.3989422804014327;  // 1 / sqrt(2 pi)
 constexpr double kGeluScale = 4 * kBellHeight, kGeluCubic = 0.044715;
 
-inline double gelu(double x) { return x * normcdf(x); }
-inline double gelu_slope(double x) { return normcdf(x) + x * kBellHeight * exp(-0.5 * x * x); }
+inline double gelu(double x) { return x * normal_cdf(x); }
+inline double gelu_slope(double x) { return normal_cdf(x) + x * kBellHeight * exp(-0.5 * x * x); }
 
 inline double gelu_tanh_argument(double x) { return kGeluScale * x * (1 + kGeluCubic * x * x); }
 inline double gelu_tanh(double x) { return x * sigmoid(gelu_tanh_argument(x)); }
