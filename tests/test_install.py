@@ -47,7 +47,8 @@ def test_an_installed_copy_runs(origin, tmp_path):
         assert files_in(site / "ridgeline") == files_in(ROOT / "src" / "ridgeline")
 
     def output_of(*arguments):
-        variables = {**os.environ, "PYTHONPATH": str(site), "RIDGELINE_CACHE": str(tmp_path / "c")}
+        path = os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))
+        variables = {**os.environ, "PYTHONPATH": path, "RIDGELINE_CACHE": str(tmp_path / "c")}
         return subprocess.check_output(
             [sys.executable, *arguments], cwd=tmp_path, env=variables, text=True
         )

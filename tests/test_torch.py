@@ -1,6 +1,9 @@
 """Kernels and ops under PyTorch's compiler, autograd and other machinery."""
 
 import gc
+import itertools
+import sys
+import threading
 import weakref
 
 import pytest
@@ -202,9 +205,9 @@ def test_cpu_kernels_follow_torchs_thread_count_and_survive_a_fork():
         rl.rms_norm(x[:1])
         for threads in (1, 5):
             torch.set_num_threads(threads)
-            before = len(os.listdir("/proc/self/task"))
+            before = set(os.listdir("/proc/self/task"))
             rl.rms_norm(x)
-            print(len(os.listdir("/proc/self/task")) - before)
+            print(len(set(os.listdir("/proc/self/task")) - before))
         if not os.fork():
             signal.alarm(60)
             os._exit(0 if (rl.rms_norm(x, eps=0.0) == 1).all() else 1)
@@ -273,3 +276,26 @@ def test_a_list_of_outputs_and_a_bare_saved_array():
     assert x.grad.tolist() == [3, 3]
     with pytest.raises(TypeError, match="save of exp: expected a tuple"):
         rl.Op("exp", torch.exp, lambda ctx, dy: dy * ctx.saved[0], save=lambda args, y: y)(x)
+
+
+def test_it_compiles_while_another_thread_imports(compiled, monkeypatch):
+    has_compiled = threading.Event()
+
+    def keep_importing():
+        for number in itertools.count():
+            monkeypatch.setitem(sys.modules, f"_imported_{number}", itertools)
+            if has_compiled.wait(0.002):
+                return
+
+    def step(x):
+        logits = rl.linear(rl.rms_norm(x), x, epilogue=lambda acc: x[0] * rl.math.silu(acc))
+        return rl.linear_cross_entropy(logits, x, torch.arange(8))
+
+    x = torch.randn(8, 8)
+    expected, thread = step(x), threading.Thread(target=keep_importing)
+    thread.start()
+    try:
+        assert torch.equal(compiled(step, backend="eager")(x), expected)
+    finally:
+        has_compiled.set()
+        thread.join()

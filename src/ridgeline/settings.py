@@ -52,6 +52,10 @@ def packs() -> tuple[Path, ...]:
     return tuple(Path(part).expanduser().absolute() for part in parts if part)
 
 
+def is_packaged_for_cpu_only() -> bool:
+    return IS_PACKAGED and not any(PACKAGED_KERNELS.glob("sm_*"))
+
+
 def recording() -> Path | None:
     """Where `ridgeline pack` and `ridgeline build` have their child list the kernels it uses."""
     return None if IS_PACKAGED else _folder(RECORDING)

@@ -257,3 +257,6 @@ def test_indices_in_other_frameworks(device):
         numpy.testing.assert_array_equal(gradient, wanted)
     outside = rl.gemm(*placed[:2], gather_a=placed[2].at[3].set(-1))
     assert numpy.isnan(outside).any(1).nonzero()[0].tolist() == [3]
+    dropped = jax.jit(indexed)(*placed[:4], placed[4].at[3].set(11))
+    expected = expected.detach().index_fill(0, places[3], torch.nan)
+    numpy.testing.assert_array_equal(dropped, expected)

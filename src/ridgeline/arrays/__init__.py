@@ -1,12 +1,12 @@
 """Everything that knows an array framework. An adapter is imported when its arrays first come."""
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ArgumentTypeError
+from ..system.modules import imported
 
 if TYPE_CHECKING:
     from .adapter import Adapter
@@ -20,7 +20,7 @@ _ADAPTER_BY_TYPE: dict[type, "Adapter"] = {}
 
 def dynamo_is_tracing() -> bool:
     """Whether torch.compile is reading this code rather than running it."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
@@ -36,7 +36,7 @@ def adapter_of(value: object) -> "Adapter | None":
     if value is None or isinstance(value, int | float | str):
         return None
     for framework, array_type in _FRAMEWORKS.items():
-        if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
+        if isinstance(value, getattr(imported(framework), array_type, ())):
             adapter = adapter_named(framework)
             if len(_ADAPTER_BY_TYPE) < MAX_TYPES:
                 register(type(value), adapter)

@@ -11,7 +11,7 @@ import jax
 import numpy
 
 from ..errors import SetupError, UnsupportedError
-from ..settings import NAMESPACE
+from ..settings import NAMESPACE, is_packaged_for_cpu_only
 from ..system import CPU, Device, cpu
 from .adapter import Adapter, Context, Differentiable, gradients
 from .batching import Batch
@@ -173,7 +173,8 @@ class JaxAdapter(Adapter):
             with jax.default_device(device):
                 return _run(routine, args, _device(device))
         # Where a traced program will run is decided later, so it gets a branch for each place.
-        places = dict.fromkeys([_device(jax.local_devices()[0]), CPU])
+        usual = CPU if is_packaged_for_cpu_only() else _device(jax.local_devices()[0])
+        places = dict.fromkeys([usual, CPU])
         devices = [device for device in places if device.type in routine.backends] or [CPU]
         if len(devices) == 1:
             return _run(routine, args, devices[0])

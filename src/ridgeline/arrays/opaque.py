@@ -1,9 +1,9 @@
 """Functions that torch.compile runs on fake tensors, without reading their Python."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..system.modules import imported
 from . import dynamo_is_tracing
 
 BY_NAME: dict[str, Callable[..., Any]] = {}
@@ -47,12 +47,12 @@ def specialized(value: Any) -> Any:
     """With each symbolic int in these nested tuples fixed at its present value."""
     if isinstance(value, tuple):
         return tuple(map(specialized, value))
-    return int(value) if isinstance(value, sys.modules["torch"].SymInt) else value
+    return int(value) if isinstance(value, imported("torch").SymInt) else value
 
 
 def without_symbolic_floats(values: tuple[Any, ...], example: Any) -> tuple[Any, ...]:
     """torch.compile would compile again for each value of such a float, but not for a tensor."""
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     dtype = torch.float64 if getattr(example, "dtype", None) is torch.float64 else torch.float32
     return tuple(
         example.new_ones((), dtype=dtype) * x if isinstance(x, torch.SymFloat) else x

@@ -6,7 +6,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from sys import modules
 from typing import Any
 
 from .. import settings
@@ -18,6 +17,7 @@ from ..errors import (
     UnsupportedError,
 )
 from ..system import Device, cuda
+from ..system.modules import MODULES
 from . import adapter_named, adapter_of, common_adapter, dynamo_is_tracing
 from .batching import Batched
 from .executable import MISS, Executable
@@ -109,7 +109,7 @@ class Routine:
 
         No plan fits a call that the framework has to record, so `otherwise` may be an `Op`.
         """
-        torch = modules.get("torch")  # dynamo_is_tracing(), less the cost of calling it
+        torch = getattr(MODULES, "torch", None)  # dynamo_is_tracing(), less the cost of calling it
         if torch is None or not torch.compiler.is_dynamo_compiling():
             try:
                 shape, second = args[self._lead].shape, self._second

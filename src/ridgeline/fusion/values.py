@@ -1,12 +1,12 @@
 """The stand-ins that an epilogue is run on. torch.compile reads this file, so it stays simple."""
 
-import sys
 from numbers import Real
 from typing import Any, NoReturn
 
 from ..arrays.library import is_array
 from ..errors import ArgumentTypeError, ArgumentValueError
 from ..spec.dtypes import dtype_name
+from ..system.modules import imported
 from .graph import COMPARISONS, MASK, Node
 
 MAX_NODES = 512
@@ -124,9 +124,9 @@ class Value:
     ) -> Any:
         """Under torch.compile, a tensor on the left does not defer to us by itself."""
         if len(args) == 2 and isinstance(args[1], Value) and not named:
-            tensor = sys.modules["torch"].Tensor
+            tensor = imported("torch").Tensor
             for name, method in _REFLECTED.items():
-                if function is getattr(tensor, name):
+                if function == getattr(tensor, name):  # `is` misses __eq__ in PyTorch 2.11
                     return getattr(args[1], method)(args[0])
         raise ArgumentTypeError(f"PyTorch's {function.__name__} cannot be fused. Use rl.math")
 

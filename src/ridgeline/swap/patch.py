@@ -61,7 +61,7 @@ class Patch:
 
     def is_current(self) -> bool:
         """Whether the class still has the forward that ours was compared with."""
-        return bool(self.repository) or runs_only(type(self.module), self.replaced)
+        return self.repository is not None or runs_only(type(self.module), self.replaced)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_current():

@@ -1,10 +1,10 @@
 """Each framework's own array functions, under one set of names. No framework is imported."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ...errors import UnsupportedError
+from ...system.modules import imported
 from .. import dynamo_is_tracing, has_no_framework
 from .of_cupy import CupyLibrary
 from .of_jax import JaxLibrary
@@ -42,8 +42,8 @@ def library_of(values: Sequence[Any]) -> Library:
     """That of the first array among `values`. Plain numbers go to NumPy."""
     for value in values:
         for framework, array_type, library, module in _LIBRARIES:
-            if isinstance(value, getattr(sys.modules.get(framework), array_type, ())):
-                return library(sys.modules[module])
+            if isinstance(value, getattr(imported(framework), array_type, ())):
+                return library(imported(module))
         if not dynamo_is_tracing() and has_no_framework(value):
             raise UnsupportedError(
                 "an rl.DeviceArray has no arithmetic of its own: use rl.math in an epilogue, or "

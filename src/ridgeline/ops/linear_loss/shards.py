@@ -1,17 +1,17 @@
 """Which classes this process holds: all of them, or its share in a `torch.distributed` group."""
 
-import sys
 from typing import Any
 
 from ...arrays.library import Library
 from ...errors import ArgumentIndexError, ArgumentTypeError
+from ...system.modules import imported
 
 
 def name_of_group(op: str, group: Any, x: Any) -> str | None:
     """A name can be part of a compiled graph, and keeps no group alive in a plan."""
     if group is None:
         return None
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if not (torch and isinstance(group, torch.distributed.ProcessGroup)):
         raise ArgumentTypeError(
             f"{op}: group: expected a torch.distributed group that this process is in, "
@@ -49,7 +49,7 @@ class Shards(Whole):
 
     def __init__(self, name: str, held: int, example: Any) -> None:
         super().__init__(held)
-        torch = sys.modules["torch"]
+        torch = imported("torch")
         self._distributed = torch.distributed
         self._group = torch.distributed.distributed_c10d._resolve_process_group(name)
         ranks, rank = torch.arange(self._group.size(), device=example.device), self._group.rank()
@@ -66,7 +66,7 @@ class Shards(Whole):
         return found
 
     def _reduced(self, array: Any, operation: Any) -> Any:
-        result = array.clone(memory_format=sys.modules["torch"].contiguous_format)
+        result = array.clone(memory_format=imported("torch").contiguous_format)
         self._distributed.all_reduce(result, operation, self._group)
         return result
 

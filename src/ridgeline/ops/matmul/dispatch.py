@@ -1,13 +1,13 @@
 """Finds the traced call for some arguments. A warm one goes by their types."""
 
 from collections.abc import Sequence
-from sys import modules
 from typing import Any, TypeAlias
 
 from ...arrays.library import allows_tf32, autocast
 from ...errors import ArgumentTypeError, ArgumentValueError
 from ...fusion.once import Epilogue
 from ...spec.dtypes import dtype_name
+from ...system.modules import MODULES
 from .arithmetic import INTEGERS
 from .calls import Call, call_traced, prepare
 from .partials import OP as _REDUCE
@@ -59,7 +59,7 @@ def arranged(
     biases = bias if bias is not None and isinstance(bias, (tuple, list)) else (bias,)
     if not isinstance(args, (tuple, list)):
         raise ArgumentTypeError(f"{options[0]}: args: expected a tuple, got {type(args).__name__}")
-    is_product, torch = options[0] != _REDUCE, modules.get("torch")
+    is_product, torch = options[0] != _REDUCE, getattr(MODULES, "torch", None)
     counts = len(factors) - is_product, len(biases)
     is_traced = torch is not None and torch.compiler.is_dynamo_compiling()
     if torch and is_product and (is_traced or torch._C._is_any_autocast_enabled()):
