@@ -108,7 +108,7 @@ def _python() -> str:
 def _run(*arguments: object) -> subprocess.CompletedProcess[str]:
     """In a new process, because NVRTC keeps settings from one program to the next.
 
-    After another library had used it, the same source could give a kernel that faults.
+    Once cuDNN's attention has used it, NVRTC 13.0 makes GEMM kernels that read wild addresses.
     """
     nvrtc = library()
     builtins = nvrtc.path.resolve().with_name("libnvrtc-builtins.so.{}.{}".format(*nvrtc.version))
