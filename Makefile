@@ -16,6 +16,9 @@ NEWEST_HUB := 'huggingface-hub==2.*'
 demo: .venv/.demo
 	$(BIN)/python -m ridgeline speedup $(MODEL)
 
+# The workers share the cores, where one's idle threads would spin in another's time.
+test test-newest: export OMP_WAIT_POLICY := passive
+
 # Each worker holds PyTorch and up to 5 GB of test data.
 test: .venv/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
