@@ -86,9 +86,19 @@ def check(kernel, architecture, dtype):
     )
 
 
-@pytest.mark.parametrize(("dtype", "vectors"), VECTORS, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "vectors"),
+    [VECTORS[0], *(pytest.param(*other, marks=pytest.mark.exhaustive) for other in VECTORS[1:])],
+    ids=str,
+)
 def test_each_path_on_hopper(dtype, vectors):
     for kernel in kernels(vectors, CHIPS["sm_90a"], heaviest_of_each_path):
+        check(kernel, "sm_90a", dtype)
+
+
+@pytest.mark.parametrize(("dtype", "vectors"), VECTORS[1:], ids=str)
+def test_each_kind_of_vector_on_hopper(dtype, vectors):
+    for kernel in kernels(vectors, CHIPS["sm_90a"], lambda found: [found[len(found) // 2]]):
         check(kernel, "sm_90a", dtype)
 
 
