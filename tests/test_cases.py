@@ -25,6 +25,7 @@ def skip_unless_room(device, gigabytes):
         pytest.skip(f"needs {gigabytes} GiB")
 
 
+@pytest.mark.slow
 def test_r1_more_than_2_to_the_31_elements(device):
     skip_unless_room(device, 6)
     x = torch.empty(4194305, 512, dtype=torch.float16, device=device)

@@ -88,7 +88,7 @@ def check(kernel, architecture, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "vectors"),
-    [VECTORS[0], *(pytest.param(*other, marks=pytest.mark.exhaustive) for other in VECTORS[1:])],
+    [VECTORS[0], *(pytest.param(*other, marks=pytest.mark.slow) for other in VECTORS[1:])],
     ids=str,
 )
 def test_each_path_on_hopper(dtype, vectors):

@@ -35,6 +35,7 @@ def part(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_part_of_it(part, report, driver, old_kernels, monkeypatch):
     assert report("check", part)["passed"]
     kernel = rl.get_local_kernel(part, backend="cpu")

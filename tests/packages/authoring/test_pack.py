@@ -143,6 +143,7 @@ def test_a_routine_says_what_else_it_may_be_called_with(tmp_path):
     assert [k.code.source("sm_100", {}).key in held for k in kernels] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_model_is_packed_from_its_config_and_kernelize_reports_what_is_missing(tmp_path):
     tiny().config.save_pretrained(folder := tmp_path / "model")
     arguments = ("--model", folder, "--arch", cpu.instruction_set(), "--to", tmp_path / "pack")
