@@ -1,5 +1,8 @@
+import itertools
 import os
 import shutil
+import sys
+import threading
 
 import pytest
 import torch
@@ -54,6 +57,24 @@ def compiled():
     """torch.compile, with nothing left over from other tests."""
     torch.compiler.reset()
     return lambda function, **options: torch.compile(function, fullgraph=True, **options)
+
+
+@pytest.fixture
+def busy_importer(monkeypatch):
+    """Another thread, which keeps adding to sys.modules."""
+    is_done = threading.Event()
+
+    def keep_importing():
+        for number in itertools.count():
+            monkeypatch.setitem(sys.modules, f"_imported_{number}", itertools)
+            if is_done.wait(0.002):
+                return
+
+    thread = threading.Thread(target=keep_importing)
+    thread.start()
+    yield
+    is_done.set()
+    thread.join()
 
 
 @pytest.fixture(autouse=True)

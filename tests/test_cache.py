@@ -212,12 +212,13 @@ def test_what_another_library_compiled_leaves_no_trace():
             __global__ void k(const __grid_constant__ Both b) { b.data[b.size] = *last(b); }
         '''
         unit = nvrtc.kernel_unit("k", "sm_90a", {"k.cu": source}, ())
-        before, shared = nvrtc.compile_unit(unit), nvrtc.library()
-        program = shared.call("nvrtcCreateProgram", b"__global__ void f() {}", b"f.cu", 0, [], [])
-        shared.call("nvrtcCompileProgram", program, 2, [b"-G", b"--gpu-architecture=sm_90"])
-        print(nvrtc.compile_unit(unit) == before)
+        before = nvrtc.compile_unit(unit)
+        from cuda.bindings import nvrtc as shared
+        _, program = shared.nvrtcCreateProgram(b"__global__ void f() {}", b"f.cu", 0, [], [])
+        (status,) = shared.nvrtcCompileProgram(program, 2, [b"-G", b"--gpu-architecture=sm_90"])
+        print(int(status), nvrtc.compile_unit(unit) == before)
     """
-    assert run_python(code, CUDA_CACHE_DISABLE=1).split() == ["True"]
+    assert run_python(code, CUDA_CACHE_DISABLE=1).split() == ["0", "True"]
 
 
 def test_a_crash_of_nvrtc_is_an_error_and_stores_nothing(folder, tmp_path, monkeypatch):

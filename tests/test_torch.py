@@ -1,9 +1,6 @@
 """Kernels and ops under PyTorch's compiler, autograd and other machinery."""
 
 import gc
-import itertools
-import sys
-import threading
 import weakref
 
 import pytest
@@ -278,24 +275,10 @@ def test_a_list_of_outputs_and_a_bare_saved_array():
         rl.Op("exp", torch.exp, lambda ctx, dy: dy * ctx.saved[0], save=lambda args, y: y)(x)
 
 
-def test_it_compiles_while_another_thread_imports(compiled, monkeypatch):
-    has_compiled = threading.Event()
-
-    def keep_importing():
-        for number in itertools.count():
-            monkeypatch.setitem(sys.modules, f"_imported_{number}", itertools)
-            if has_compiled.wait(0.002):
-                return
-
+def test_it_compiles_while_another_thread_imports(compiled, busy_importer):
     def step(x):
         logits = rl.linear(rl.rms_norm(x), x, epilogue=lambda acc: x[0] * rl.math.silu(acc))
         return rl.linear_cross_entropy(logits, x, torch.arange(8))
 
     x = torch.randn(8, 8)
-    expected, thread = step(x), threading.Thread(target=keep_importing)
-    thread.start()
-    try:
-        assert torch.equal(compiled(step, backend="eager")(x), expected)
-    finally:
-        has_compiled.set()
-        thread.join()
+    assert torch.equal(compiled(step, backend="eager")(x), step(x))

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from functools import cache
 from pathlib import Path
 
 from .errors import SetupError
@@ -52,6 +53,7 @@ def packs() -> tuple[Path, ...]:
     return tuple(Path(part).expanduser().absolute() for part in parts if part)
 
 
+@cache
 def is_packaged_for_cpu_only() -> bool:
     return IS_PACKAGED and not any(PACKAGED_KERNELS.glob("sm_*"))
 

@@ -27,6 +27,19 @@ def test_a_warm_pinned_load_sends_nothing(hub, forget):
     assert hub.requests == []
 
 
+def test_a_thread_that_outlives_the_main_one_downloads_and_kernelizes(hub):
+    hub.publish("acme/k", package())
+    code = """
+        import threading, torch, ridgeline as rl
+        def work():
+            threading.main_thread().join()
+            print(rl.get_kernel("acme/k", version=1).__name__.startswith("_my_kernel"))
+            print(*(x.swapped for x in rl.kernel_report(rl.kernelize(torch.nn.RMSNorm(8)))))
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code).split() == ["True", "True"]
+
+
 def test_a_warm_load_by_version_asks_for_the_branch_and_the_publisher(hub):
     hub.publish("acme/k", package())
     rl.get_kernel("acme/k", version=1)

@@ -315,6 +315,13 @@ def test_a_compiled_layer_may_get_a_subclass_as_under_fsdp2(is_swapped_first):
     compare(scenario, tiny())
 
 
+def test_it_compiles_while_another_thread_imports(compiled, request):
+    model, given = rl.kernelize(tiny(num_hidden_layers=1)), batch()
+    request.getfixturevalue("busy_importer")
+    loss = compiled(model, backend="eager")(**given, use_cache=False).loss
+    assert loss.item() == pytest.approx(model(**given).loss.item())
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "change"),
     [

@@ -1,6 +1,5 @@
 """NumPy arrays, on the CPU. Calls with no array at all come here too."""
 
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -11,6 +10,7 @@ import numpy
 from ..errors import ArgumentTypeError, SetupError, UnsupportedError
 from ..spec.dtypes import ELEMENTS
 from ..system import CPU
+from ..system.modules import imported
 from . import dlpack
 from .adapter import EagerAdapter
 from .plan import VECTOR_BYTES, Array, Layout, Plan, dense_strides, span_of
@@ -113,7 +113,7 @@ class NumpyAdapter(EagerAdapter):
                 )
         if detour := DETOUR.get():
             return detour(routine, args)
-        torch = sys.modules.get("torch")
+        torch = imported("torch")
         if "cpu" in routine.backends or not (torch and torch.cuda.is_initialized()):
             return super().call(routine, args)
         # A CUDA kernel that takes only addresses: no tensor carries torch's stream to it.

@@ -1,7 +1,6 @@
 """One repository on the Hub. What a commit holds never changes, so it is asked for only once."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from http import HTTPStatus
@@ -12,6 +11,7 @@ from urllib.parse import quote
 from pydantic import TypeAdapter
 
 from ..errors import HubError, PackageError, PackageNotFoundError, SetupError
+from ..system.threads import Workers
 from . import files
 from .client import Absent, Client
 from .exclusion import alone
@@ -178,12 +178,13 @@ class HubRepo(StoredRepo):
 
         if not self.missing(commit, list(blobs)):
             return
-        with alone(self.folder, "files"), ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        with alone(self.folder, "files"), Workers(_PARALLEL_DOWNLOADS) as workers:
             # Where there are no links, one download takes away the blob that its twin would copy.
             twins: dict[str, list[str]] = {}
             for path in self.missing(commit, list(blobs)):
                 twins.setdefault(blobs[path].oid, []).append(path)
-            list(pool.map(download, twins.values()))
+            for wait in [workers.start(download, paths) for paths in twins.values()]:
+                wait()
 
     def remember(self, request: Request, commit: str, replace: bool) -> None:
         """A ref is replaced only once its files are here, or the last good copy would be lost."""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import settings
 from ..errors import SetupError
@@ -35,15 +35,9 @@ _RESOURCES = {
 
 
 class Library(NamedTuple):
-    api: Any
     version: tuple[int, int]
     path: Path
-
-    def call(self, function: str, *args: object) -> Any:
-        status, *results = getattr(self.api, function)(*args)
-        if status != self.api.nvrtcResult.NVRTC_SUCCESS:
-            raise SetupError(f"NVRTC at {self.path} answered {function} with {status.name}")
-        return results[0] if results else None
+    capabilities: tuple[int, ...]
 
 
 @cache
@@ -54,10 +48,11 @@ def library() -> Library:
 
         path = load_nvidia_dynamic_lib("nvrtc").abs_path
         _, major, minor = nvrtc.nvrtcVersion()
+        _, capabilities = nvrtc.nvrtcGetSupportedArchs()
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise SetupError(f"NVRTC was not found ({cause}). {_ADVICE}") from None
-    return Library(nvrtc, (major, minor), Path(str(path)))
+    return Library((major, minor), Path(str(path)), tuple(capabilities))
 
 
 @cache
@@ -68,11 +63,10 @@ def version() -> str:
 
 
 def check_supports(architecture: str) -> None:
-    known = library().call("nvrtcGetSupportedArchs")
     capability = capability_of(architecture)
     if capability < 80:
         raise SetupError(f"Ridgeline needs a GPU of sm_80 (Ampere) or later, got {architecture}")
-    if capability not in known:
+    if capability not in library().capabilities:
         raise SetupError(
             f"{version()} cannot compile for {architecture}: install a PyTorch or an NVRTC "
             "built for a newer CUDA"

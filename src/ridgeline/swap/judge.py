@@ -1,7 +1,6 @@
 """Gives each layer of a model its verdict, and changes nothing."""
 
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from torch import nn
 
 from .. import settings
 from ..errors import AccuracyError, NoBuildError, NotBuiltError, UnsupportedError
+from ..system.threads import Workers
 from . import devices, patch, purity
 from .activations import activation_obstacle
 from .functions import modules_and_functions
@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
     repository: Repository | None = None
     declined: bool = False  # a kernel was meant for it, and something stood in the way
     cause: KernelizeFallback = KernelizeFallback.NONE  # if `kernels` has a name for that
-    failure: "Future[str | None] | None" = None  # of a probe that is still running
+    failure: Callable[[], str | None] | None = None  # waits for a probe that is still running
 
 
 class Probes(NamedTuple):
@@ -101,7 +101,7 @@ def _failure_of(probe: Callable[..., None], *arguments: Any) -> str | None:
 
 
 def _settled(verdict: Verdict) -> Verdict:
-    failure = verdict.failure and verdict.failure.result()
+    failure = verdict.failure and verdict.failure()
     return _declined(failure) if failure else verdict
 
 
@@ -113,15 +113,15 @@ class Judge:
         self._registry = current_registry()
         self._is_disabled = settings.mapping_disabled()
         self._failures: dict[Hashable, str | None] = {}
-        self._probing: dict[Hashable, Future[str | None]] = {}
-        self._pool = ThreadPoolExecutor()  # so that the probes' kernels compile side by side
+        self._probing: dict[Hashable, Callable[[], str | None]] = {}
+        self._workers = Workers()  # so that the probes' kernels compile side by side
         self._loaded: dict[int, type[nn.Module] | Exception] = {}
         self._marks: set[str] = set()
         self._unused_patterns = [p for p in wishes.patterns if p not in LAYER_NAMES]
 
     def verdicts(self) -> list[tuple[str, nn.Module, Verdict]]:
         """For the modules that may have a kernel, and the leaves outside MLPs."""
-        with self._pool:
+        with self._workers:
             unsettled = list(self._unsettled())
         return [(path, module, _settled(verdict)) for path, module, verdict in unsettled]
 
@@ -249,7 +249,7 @@ class Judge:
         if (probes or settings.no_compile()) and kind not in self._probing:
             probe = probes.built_in if probes else run_forward
             arguments = module, recipe, base, dtype, device
-            self._probing[kind] = self._pool.submit(_failure_of, probe, *arguments)
+            self._probing[kind] = self._workers.start(_failure_of, probe, *arguments)
         note = note_on(module, recipe, device)
         reason = f"{recipe.layer_name}, {self._evidence(True)}{f'; {note}' * bool(note)}"
         return Verdict(reason, recipe.forward, failure=self._probing.get(kind))

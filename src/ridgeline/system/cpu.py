@@ -4,10 +4,11 @@ import ctypes
 import mmap
 import os
 import platform
-import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+
+from .modules import imported
 
 # The levels of the x86-64 psABI, as /proc/cpuinfo spells what each adds. Kernels use 256-bit
 # vectors at the most, so v4 would bring nothing.
@@ -68,7 +69,7 @@ def instruction_set() -> str:
 
 def thread_count() -> int:
     """PyTorch's thread count where it is loaded, and otherwise the cores that we may run on."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch.get_num_threads() if torch else len(os.sched_getaffinity(0))
 
 

@@ -1,12 +1,12 @@
 """JAX's array functions, where they differ from NumPy's."""
 
 import math
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
+from ...system.modules import imported
 from .of_numpy import Library
 
 
@@ -14,7 +14,7 @@ class JaxLibrary(Library):
     writes_in_place = False
 
     def known(self, count: Any) -> int | None:
-        return None if isinstance(count, sys.modules["jax"].core.Tracer) else int(count)
+        return None if isinstance(count, imported("jax").core.Tracer) else int(count)
 
     def put_rows(self, target: Any, index: Any, rows: Any) -> Any:
         is_float = self.module.issubdtype(rows.dtype, self.module.floating)
@@ -42,7 +42,7 @@ class JaxLibrary(Library):
         dilation: Sequence[int],
         groups: int,
     ) -> Any:
-        jax, (x, weight, gradient) = sys.modules["jax"], arrays
+        jax, (x, weight, gradient) = imported("jax"), arrays
 
         def forward(given: Any) -> Any:
             pair = given if x is None else x, given if weight is None else weight
@@ -56,12 +56,12 @@ class JaxLibrary(Library):
         return jax.linear_transpose(forward, made)(gradient)[0]
 
     def erfc(self, x: Any) -> Any:
-        return sys.modules["jax"].lax.erfc(x)
+        return imported("jax").lax.erfc(x)
 
     def sigmoid(self, x: Any) -> Any:
-        return sys.modules["jax"].nn.sigmoid(x)
+        return imported("jax").nn.sigmoid(x)
 
     def allowing(self, dtype: str) -> AbstractContextManager[Any]:
-        jax = sys.modules["jax"]
+        jax = imported("jax")
         home = jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")
         return home.enable_x64(True) if dtype == "float64" else nullcontext()

@@ -1,18 +1,18 @@
 """For packs. The loss calls other routines as it runs, so only a run shows what it needs."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ...arrays.plan import Array, Number, dense_strides
+from ...system.modules import imported
 from .chunks import GPU_ROW_MULTIPLE, GPU_ROWS, Request
 from .products import input_config
 
 
 def list_kernels(compute: Callable[..., Any], request: Request, total: Array | None) -> None:
     """Calls on tensors with no data are announced to the pack, and run nothing."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if not torch or request.group:
         return
 

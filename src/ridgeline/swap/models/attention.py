@@ -1,6 +1,5 @@
 """Attention, for the sake of its rotary embedding. The attention itself stays the model's own."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,7 +27,7 @@ from .parameters import NEW_CACHE
 class Attention:
     """How a family's attention differs from Llama's."""
 
-    home: str = ""  # the module that defines it
+    home: Any = None  # the Home that defines it
     helpers: Helpers = Helpers()  # noqa: RUF009
     is_joined: bool = False  # one projection gives the queries, keys and values
     # What q_norm and k_norm get: (token, head, width), (head, token, width), or whole tokens.
@@ -124,7 +123,7 @@ class Attention:
             more = {"kwargs": kwargs} if self.has_renamed_cache else {}
             key, value = cache.update(key, value, module.layer_idx, **more)
 
-        home, config = sys.modules[self.home], module.config
+        home, config = self.home.module, module.config
         attend = home.ALL_ATTENTION_FUNCTIONS.get_interface(
             config._attn_implementation, home.eager_attention_forward
         )

@@ -24,7 +24,7 @@ from . import mlp, trials
 from .attention import Attention
 from .block import DecoderLayer, bert_output
 from .head import Head
-from .helpers import Helpers
+from .helpers import Helpers, Home
 from .parameters import NEW_CACHE, OLD_CACHE, has_renamed_cache, parameters_of
 
 LLAMA_NORM = Recipe(RMS_NORM, layers.llama_rms_norm, norm_trials, insists=True)
@@ -147,7 +147,7 @@ def recipe_of(base: type[nn.Module]) -> Recipe | None:
     is_renamed = has_renamed_cache(parameters)
     if isinstance(found, Attention):
         rotary = Helpers((home, "apply_rotary_pos_emb"), (home, "rotate_half"))
-        forward: Any = replace(found, home=home, helpers=rotary, has_renamed_cache=is_renamed)
+        forward: Any = replace(found, home=Home(home), helpers=rotary, has_renamed_cache=is_renamed)
         words = _words(_ATTENTION_WORDS, *(NEW_CACHE, "kwargs") * is_renamed)
         return Recipe(ATTENTION, forward, trials.attention_trials, words=words)
     cache = NEW_CACHE if is_renamed else OLD_CACHE
@@ -160,7 +160,7 @@ def recipe_of(base: type[nn.Module]) -> Recipe | None:
         parameters=parameters,
         helpers=Helpers(*_LOSSES),
         outputs=tuple(cache if name == OLD_CACHE else name for name in found.outputs),
-        slicer_home=home if "slice_logits_to_keep" in words_of(base) else None,
+        slicer_home=Home(home) if "slice_logits_to_keep" in words_of(base) else None,
     )
     return Recipe(LINEAR_LOSS, forward, trials.head_trials, words=_words(_HEAD_WORDS, cache))
 

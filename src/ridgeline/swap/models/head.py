@@ -1,6 +1,5 @@
 """A language model's own forward: in training with labels, its projection and loss are one op."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +11,15 @@ from ...nn.autocast import widened_dtype
 from ...ops import cross_entropy, linear_cross_entropy
 from ..guards import has_kernel, is_plain_linear, is_untouched, original, warn
 from ..small_steps import is_small_step
-from .helpers import Helpers
+from .helpers import Helpers, Home
 from .lazy_logits import PendingLogits, capped
 from .parameters import OLD_CACHE, Parameters, by_name
 
 
 def has_usual_loss(module: Any) -> bool:
-    usual = sys.modules["transformers.loss.loss_utils"].ForCausalLMLoss
-    return module.loss_function is usual
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return module.loss_function is ForCausalLMLoss
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Head:
     outputs: tuple[str, ...] = (OLD_CACHE, "hidden_states", "attentions")  # of the body
     parameters: Parameters = ()
     helpers: Helpers = Helpers()  # noqa: RUF009
-    slicer_home: str | None = None  # the module whose `slice_logits_to_keep` the original calls
+    slicer_home: Home | None = None  # the module whose `slice_logits_to_keep` the original calls
 
     def _path(self, module: Any) -> list[Any]:
         path = [module]
@@ -60,7 +60,7 @@ class Head:
 
     def _kept(self, x: Tensor, keep: Any) -> Any:
         if self.slicer_home:
-            return sys.modules[self.slicer_home].slice_logits_to_keep(x, keep)
+            return self.slicer_home.module.slice_logits_to_keep(x, keep)
         return x[:, slice(-keep, None) if isinstance(keep, int) else keep]
 
     def _targets(self, labels: Tensor, given: dict[str, Any]) -> tuple[Tensor, int, Any]:

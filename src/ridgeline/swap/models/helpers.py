@@ -8,6 +8,16 @@ from ..guards import is_from
 _AUTHORS = ("transformers", "torch", "kernels")
 
 
+class Home:
+    """A module, held so that torch.compile need not search sys.modules. It pickles by name."""
+
+    def __init__(self, name: str) -> None:
+        self.module: Any = import_module(name)
+
+    def __reduce__(self) -> Any:
+        return Home, (self.module.__name__,)
+
+
 class Helpers:
     """Takes pairs of a module's name and a function's, and remembers what they are now."""
 
