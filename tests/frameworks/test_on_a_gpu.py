@@ -68,6 +68,40 @@ def test_cupy_calls_are_captured_on_its_stream():
         numpy.testing.assert_array_equal(y.get(), 2 * HOST)
 
 
+def test_raw_calls_are_captured_on_their_stream():
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    given, taken = torch.zeros(2, 64, 64, device="cuda")
+    x, y = (rl.DeviceArray.wrap(each, stream=stream) for each in (given, taken))
+
+    def with_a_temporary():
+        rl.softmax(rl.gemm(x, x.T), out=y)
+
+    with_a_temporary()
+    with torch.cuda.graph(graph, stream=stream):
+        with_a_temporary()
+    for _ in range(2):
+        given.copy_(torch.randint(-2, 3, (64, 64)) / 4)
+        graph.replay()
+        torch.testing.assert_close(taken, (given @ given.T).softmax(-1))
+
+
+@pytest.mark.parametrize("framework", ["cupy", "raw"])
+@pytest.mark.parametrize("layout", [numpy.s_[:], numpy.s_[:, ::2]], ids=["dense", "strided"])
+def test_float8_goes_in_and_comes_out(framework, layout):
+    float8 = ml_dtypes.float8_e4m3fn
+    host = numpy.random.default_rng(0).integers(-2, 3, (48, 64)).astype(float8)
+    exact = host[layout].astype("float32") @ host[layout].astype("float32").T
+    if framework == "cupy":
+        cupy = pytest.importorskip("cupy")
+        x = cupy.asarray(host.view("uint8")).view(float8)[layout]
+        fetch = lambda array: array.view("uint8").get().view(array.dtype)  # noqa: E731
+    else:
+        x, fetch = rl.DeviceArray.from_numpy(host)[layout], rl.DeviceArray.to_numpy
+    for dtype in ("float32", float8):
+        result = fetch(rl.linear(x, x, out_dtype=dtype))
+        numpy.testing.assert_array_equal(result, exact.astype(dtype), strict=True)
+
+
 @pytest.mark.parametrize("protocol", ["dlpack", "interface"])
 def test_a_producer_and_a_consumer_on_other_streams(protocol):
     scale, x = scale_kernel(), torch.zeros(4096, device="cuda")
