@@ -34,8 +34,8 @@ test-newest: .venv/.newest
 		$(addprefix tests/integrations/transformers/test_,families.py generation.py lora.py) \
 		tests/recipes/test_masks.py tests/hub/test_sources.py $(ARGS)
 
-# Builds for ROCm and XPU, and of community packages. It installs no compiler: a test that lacks
-# one is skipped, and says how to get it. Each build uses every core, so they take turns.
+# Builds for ROCm and XPU, of Rust and of community packages. It installs no compiler: a test that
+# lacks one is skipped, and says how to get it. Each build uses every core, so they take turns.
 test-builds: .venv/.dev
 	$(BIN)/python -m pytest -m builds -rs tests/builder $(ARGS)
 

@@ -101,6 +101,10 @@ def rocm_folder() -> Path | None:
     return _folder("ROCM_PATH")
 
 
+def cuda_oxide_backend() -> Path | None:
+    return _folder("CUDA_OXIDE_BACKEND")
+
+
 def sycl_tla_folder() -> Path | None:
     return _folder("SYCL_TLA_SRC_DIR")
 

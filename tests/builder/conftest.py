@@ -66,6 +66,16 @@ def hip():
 
 
 @pytest.fixture
+def cargo():
+    return _found(toolchain.cargo)
+
+
+@pytest.fixture
+def nvcc():
+    return _found(toolchain.nvcc)
+
+
+@pytest.fixture
 def sycl_runtime():
     """The variables with which a process finds the runtime that came with the compiler."""
     _found(toolchain.ocloc)

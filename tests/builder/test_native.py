@@ -193,7 +193,6 @@ def test_cuda_sources_run(sample, report):
         ("[torch]", '[torch]\nmaxver = "2.0"', "torch.maxver is 2.0"),
         ('cpu = "2.10"', 'cpu = "9.0"', "torch.stable-abi is 9.0"),
         ('"cpp-cpu"\ndepends = ["torch"]', '"cpp-cpu"\ndepends = ["cutlass_3_6"]', "CUTLASS_PATH"),
-        ("[torch]", '[kernel.r]\nlanguage = "rust-cpu"\nsrc = []\n[torch]', "is rust-cpu"),
     ],
 )
 def test_a_back_end_that_cannot_be_built_is_named(sample, ridgeline, monkeypatch, old, new, reason):

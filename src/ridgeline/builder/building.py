@@ -7,13 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from ..errors import ArgumentValueError, SetupError
 from ..hub.metadata import FILE_NAME, SIGNATURE, Metadata
 from ..hub.request import Progress
 from ..hub.symbols import write_symbols
-from ..system.files import write, writing
+from ..system.files import writing
 from . import noarch
 from .drafts import drafts_in, put_in_place
 from .facts import digest_of, facts_of, intact_digest
@@ -93,9 +91,8 @@ def build(
     if skipped and (backends or not jobs):
         raise SetupError("\n".join(f"{b} cannot be built: {why}" for b, why in skipped.items()))
 
-    write(project.work_folder / ".gitignore", b"*\n")
     output = project.folder / "build"
-    with writing(output), FileLock(project.work_folder / "lock"), drafts_in(output) as drafts:
+    with writing(output), project.work_lock(), drafts_in(output) as drafts:
         variants = _run(project, jobs, drafts, progress)
     others = set(drafts.parent.glob("[!.]*/")) - {Path(each["path"]) for each in variants}
     return {

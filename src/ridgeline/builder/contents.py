@@ -26,6 +26,20 @@ def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
         write(folder / name, data)
 
 
+def write_if_changed(path: Path, data: bytes) -> None:
+    if not path.is_file() or path.read_bytes() != data:
+        write(path, data)
+
+
+def mirror(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Files that stay the same keep their times, so that ninja and cargo pass them over."""
+    for path in folder.rglob("*"):
+        if path.is_file() and str(path.relative_to(folder)) not in contents:
+            path.unlink()
+    for name, data in contents.items():
+        write_if_changed(folder / name, data)
+
+
 def archive_of(contents: Mapping[str, bytes]) -> bytes:
     """The same bytes for the same contents."""
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:

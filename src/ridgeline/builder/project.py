@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from pydantic import ValidationError
 
 from ..errors import PackageError, PackageNotFoundError
@@ -51,6 +52,11 @@ class Project:
     @property
     def work_folder(self) -> Path:
         return self.folder / ".ridgeline"
+
+    def work_lock(self) -> FileLock:
+        """Builds of one project take turns in its work folder, which git is to ignore."""
+        write(self.work_folder / ".gitignore", b"*\n")
+        return FileLock(self.work_folder / "lock")
 
     def mistake(self, key: str, problem: str) -> PackageError:
         return PackageError(f"{self.folder / FILE_NAME}: {key}: {problem}")

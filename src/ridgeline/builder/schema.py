@@ -34,6 +34,7 @@ EXAMPLES = {
     "backends": 'backends = ["cpu", "cuda"]',
     "language": 'language = "cpp-cuda"',
     "src": 'src = ["kernel.cu"]',
+    "cargo-manifest": 'cargo-manifest = "Cargo.toml"',
     "depends": 'depends = ["torch"], or depends = []',
     "repo-id": 'repo-id = "owner/name"',
 }
@@ -157,10 +158,6 @@ class Torch(Bindings):
         return given if isinstance(given, dict) else dict.fromkeys(BACKENDS, given)
 
 
-class TvmFfi(Bindings):
-    src: list[ProjectPath]
-
-
 class Noarch(Table):
     pyext: list[Extension] = []
     cuda_capabilities: list[Capability] = Field([], alias="cuda_capabilities")
@@ -188,12 +185,16 @@ class Kernel(Table):
     rocm_archs: list[RocmArch] = []
     hip_flags: list[Flag] = []
     sycl_flags: list[Flag] = []
-    cargo_manifest: str | None = None
-    tileiras_minver: str | None = None
+    cargo_manifest: ProjectPath | None = None
+    tileiras_minver: Version | None = None
 
     @property
     def backend(self) -> str:
         return LANGUAGES[self.language][0]
+
+    @property
+    def is_rust(self) -> bool:
+        return self.language.startswith("rust-")
 
     @classmethod
     def misplaced(cls, key: str) -> str | None:
@@ -205,8 +206,8 @@ class Kernel(Table):
         given = {name.replace("_", "-") for name in self.model_fields_set} - {"language"}
         for key in sorted(given.difference(allowed)):
             raise KeyMistake(key, f"{self.language} takes no such key, only {', '.join(allowed)}")
-        if "depends" in allowed and "depends" not in given:
-            raise KeyMistake("depends", f"this key is required. Add {EXAMPLES['depends']}")
+        if (key := "cargo-manifest" if self.is_rust else "depends") not in given:
+            raise KeyMistake(key, f"this key is required. Add {EXAMPLES[key]}")
         return self
 
 
@@ -214,7 +215,7 @@ class Config(Table):
     general: General
     ridgeline: Ridgeline | None = None
     torch: Torch | None = None
-    tvm_ffi: TvmFfi | None = None
+    tvm_ffi: Bindings | None = None
     torch_noarch: Noarch | None = None
     kernel: dict[str, Kernel] = {}
 
@@ -239,6 +240,10 @@ class Config(Table):
             raise KeyMistake(
                 "kernel", f"only [torch] and [tvm-ffi] compile these, not [{found[0]}]"
             )
+        for name in (name for name, k in self.kernel.items() if k.is_rust and not self.tvm_ffi):
+            raise KeyMistake(f"kernel.{name}.language", "Rust needs [tvm-ffi], not [torch]")
+        if self.tvm_ffi and not (self.tvm_ffi.src or self.kernel):
+            raise KeyMistake("tvm-ffi.src", f"nothing is listed to compile. Add {EXAMPLES['src']}")
         if self.ridgeline and self.general.build_layout == "zip":
             problem = "a [ridgeline] package reads its sources as files. Remove this key"
             raise KeyMistake("general.build-layout", problem)

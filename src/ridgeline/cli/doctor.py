@@ -87,7 +87,7 @@ def _gpus() -> str:
 
 
 def _for_building() -> list[Finding]:
-    """What `ridgeline build` needs for C++ sources, and for each kind of GPU."""
+    """What `ridgeline build` needs for C++ and Rust sources, and for each kind of GPU."""
     from ..builder.native import toolchain
 
     checks: dict[str, tuple[str, Callable[[], str]]] = {
@@ -97,6 +97,8 @@ def _for_building() -> list[Finding]:
         "HIP compiler": ("ROCm", lambda: toolchain.hip().version),
         "SYCL compiler": ("XPU", lambda: toolchain.icpx().compiler.version),
         "ocloc": ("XPU", lambda: toolchain.ocloc().version),
+        "cargo": ("Rust", lambda: toolchain.cargo().version),
+        "cuda-oxide": ("rust-cuda-oxide", lambda: str(toolchain.cuda_oxide())),
     }
     found = ((_examine(name, check), kind) for name, (kind, check) in checks.items())
     return [

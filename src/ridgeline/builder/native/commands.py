@@ -20,6 +20,7 @@ from . import dependencies, old_glibc
 from .frameworks import torch_framework, tvm_ffi_framework
 from .includes import Scanner
 from .ninja import Step
+from .rust import Crate
 from .toolkits import toolkit_for
 from .toolkits.cpu import Invocation, system_includes
 
@@ -54,11 +55,17 @@ class Build:
         self.framework = (
             torch_framework(config.torch, toolkit) if config.torch else tvm_ffi_framework()
         )
-        self.tables: dict[str, Bindings | Kernel] = {config.framework: bindings, **toolkit.kernels}
+        self.tables: dict[str, Bindings | Kernel] = {config.framework: bindings}
+        self.tables |= {key: table for key, table in toolkit.kernels.items() if not table.is_rust}
         self.versions = [toolkit.cxx.version, *toolkit.versions, self.framework.version]
         self.name = compiled_name(self.framework.name, toolkit.name)
         self.work = f"{project.work_folder.name}/{self.name}"
         self.translated = f"{self.work}/translated"
+        crates = [key for key in toolkit.kernels if key not in self.tables]
+        if len(crates) > 1:  # each would bring its own standard library
+            problem = f"{crates[0]} is in Rust too, and a back end takes one crate"
+            raise project.mistake(crates[1], f"{problem}. Make it a dependency of the other")
+        self.crate = Crate(toolkit, crates[0], self.work) if crates else None
         for key, table in self.tables.items():
             for path in table.src:
                 project.require(f"{key}.src", path)
@@ -137,7 +144,8 @@ class Build:
                 command = [*driver, *first, *flags, *naming, *files]
                 steps.setdefault(path, Step(output, [path], command, True, self.stamps[path]))
         own = (f"{self.work}/{file}" for file in ("linked.cpp", "old_glibc.s"))
-        inputs = [*(step.output for step in steps.values()), *own]
+        rust = self.crate.steps() if self.crate else []
+        inputs = [*(step.output for step in (*steps.values(), *rust[-1:])), *own]
         flags = [flag for table in self.tables.values() for flag in table.cxx_flags]
         link = [
             *(*toolkit.cxx.command, "-shared", "-fPIC", "-s", "-pthread", "-Wl,-Bsymbolic"),
@@ -148,8 +156,10 @@ class Build:
             *(f"-L{folder}" for folder in toolkit.libraries),
             *self.framework.link,
             *toolkit.link_flags(),
+            *(self.crate.link_flags() if self.crate else ()),
             *old_glibc.link_flags(),
         ]
         library = f"{self.work}/library.so"
         stamp = hashlib.sha256(json.dumps(self.versions).encode()).hexdigest()[:32]
-        return [*steps.values(), Step(library, inputs, [*link, "-o", library], stamp=stamp)]
+        last = [*rust, Step(library, inputs, [*link, "-o", library])]
+        return [*steps.values(), *(step._replace(stamp=stamp) for step in last)]

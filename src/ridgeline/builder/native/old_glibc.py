@@ -14,8 +14,10 @@ _BY_PREFIX = {
     "shm_": "open unlink",
     "sem_": "destroy init post timedwait trywait wait",
     "pthread_": "create detach join kill once sigmask getspecific setspecific",
+    "pthread_getattr_": "np",
+    "pthread_setname_": "np",
     "pthread_key_": "create delete",
-    "pthread_attr_": "getstacksize setstacksize",
+    "pthread_attr_": "getguardsize getstack getstacksize setstacksize",
     "pthread_condattr_": "setpshared",
     "pthread_mutex_": "trylock",
     "pthread_mutexattr_": "destroy init setpshared settype",
@@ -23,6 +25,7 @@ _BY_PREFIX = {
     "pthread_rwlock_timed": "rdlock wrlock",
     "pthread_rwlockattr_": "destroy init setpshared",
 }
+_LATECOMERS = {("x86_64", "pthread_setname_np"): "2.12"}
 
 
 def _names() -> list[str]:
@@ -35,6 +38,7 @@ def assembly() -> bytes:
     lines = ['.section .note.GNU-stack,"",%progbits', ".text"]
     for name in _names():
         version, jump = _MACHINES[platform.machine()]
+        version = _LATECOMERS.get((platform.machine(), name), version)
         lines += [
             f".symver first_{name}, {name}@GLIBC_{version}",
             *(f".{word} __wrap_{name}" for word in ("globl", "hidden")),

@@ -2,31 +2,16 @@
 
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import PackageError
 from ...hub.request import Progress
-from ...system.files import write
-from ..contents import hashes_of, template, write_python
+from ..contents import hashes_of, mirror, template, write_if_changed, write_python
 from ..project import Project
 from ..variant import Job
 from . import ninja, old_glibc
 from .commands import OWN_HEADERS, Build
-
-
-def _write_if_changed(path: Path, data: bytes) -> None:
-    if not path.is_file() or path.read_bytes() != data:
-        write(path, data)
-
-
-def _mirror(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Files that stay the same keep their times, so that ninja passes them over."""
-    for path in folder.rglob("*"):
-        if path.is_file() and str(path.relative_to(folder)) not in contents:
-            path.unlink()
-    for name, data in contents.items():
-        _write_if_changed(folder / name, data)
 
 
 def job(project: Project, names: Sequence[str], progress: Progress, backend: str) -> Job:
@@ -34,16 +19,19 @@ def job(project: Project, names: Sequence[str], progress: Progress, backend: str
     contents = project.python_files(build.bindings.pyext)
     depth = str(int(project.config.general.build_layout == "zip"))
     registration = (OWN_HEADERS / "registration.h").read_bytes()
+    rust = build.crate.compile(progress) if build.crate else {}
 
     def python(name: str) -> dict[str, bytes]:
         return {**contents, "_ops.py": template(build.framework.ops_template, id=name, depth=depth)}
 
     def fill(folder: Path, name: str) -> int:
         work = project.folder / build.work
-        _write_if_changed(work / "include/registration.h", registration)
-        _write_if_changed(work / "linked.cpp", template("linked.cpp", id=name))
-        _write_if_changed(work / "old_glibc.s", old_glibc.assembly())
-        _mirror(project.folder / build.translated, build.toolkit.translate(build.sources))
+        write_if_changed(work / "include/registration.h", registration)
+        write_if_changed(work / "linked.cpp", template("linked.cpp", id=name))
+        write_if_changed(work / "old_glibc.s", old_glibc.assembly())
+        mirror(project.folder / build.translated, build.toolkit.translate(build.sources))
+        for file, data in rust.items():
+            write_if_changed(work / "rust" / file, data)
         compiled = ninja.run(project.folder, build.work, build.steps(name), progress)
         if build.read_stamps() != build.stamps:  # the id would stand for other code
             raise PackageError("a source changed during the build: build again")
@@ -57,7 +45,7 @@ def job(project: Project, names: Sequence[str], progress: Progress, backend: str
     ]
     tables = [table.model_dump() for table in build.tables.values()]
     texts = [python(""), build.sources, {"registration.h": registration}]
-    texts.append({"linked.cpp": template("linked.cpp", id="")})
-    archs = build.toolkit.archs(build.tables)
+    texts.append({"linked.cpp": template("linked.cpp", id="")} | rust)
+    archs = build.toolkit.archs(build.tables | build.toolkit.kernels)
     inputs = [flags, tables, build.versions, build.stamps, *map(hashes_of, texts)]
     return Job(build.name, backend, inputs, fill, archs)

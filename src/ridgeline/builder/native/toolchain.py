@@ -32,6 +32,8 @@ class Nvcc(NamedTuple):
     capabilities: set[int]
     includes: list[Path]
     libraries: list[Path]
+    tools: Path  # the folder of ptxas and fatbinary
+    libdevice: Path
 
 
 class Hip(NamedTuple):
@@ -47,9 +49,9 @@ class Icpx(NamedTuple):
     release: Release
 
 
-def _output(*command: str) -> str:
+def _output(*command: str, folder: Path | None = None) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise SetupError(f"{command[0]} does not start: {error.strerror}") from None
     if done.returncode:
@@ -112,7 +114,26 @@ def _nvcc_at(path: str) -> Nvcc:
     known = set(map(int, re.findall(r"compute_(\d+)", _output(path, "--list-gpu-arch"))))
     version = Release(int(found[1]), int(found[2]))
     includes = folders("INCLUDES|SYSTEM_INCLUDES")
-    return Nvcc(path, found[0], version, known, includes, folders("LIBRARIES"))
+    tools = [*folders("_HERE_"), Path(path).parent][0]
+    libdevice = [*folders("NVVMIR_LIBRARY_DIR"), tools / "../nvvm/libdevice"][0] / "libdevice.10.bc"
+    return Nvcc(path, found[0], version, known, includes, folders("LIBRARIES"), tools, libdevice)
+
+
+def cargo(project: Path | None = None) -> Compiler:
+    """A project's rust-toolchain.toml may choose its release."""
+    if not (path := shutil.which("cargo")):
+        raise Skipped("no cargo is on the PATH: install Rust with rustup, or conda-forge's rust")
+    return Compiler((path,), _output(path, "--version", folder=project).partition("\n")[0])
+
+
+def cuda_oxide() -> Path:
+    path = settings.cuda_oxide_backend()
+    if not path or not path.is_file():
+        raise Skipped(
+            f"CUDA_OXIDE_BACKEND {f'is {path}, which is no file' if path else 'is not set'}: "
+            "build cuda-oxide's librustc_codegen_cuda.so, and name it there"
+        )
+    return path.resolve()
 
 
 def _rocm_root() -> Path:

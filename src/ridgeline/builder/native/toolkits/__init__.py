@@ -19,9 +19,6 @@ def toolkit_for(project: Project, backend: str, arch_names: Sequence[str]) -> To
         raise Skipped(f"Ridgeline compiles C++ for {', '.join(_TOOLKITS)} only")
     every = project.config.kernel
     kernels = {f"kernel.{name}": k for name, k in every.items() if k.backend == backend}
-    for key, kernel in kernels.items():
-        if not kernel.language.startswith("cpp-"):
-            raise Skipped(f"{key} is {kernel.language}, which Ridgeline cannot compile yet")
     if every and not kernels:
         raise Skipped(f"no [kernel] table is for {backend}")
     return _TOOLKITS[backend](project, kernels, asked.get(backend, []))

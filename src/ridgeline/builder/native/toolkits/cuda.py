@@ -35,7 +35,8 @@ class Cuda(Toolkit):
 
     def _capabilities(self, key: str) -> list[str]:
         """Of one table. Those that this nvcc does not know are left out, as they are for others."""
-        if not self.sources_of(key):
+        language = self.kernels[key].language if key in self.kernels else None
+        if language == "rust-cutile" or not (language == "rust-cuda-oxide" or self.sources_of(key)):
             return []
         known, number = self.nvcc.capabilities, architectures.number_of
         listed = self.kernels[key].cuda_capabilities if key in self.kernels else []
