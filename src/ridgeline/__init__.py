@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from .ops import GemmConfig as GemmConfig
     from .ops import add_layer_norm as add_layer_norm
     from .ops import add_rms_norm as add_rms_norm
+    from .ops import attention as attention
     from .ops import conv2d as conv2d
     from .ops import conv2d_dgrad as conv2d_dgrad
     from .ops import conv2d_wgrad as conv2d_wgrad
@@ -104,9 +105,9 @@ _NAMES_IN = {
     ".kernel": "Cuda Kernel Op",
     ".kernel.raw": "DeviceArray MemoryPool",
     ".ops": """
-        GemmConfig add_layer_norm add_rms_norm conv2d conv2d_dgrad conv2d_wgrad cross_entropy geglu
-        gelu_and_mul gemm grouped_gemm layer_norm linear linear_cross_entropy log_softmax rms_norm
-        rotary silu_and_mul softmax split_k_reduce swiglu
+        GemmConfig add_layer_norm add_rms_norm attention conv2d conv2d_dgrad conv2d_wgrad
+        cross_entropy geglu gelu_and_mul gemm grouped_gemm layer_norm linear linear_cross_entropy
+        log_softmax rms_norm rotary silu_and_mul softmax split_k_reduce swiglu
     """,
     ".swap": "Mode kernel_report kernelize restore",
     ".swap.devices": "CUDAProperties Device ROCMProperties",

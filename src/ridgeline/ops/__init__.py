@@ -9,11 +9,13 @@ from .rows.loss import cross_entropy
 from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .rows.rotary import rotary
 from .rows.softmax import log_softmax, softmax
+from .sdpa.api import attention
 
 __all__ = [
     "GemmConfig",
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "conv2d",
     "conv2d_dgrad",
     "conv2d_wgrad",

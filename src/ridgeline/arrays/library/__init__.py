@@ -17,6 +17,7 @@ from .torch_rules import (
     has_values,
     is_column_major,
     may_need_gradient,
+    must_repeat,
     needs_formula,
     vjp,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "is_column_major",
     "library_of",
     "may_need_gradient",
+    "must_repeat",
     "needs_formula",
     "vjp",
 ]

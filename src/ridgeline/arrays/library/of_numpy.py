@@ -20,6 +20,8 @@ def is_array(value: Any) -> bool:
 class Library:
     """Functions that all frameworks spell alike come from `module`."""
 
+    attention: Any = None  # the framework's own, if it has one that is faster than the formula
+
     def __init__(self, module: Any) -> None:
         self.module = module
 

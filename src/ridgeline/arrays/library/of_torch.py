@@ -60,6 +60,13 @@ class TorchLibrary(Library):
         start, beta = (out, 0) if added is None else (added, 1)
         return self.module.addmm(start, a, b, **widening, beta=beta, out=out)
 
+    def attention(self, q: Any, k: Any, v: Any, sees: Any, scale: float) -> Any:
+        """The arrays are (batch, key heads, heads for each, tokens, width)."""
+        out = self.module.nn.functional.scaled_dot_product_attention(
+            q.flatten(1, 2), k[:, :, 0], v[:, :, 0], sees[:, 0], scale=scale, enable_gqa=True
+        )
+        return out.unflatten(1, q.shape[1:3])
+
     def convolution(
         self,
         op: str,

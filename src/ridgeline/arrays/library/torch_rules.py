@@ -16,6 +16,13 @@ def allows_tf32(array: Any) -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def must_repeat(array: Any) -> bool:
+    """Whether results have to repeat bit for bit, at any cost. Only PyTorch waives that."""
+    torch = imported("torch")
+    is_tensor = torch is not None and isinstance(array, torch.Tensor)
+    return not is_tensor or bool(torch.are_deterministic_algorithms_enabled())
+
+
 def is_column_major(array: Any) -> bool:
     """Of a PyTorch tensor, whose gradient autograd would copy into the same layout."""
     return hasattr(array, "stride") and bool(array.stride(-2) < array.stride(-1))
