@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import ridgeline as rl
+from ridgeline.errors import TrustError
 from tests.support.loopback_hub import ANYWHERE, build, depending_on, package, variant, write
 from tests.support.processes import run_python
 
@@ -42,6 +43,63 @@ def test_kernels_writes_the_same_lock_and_reads_ours(locked):
     lock_kernels(SimpleNamespace(project_dir=locked.parent))
     assert locked.read_text() + "\n" == ours
     assert rl.get_locked_kernel("acme/k", lockfile=locked).base.N == 1
+
+
+@pytest.fixture
+def left_by_kernels(hub, project):
+    """A lock and a cache, as `kernels lock` and `kernels download` leave them."""
+    pytest.importorskip("kernels")
+    from kernels._internals.cli import download_kernels, lock_kernels
+
+    hub.publish("acme/base", package("N = 1"))
+    hub.publish("acme/k", depending_on("acme/base", code=USES_BASE))
+    options = SimpleNamespace(project_dir=project({"acme/k": 1}), all_variants=False)
+    lock_kernels(options)
+    download_kernels(options)
+    return options.project_dir
+
+
+def test_a_lock_of_kernels_carries_the_hubs_trust(hub, left_by_kernels, go_offline):
+    hub.requests.clear()
+    assert rl.load_kernel("acme/k", lockfile=left_by_kernels).base.N == 1
+    go_offline()
+    assert rl.get_locked_kernel("acme/k", lockfile=left_by_kernels).base.N == 1
+    assert hub.requests == []
+    with pytest.raises(ValueError, match=r"not known to be .* One load with the Hub in reach"):
+        rl.get_kernel("acme/k", version=1)
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+@pytest.mark.parametrize("question", ["info", "load"])
+def test_a_later_answer_outweighs_the_lock(hub, left_by_kernels, ridgeline, is_trusted, question):
+    def loads(function):
+        try:
+            return function("acme/k", lockfile=left_by_kernels).base.N == 1
+        except TrustError:
+            return False
+
+    hub.organisations["acme"] = is_trusted
+    if question == "info":
+        ridgeline("info", "acme/k")
+    else:
+        assert loads(rl.get_locked_kernel) == is_trusted
+    assert loads(rl.load_kernel) == is_trusted
+
+
+@pytest.mark.parametrize("writer", ["ridgeline", "kernels 0.16"])
+def test_locks_that_take_any_publisher_carry_no_trust(hub, cache, project, ridgeline, writer):
+    kernels = pytest.importorskip("kernels")
+    commit = hub.publish("upstart/k", package("raise SystemExit('it ran')"))
+    folder = project({"upstart/k": 1})
+    if writer == "ridgeline":
+        ridgeline("lock", folder, "--trust-remote-code")
+        shutil.rmtree(cache)
+    else:
+        item = {"repo_id": "upstart/k", "sha": commit, "variants": {}}
+        write(folder, {"kernels.lock": json.dumps([item])})
+    kernels.install_kernel("upstart/k", version=1, trust_remote_code=True)
+    with pytest.raises(TrustError):
+        rl.load_kernel("upstart/k", lockfile=folder)
 
 
 def test_a_lock_holds_when_branches_move(hub, locked, monkeypatch, tmp_path):

@@ -8,6 +8,7 @@ import time
 from unittest.mock import Mock
 
 import pytest
+from huggingface_hub import snapshot_download
 
 import ridgeline as rl
 from ridgeline.hub import hashing
@@ -50,6 +51,16 @@ def test_trust_holds_when_warm_offline_and_with_a_dead_hub(hub, go_offline):
             with pytest.raises(ValueError, match="trusted publisher"):
                 rl.get_kernel("upstart/k", **options)
     assert rl.get_kernel("upstart/k", version=1, trust_remote_code=True)
+
+
+def test_being_in_the_cache_is_no_sign_of_trust(hub, go_offline):
+    """`hf download` puts anyone's code there, as for reading it."""
+    hub.publish("upstart/k", package("N = 1"))
+    snapshot_download("upstart/k", repo_type="kernel", revision="v1")
+    go_offline()
+    with pytest.raises(ValueError, match="trusted publisher"):
+        rl.get_kernel("upstart/k", version=1)
+    assert rl.get_kernel("upstart/k", version=1, trust_remote_code=True).N == 1
 
 
 def test_trust_that_is_withdrawn_stays_withdrawn(hub, go_offline):

@@ -68,6 +68,7 @@ class Entry:
     hashes: Mapping[str, str] = field(default_factory=dict, hash=False)  # by variant
     hashes_every_variant: bool = False
     is_direct: bool = True
+    was_trusted: bool = False  # the Hub called its publisher so when it was locked
 
     def check(self, variant: str, listing: Listing) -> None:
         expected = self.hashes.get(variant)
@@ -153,6 +154,8 @@ def read(path: Path) -> Lock:
         ]
     if _hashes_path(path).exists():
         entries = _with_hashes(entries, _hashes_path(path))
+    elif not is_old:  # `kernels` wrote it, which since 0.17 locks trusted publishers alone
+        entries = [replace(entry, was_trusted=True) for entry in entries]
     return Lock(path, tuple(entries), is_old)
 
 

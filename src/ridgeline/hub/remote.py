@@ -131,10 +131,10 @@ class HubRepo(StoredRepo):
             if blob and not blob.oid:
                 oid = self._client.hash_of(self.repo_id, self.repo_type, commit, path)
                 entries[path] = Blob(oid, blob.size)
-        # Once the listing is on record, the repository's name alone earns no trust.
-        if is_communitys(self.repo_id) and self.is_from_trusted_publisher():
-            with suppress(SetupError):
-                self._note_trust(True)
+        # Once the listing is on record, neither the repository's name nor a lock earns trust.
+        if is_communitys(self.repo_id) or self.is_anothers:
+            with suppress(HubError, SetupError):
+                self._note_trust(self.is_from_trusted_publisher())
         return entries
 
     def hashes(self, commit: str) -> dict[str, str]:

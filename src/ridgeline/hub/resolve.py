@@ -113,7 +113,8 @@ class Resolver:
         commit = repo.commit_of(
             replace(request, version=None, revision=entry.commit) if entry else request
         )
-        check_trust(repo, options.trust, chain[-2] if len(chain) > 1 else None)
+        needed_by = chain[-2] if len(chain) > 1 else None
+        check_trust(repo, options.trust, needed_by, bool(entry and entry.was_trusted))
         asked_by_version = request.version is not None and not entry and len(chain) == 1
         if asked_by_version and (newer := repo.newer_version(request.version or 0)):
             notices.append(

@@ -97,7 +97,12 @@ class StoredRepo:
         if self._trust_record.exists():
             return True
         # `kernels` keeps no such record, so in a cache of its filling Hugging Face's own count.
-        return (is_communitys(self.repo_id) and not self._trust_record.parent.exists()) or None
+        return (is_communitys(self.repo_id) and self.is_anothers) or None
+
+    @property
+    def is_anothers(self) -> bool:
+        """Another client filled it, and we have not heard from the Hub about it."""
+        return self.folder.is_dir() and not self._trust_record.parent.exists()
 
     def path(self, commit: str, folder: str) -> Path:
         return self.folder / f"snapshots/{commit}/{folder}"
@@ -154,8 +159,7 @@ class StoredRepo:
     def _note_trust(self, is_trusted: bool) -> None:
         if not is_trusted:
             with suppress(OSError):
-                if is_communitys(self.repo_id):
-                    self._trust_record.parent.mkdir(exist_ok=True)
+                self._trust_record.parent.mkdir(exist_ok=True)
                 self._trust_record.unlink()
         elif not self._trust_record.exists():
             write(self._trust_record, b"")
