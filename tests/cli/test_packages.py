@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 
 import pytest
@@ -89,6 +90,49 @@ def test_a_vast_tree_is_refused(hub, ridgeline, monkeypatch):
             below = [f"acme/{other}{level - 1}" for other in "ab" if level]
             hub.publish(f"acme/{side}{level}", depending_on(*below))
     assert "over 6 entries" in ridgeline("info", "acme/a2", "--dep-tree", fails=True)
+
+
+def holds(ours, theirs):
+    if isinstance(theirs, dict):
+        return all(key in ours and holds(ours[key], value) for key, value in theirs.items())
+    if isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(holds, ours, theirs))
+    return ours == theirs
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "info acme/k",
+        "info acme/k --revision v1",
+        "variants acme/k --only-compatible",
+        "variants acme/k --all-versions --only-compatible",
+        "cache ls --no-truncate --show-warnings",
+    ],
+)
+def test_json_reports_hold_those_of_kernels(hub, ridgeline, monkeypatch, capsys, command):
+    def without_what_moves(text):  # reading a file may change its time of access
+        text = re.sub(r'(?<="last_accessed": )[\d.]+', "0", text)
+        return json.loads(text.replace("refs/heads/", ""))
+
+    kernels_cli = pytest.importorskip("kernels._internals.cli")
+    for version in (1, 2):
+        variants = {name: variant(version=version) for name in (ANYWHERE, "torch-tpu")}
+        hub.publish("acme/k", build(variants), f"v{version}")
+        rl.install_kernel("acme/k", version=version)
+    ours = without_what_moves(ridgeline(*command.split(), "--json"))
+    monkeypatch.setattr(sys, "argv", ["kernels", *command.split(), "--json"])
+    kernels_cli.main()
+    theirs = without_what_moves(capsys.readouterr().out)
+    assert "acme/k" in str(theirs)
+    assert holds(ours, theirs), (ours, theirs)
+
+
+def test_cache_ls_can_name_what_is_damaged(hub, cache, capsys):
+    write(cache, {"kernels--acme--k/refs/v1": "a" * 40})
+    for options in ([], ["--show-warnings"]):
+        cli.app(["cache", "ls", *options], standalone_mode=False)
+        assert ("kernels--acme--k" in capsys.readouterr().err) == bool(options)
 
 
 def test_cache_ls_names_the_variants_that_are_whole(hub, ridgeline, project, tmp_path):
@@ -296,7 +340,7 @@ def test_every_command_and_option_of_kernels_is_offered(monkeypatch):
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", compare)
     theirs.main()
-    assert found == [{"--no-truncate", "--show-warnings"}]
+    assert found == [set()]
 
 
 @pytest.mark.parametrize(

@@ -276,7 +276,9 @@ class LoopbackHub(ThreadingHTTPServer):
             ]
             return 200, {}, {"branches": refs, "tags": [], "converts": []}
         verb, revision, *inner = rest
-        if (commit := branches.get(revision, revision)) not in self.commits:
+        if (
+            commit := branches.get(revision.removeprefix("refs/heads/"), revision)
+        ) not in self.commits:
             return _missing("Revision")
         if verb == "revision":
             return 200, {}, {"id": f"{owner}/{name}", "sha": commit}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import ArgumentValueError
-from .output import JsonOption, print_json, print_table, printable
+from .output import JsonOption, print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     from ..jit.cache import Entry
@@ -62,18 +62,27 @@ def list_packages(
     cache_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Another cache, or a mirror.")
     ] = None,
+    show_warnings: Annotated[
+        bool, typer.Option("--show-warnings", help="Also name what is damaged in the cache.")
+    ] = False,
+    # `kernels` takes it. Nothing is cut short here.
+    _: Annotated[bool, typer.Option("--no-truncate", hidden=True)] = False,
     as_json: JsonOption = False,
 ) -> None:
     """List the kernel packages that have been downloaded."""
     from .. import settings
-    from ..hub.inventory import inventory
+    from ..hub.inventory import inventory, scan
 
     if cache_dir and not cache_dir.expanduser().is_dir():
         raise ArgumentValueError(f"--cache-dir: expected a folder, got {cache_dir}")
     root = (cache_dir or settings.mirror() or settings.package_cache()).expanduser().absolute()
     found = list(inventory(root))
+    repos, damage = scan(root, found) if as_json or show_warnings else ([], [])
+    for warning in damage * show_warnings:
+        progress(f"warning: {warning}")
     if as_json:
-        print_json({"format": 1, "folder": str(root), "packages": found})
+        as_kernels = {"cache_dir": str(root), "repos": repos}
+        print_json({"format": 1, "folder": str(root), "packages": found} | as_kernels)
         return
     print(f"{len(found)} commit(s) of kernel packages in {root}")
     rows = [

@@ -24,7 +24,7 @@ def describe_api(
     variant, symbols = api_of(subject)
     if as_json:
         report = {"format": 1, "package": str(subject), "variant": variant}
-        print_json(symbols.model_dump() | report)
+        print_json(symbols.model_dump() | report | packages.source_of(subject))
         return
     words = {True: "yes", False: "no", None: "not stated"}
     sections = {

@@ -36,6 +36,7 @@ def info(
     report = {
         "format": 1,
         "package": str(subject),
+        **packages.source_of(subject),
         "commit": origin and origin.revision,
         **metadata.model_dump(include={"name", "version", "license", "upstream", "source"}),
         "python_depends": metadata.python_depends,

@@ -47,6 +47,13 @@ def trust_of(listed: list[str] | None, everyone: bool) -> bool | frozenset[str]:
     return as_trust(everyone or listed or False)
 
 
+def source_of(subject: "Request | Path") -> dict[str, str]:
+    """As the reports of `kernels` name a package."""
+    if isinstance(subject, Path):
+        return {"path": str(subject)}
+    return {"repo_id": subject.repo_id, "revision": subject.ref}
+
+
 def subject_of(
     text: str, version: int | None, revision: str | None, repo_type: str
 ) -> "Request | Path":

@@ -35,16 +35,23 @@ def variants(
     for subject in subjects:
         found = survey(subject, host)
         reasons = {str(v.variant): getattr(v, "reason", None) for v in found.verdicts}
-        rows = [{"variant": name, "fits": not why, "reason": why} for name, why in reasons.items()]
+        rows = [
+            {"variant": name, "fits": not why, "reason": why}
+            | {"compatible": not why, "preferred": not (why or position)}
+            for position, (name, why) in enumerate(reasons.items())
+        ]
         reports.append(
             {
                 "package": str(subject),
+                "version": getattr(subject, "version", None),
+                **packages.source_of(subject),
                 "commit": found.builds.repo_info and found.builds.repo_info.revision,
                 "variants": [row for row in rows if row["fits"] or not only_compatible],
             }
         )
     if as_json:
-        print_json({"format": 1, "system": str(host), "packages": reports})
+        as_kernels = {"repo_id": getattr(subject, "repo_id", None), "revisions": reports}
+        print_json({"format": 1, "system": str(host), "packages": reports} | as_kernels)
         return
     print(f"This system: {host}")
     for report in reports:
@@ -59,8 +66,8 @@ def versions(package: packages.PackageArgument) -> None:
 def _print_report(report: dict[str, Any]) -> None:
     print(f"\n{report['package']}")
     width = max((len(row["variant"]) for row in report["variants"]), default=0)
-    for position, row in enumerate(report["variants"]):
-        verdict = row["reason"] or ("fits" if position else "fits, and is preferred")
+    for row in report["variants"]:
+        verdict = row["reason"] or "fits" + ", and is preferred" * row["preferred"]
         print(printable(f"  {row['variant']:{width}}  {verdict}"))
     if not report["variants"]:
         print("  no variant fits")

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import RidgelineError
 from .builds import CommitBuilds
 from .request import COMMIT
-from .store import StoredRepo
+from .store import StoredRepo, version_of
 
 
 def _whole_variants(builds: CommitBuilds) -> Iterator[str]:
@@ -36,3 +36,29 @@ def inventory(root: Path) -> Iterator[dict[str, Any]]:
                     "bytes": sum(p.stat().st_size for p in snapshot.rglob("*") if p.is_file()),
                     "variants": variants,
                 }
+
+
+def scan(root: Path, found: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The versions among `found` as `kernels` reports them, and what `hf cache` finds damaged."""
+    from huggingface_hub import scan_cache_dir
+
+    if not root.is_dir():
+        return [], []
+    cache, repos = scan_cache_dir(root), []
+    variants = {(each["repo_id"], each["commit"]): each["variants"] for each in found}
+    for repo in sorted(cache.repos, key=lambda repo: repo.repo_id):
+        numbered = {n: at for ref, at in repo.refs.items() if (n := version_of(ref)) is not None}
+        versions = [
+            {
+                "version": f"v{number}",
+                "size_on_disk": at.size_on_disk,
+                "last_accessed": max((f.blob_last_accessed for f in at.files), default=0.0),
+                "last_modified": at.last_modified,
+                "variants": variants.get((repo.repo_id, at.commit_hash), []),
+            }
+            for number, at in sorted(numbered.items())
+        ]
+        if versions and repo.repo_type == "kernel":
+            keys = ("repo_id", "size_on_disk", "last_accessed", "last_modified")
+            repos.append({key: getattr(repo, key) for key in keys} | {"versions": versions})
+    return repos, list(map(str, cache.warnings))
