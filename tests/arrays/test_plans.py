@@ -111,3 +111,12 @@ def test_only_the_oldest_plan_is_dropped(monkeypatch, slow_calls):
     assert not slow_calls
     rl.softmax(arrays[0])
     assert len(slow_calls) == 1
+
+
+def test_the_launcher_tells_a_warm_call_that_a_number_has_become_something_else():
+    x = torch.tensor(X)
+    for eps in (0.5, 0.5, 2, numpy.float32(0.25), 0.5):
+        torch.testing.assert_close(rl.rms_norm(x, eps=eps), torch.rms_norm(x, [8], eps=float(eps)))
+    for eps in ("0.5", torch.ones(2)):
+        with pytest.raises(TypeError, match="eps"):
+            rl.rms_norm(x, eps=eps)

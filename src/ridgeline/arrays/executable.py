@@ -46,9 +46,13 @@ def _compiled(text: str) -> CodeType:
     return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
 
 
-def _missing_if(condition: str) -> list[str]:
+def _inside(statement: str, body: Iterable[str]) -> list[str]:
+    return [f"{statement}:", *(f"    {line}" for line in body)]
+
+
+def _tried(*body: str) -> list[str]:
     """An error is a miss too: the slow path raises it, better worded."""
-    return ["try:", f"    if {condition}: return MISS", "except Exception: return MISS"]
+    return [*_inside("try", body), "except Exception: return MISS"]
 
 
 class Executable:
@@ -69,16 +73,19 @@ class Executable:
         run = [self._line(step, example) for step in plan.steps]
         run += [self._call(adapter.mark_written, array) for array in plan.overwritten]
         run.append(f"return {', '.join(map(self._value, plan.results)) or None}")
-        attempt, seen = run.copy(), tuple[Any, ...]()
+        start, rest, seen = list[str](), run.copy(), tuple[Any, ...]()
         at = next((at for at, step in enumerate(plan.steps) if type(step) is not Allocate), None)
         if at is not None and isinstance(first := plan.steps[at], Launch):
-            checked = f"{run[at].removesuffix(')')}fingerprint) is None"
-            attempt[at : at + 1] = _missing_if(checked)
+            checked = f"if {run[at].removesuffix(')')}fingerprint) is None: return MISS"
+            start, rest = [*run[:at], checked], run[at + 1 :]
             run[at], seen = f"fingerprint = {run[at]}", first.args
+        guard = f"if not ({self._guard(example, seen)}): return MISS"
+        attempt = _tried(guard, *start) + rest
         if scope := adapter.scope(plan, self._name):
-            run, attempt = ([f"with {scope}:", *(f"    {x}" for x in y)] for y in (run, attempt))
+            run = _inside(f"with {scope}", run)
+            attempt = _tried(guard) + _inside(f"with {scope}", _tried(*start, "pass") + rest)
         self.run = self._define("global fingerprint", *run)
-        self.attempt = self._define(*_missing_if(f"not ({self._guard(example, seen)})"), *attempt)
+        self.attempt = self._define(*attempt)
 
     def _define(self, *body: str) -> Callable[[Sequence[Any]], Any]:
         slots = ", ".join(f"s{slot}" for slot in range(len(self._plan.args)))
@@ -92,7 +99,7 @@ class Executable:
         for slot, (planned, given) in enumerate(zip(self._plan.args, example, strict=True)):
             if given is None:
                 terms.append(f"s{slot} is None")
-            else:
+            elif not (isinstance(planned, Number) and planned in seen):
                 terms.append(f"type(s{slot}) is {self._name(type(given))}")
             if isinstance(planned, Array):
                 arrays[f"s{slot}"] = given
