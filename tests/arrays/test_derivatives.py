@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.autograd.functional import hessian, jacobian
+from torch.autograd.functional import hessian, jacobian, vjp
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -357,6 +357,58 @@ def test_an_op_whose_second_derivative_is_unknown_says_so(op):
     torch.testing.assert_close(jacobian(op, torch.ones(1)), torch.ones(1, 1).exp())
     with pytest.raises(NotImplementedError, match="create_graph=True"):
         hessian(lambda x: op(x).sum(), torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda x, dy, kept: dy * kept,
+        lambda x, dy, kept: dy * (x.exp() + kept) / 2,
+        lambda x, dy, kept: dy * torch.from_numpy(kept.numpy()),
+        lambda x, dy, kept: dy * kept.item(),
+        lambda x, dy, kept: dy * torch.empty_like(dy).copy_(kept),
+        lambda x, dy, kept: rl.linear(dy[None], kept[None])[0],
+        lambda x, dy, kept: dy * scale_kernel()(kept, 1.0),
+        lambda x, dy, kept: dy * x.detach().exp(),
+        lambda x, dy, kept: dy * x.data.exp(),
+        lambda x, dy, kept: dy * x.exp().item(),
+        lambda x, dy, kept: dy * torch.tensor(x.exp().tolist()),
+        lambda x, dy, kept: dy * torch.no_grad()(torch.exp)(x),
+        lambda x, dy, kept: rl.linear(dy[None], x.exp().detach()[None])[0],
+        lambda x, dy, kept: vjp(torch.exp, x.detach(), dy, create_graph=True)[1],
+    ],
+)
+def test_an_op_that_reads_what_autograd_cannot_connect_says_so(backward):
+    def exp(x):
+        kept = x.detach().exp()
+        return exp_op(lambda ctx, dy: backward(*ctx.saved, dy, kept))(x).sum()
+
+    torch.testing.assert_close(jacobian(exp, torch.ones(1)), torch.ones(1).exp())
+    with pytest.raises(NotImplementedError, match="exp has no second derivative"):
+        hessian(exp, torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda x, dy: dy * x.exp() * (x.detach() > -9) * torch.tensor(1.0),
+        lambda x, dy: torch.zeros_like(x.detach()).add_(dy * x.exp()) + x.new_zeros(3),
+        lambda x, dy: dy * exp_op(lambda ctx, dz: dz * ctx.saved[0].exp())(x),
+        lambda x, dy: rl.linear(dy * x.exp(), torch.eye(3) * 3 * rl.softmax(torch.ones(3))),
+        lambda x, dy: torch.autograd.grad(x.exp(), x, dy, create_graph=True)[0],
+    ],
+)
+def test_a_backward_may_use_masks_constants_other_ops_and_autograd(backward):
+    op, x = exp_op(lambda ctx, dy: backward(*ctx.saved, dy)), torch.tensor([-1.0, 0.5, 2.0])
+    torch.testing.assert_close(hessian(lambda x: op(x).sum(), x), x.exp().diag())
+
+
+def test_an_op_refuses_a_tensor_whose_gradient_autograd_would_drop():
+    op = rl.Op("times", lambda x, more: x * more[0], lambda ctx, dy: dy * ctx.saved[1][0])
+    x, w = torch.ones(2, requires_grad=True), torch.full((2,), 3.0, requires_grad=True)
+    assert torch.autograd.grad(op(x, [w.detach()]).sum(), x)[0].tolist() == [3, 3]
+    with pytest.raises(NotImplementedError, match="argument 1 holds a tensor that requires grad"):
+        op(x, [w])
 
 
 def test_an_op_of_kernels_takes_a_batched_backward_and_refuses_transforms():

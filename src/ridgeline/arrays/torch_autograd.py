@@ -1,7 +1,7 @@
 """An op under PyTorch's autograd. torch.compile traces this file and the op's own Python."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -45,22 +45,28 @@ def _first_intermediate(args: Sequence[Any], outputs: Any, saved: Sequence[Any])
 
 def _recorded_gradients(ctx: Any, context: Context, incoming: Sequence[Any]) -> tuple[Any, ...]:
     """A user's backward under create_graph=True. What autograd cannot follow would be zero."""
-    refusal = f"{ctx.op.name} has no second derivative (create_graph=True)"
+    from .torch_connected import OnlyConnected
+
+    def refuse(cause: str) -> NoReturn:
+        name = ctx.op.name
+        raise UnsupportedError(f"{name} has no second derivative (create_graph=True): {cause}")
+
     if ctx.intermediate is not None:
-        raise UnsupportedError(
-            f"{refusal}: ctx.saved[{ctx.intermediate}] is neither an argument nor an output, so "
-            "its own derivative is unknown. Compute it in the backward"
+        refuse(
+            f"ctx.saved[{ctx.intermediate}] is neither an argument nor an output, so its own "
+            "derivative is unknown. Compute it in the backward"
         )
     # A gradient depends on the incoming ones, so if those require grad, it has to.
     incoming = [
         x if x.requires_grad or not _may_vary(x) else x.detach().requires_grad_() for x in incoming
     ]
-    found = gradients(ctx.op, context, incoming)
+    with OnlyConnected((context.saved, incoming), refuse):
+        found = gradients(ctx.op, context, incoming)
     for position, gradient in enumerate(found):
         if gradient is not None and not gradient.requires_grad:
-            raise UnsupportedError(
-                f"{refusal}: its backward makes the gradient of argument {position} outside "
-                "autograd. Use PyTorch's ops or another rl.Op there, and None for zeros"
+            refuse(
+                f"its backward makes the gradient of argument {position} outside autograd. Use "
+                "PyTorch's ops or another rl.Op there, and None for zeros"
             )
     return found
 
@@ -162,6 +168,25 @@ def has_own_dispatch(value: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def _holds_tracked(value: Any) -> bool:
+    if isinstance(value, tuple | list | dict):
+        return any(
+            _holds_tracked(x) for x in (value.values() if isinstance(value, dict) else value)
+        )
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _refuse_nested_gradients(op: Differentiable, args: tuple[Any, ...]) -> None:
+    """Autograd sees only the arguments that are tensors, and would leave the others no gradient."""
+    tracked = [at for at, arg in enumerate(args) if _holds_tracked(arg)]
+    nested = [at for at in tracked if not isinstance(args[at], torch.Tensor)]
+    if nested and nested != tracked:  # with none beside them, autograd follows the forward itself
+        raise UnsupportedError(
+            f"{op.name}: argument {nested[0]} holds a tensor that requires grad, which would get "
+            "no gradient there. Pass it as an argument of its own"
+        )
+
+
 def call_op(op: Differentiable, args: tuple[Any, ...]) -> Any:
     is_usual = not is_dynamo_compiling() and _USUAL_TYPES.issuperset(map(type, args))
     if is_transformed() or (not is_usual and any(map(has_own_dispatch, args))):
@@ -171,6 +196,8 @@ def call_op(op: Differentiable, args: tuple[Any, ...]) -> Any:
             raise UnsupportedError(f"{op.name}: torch.func cannot use the backward of an rl.Op")
     if not torch.is_grad_enabled():
         return op.forward(*args)
+    if not (is_usual or op.is_builtin):
+        _refuse_nested_gradients(op, args)
     for arg in args:
         if isinstance(arg, torch.Tensor) and arg.requires_grad:
             inputs = _distinct(args) if is_dynamo_compiling() else args
