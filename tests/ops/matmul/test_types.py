@@ -105,7 +105,7 @@ def test_int8_is_exact(where, data):
         laid_out(whole(*s, device=where), data.draw(ANY_LAYOUT)) for s in ((rows, k), (k, columns))
     )
     dtype = data.draw(st.sampled_from([torch.int8, torch.int32]))
-    alpha = data.draw(st.sampled_from([1, 2.0**-9] + [2.0**16] * (dtype == torch.int32)))
+    alpha = data.draw(st.sampled_from([1, 2.0**-9] + [2.0**4] * (dtype == torch.int32)))
     out = laid_out(torch.empty(rows, columns, device=where, dtype=dtype), data.draw(ANY_LAYOUT))
     rl.gemm(
         a, b, alpha=alpha, out_dtype=dtype, out=out, split_k=data.draw(st.sampled_from([None, 2]))
@@ -158,14 +158,35 @@ def test_int8_sums_past_int32_are_right_or_refused(where, split_k):
     a[1] = 127
     result = rl.linear(a, a, out_dtype="float32", split_k=split_k)
     assert torch.equal(result, (a.double() @ a.double().T).float())
-    result = rl.linear(a, a, out_dtype="int32", split_k=split_k)
-    assert result.tolist() == [[2**31 - 1, -(2**31)], [-(2**31), 2**31 - 1]]
-    with pytest.raises(ValueError, match=r"out_dtype: expected one, since .* may not fit an int32"):
-        rl.linear(a, a)
+    half = a[:, :70000]
+    for call in (
+        lambda: rl.linear(a, a),
+        lambda: rl.linear(a, a, out_dtype="int32", split_k=split_k),
+        lambda: rl.linear(a, a, out=result.int()),
+        lambda: rl.linear(half, (half, half), epilogue=lambda g, u: g + u),
+    ):
+        with pytest.raises(ValueError, match=r"out_dtype: expected a float, .* not fit an int32"):
+            call()
+    assert torch.equal(rl.linear(half, half).double(), half.double() @ half.double().T)
     with pytest.raises(ValueError, match="expected sums of up to 130944 int8 products"):
         rl.linear(a, (a, a), epilogue=lambda g, u: g * u)
     with pytest.raises(ValueError, match="GEMM 0: expected sums of up to 130944 int8 products"):
         rl.grouped_gemm([a], [a.T], out_dtype="float32")
+
+
+def test_on_a_cpu_an_int32_that_overflows_by_its_values_is_refused():
+    a, bias = torch.ones(2, 16, dtype=torch.int8), torch.full((2,), 2**31 - 17, dtype=torch.int32)
+    assert rl.linear(a, a, bias).unique().tolist() == [2**31 - 1]
+    assert torch.vmap(lambda x: rl.linear(x, a, bias))(a[None]).unique().tolist() == [2**31 - 1]
+    assert rl.linear(a, -a, -bias - 1).unique().tolist() == [-(2**31)]
+    for call in (
+        lambda: rl.linear(a, a, bias + 1),
+        lambda: rl.linear(a.numpy(), -a.numpy(), -bias.numpy() - 2),
+        lambda: rl.linear(a, a, alpha=2**27, out_dtype="int32"),
+        lambda: rl.split_k_reduce(torch.stack([bias, bias])),
+    ):
+        with pytest.raises(ValueError, match="does not fit an int32"):
+            call()
 
 
 def test_scaled_int8_has_gradients_for_the_epilogue_alone(where):

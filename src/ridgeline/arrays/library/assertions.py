@@ -26,6 +26,7 @@ def require(condition: Any, message: str) -> None:
             raise ArgumentValueError(message)
 
     if _is_of("torch", "Tensor", condition):
-        imported("torch")._assert_async(condition, message)
+        torch = imported("torch")  # vmap has no rule for an assertion, so it gets all items at once
+        torch._assert_async(torch.func.debug_unwrap(condition).all(), message)
     else:
         imported("jax").debug.callback(check, condition)

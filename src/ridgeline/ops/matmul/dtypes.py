@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
+from typing import Any
 
 from ...fusion.graph import COMPARISONS, Graph, ancestors
 from ..operands import FLOATS
@@ -59,21 +60,40 @@ def wide_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-_WHOLE_INPUTS = ("bool", "int8", "uint8", "int16", "uint16", "int32")
-_WHOLE_OPERATIONS = (
-    *("accumulator", "add", "subtract", "negative", "absolute", "maximum", "minimum", "where"),
-    *COMPARISONS,
-)
+# How large each can be. An int32 could overflow beside anything, so its values have to tell.
+_WHOLE_INPUTS = {
+    "bool": 1,
+    "int8": 2**7,
+    "uint8": 2**8,
+    "int16": 2**15,
+    "uint16": 2**16,
+    "int32": 0,
+}
+_PICKS = ("negative", "absolute", "maximum", "minimum", "where")
 
 
-def stays_whole(graph: Graph, position: int, dtypes: Mapping[str, str | None]) -> bool:
-    """Whether a node only adds integers and picks among them. A number has None in `dtypes`."""
-    return all(
-        operation in _WHOLE_OPERATIONS
-        or (operation == "input" and dtypes[detail] in _WHOLE_INPUTS)
-        or (operation == "constant" and detail.is_integer())
-        for operation, _, detail in (graph.nodes[at] for at in ancestors(graph.nodes, [position]))
-    )
+def largest_whole(graph: Graph, position: int, k: int, dtypes: Mapping[str, Any]) -> int | None:
+    """How large a node can get from sums of `k` int8 products. A number has None in `dtypes`.
+
+    None unless it only adds integers and picks among them.
+    """
+    largest: dict[int, int] = {}
+    for at in sorted(ancestors(graph.nodes, [position])):
+        operation, inputs, detail = graph.nodes[at]
+        if operation == "accumulator":
+            largest[at] = k * 2**14
+        elif operation == "input" and dtypes[detail] in _WHOLE_INPUTS:
+            largest[at] = _WHOLE_INPUTS[dtypes[detail]]
+        elif operation == "constant" and detail.is_integer():
+            largest[at] = abs(int(detail))
+        elif operation in ("add", "subtract", *_PICKS):
+            sizes = [largest[x] for x in inputs]
+            largest[at] = max(sizes) if operation in _PICKS else sum(sizes)
+        elif operation in COMPARISONS:
+            largest[at] = 1
+        else:
+            return None
+    return largest[position]
 
 
 def out_dtypes(dtype: str) -> tuple[str, ...]:

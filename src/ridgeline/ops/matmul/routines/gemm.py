@@ -20,8 +20,8 @@ from ..dtypes import (
     FLOAT8S,
     INTEGERS,
     OPERAND_DTYPES,
+    largest_whole,
     out_dtypes,
-    stays_whole,
     wide_dtype,
 )
 from ..errors import naming
@@ -209,20 +209,22 @@ class Gemm:
     def _result_dtype(self, index: int, args: Sequence[Any], shapes: Shapes) -> str:
         """Sums of 8-bit operands would saturate in the operands' dtype, and so they stay wide."""
         dtype = args[0].dtype if self.graph.accumulators else "float32"
-        if self.options.out_dtype or dtype not in FLOAT8S + INTEGERS:
-            return self.options.out_dtype or dtype
-        out = args[self.inputs.stop + index]
-        if isinstance(out, Array) and out.dtype in out_dtypes(dtype):
-            return out.dtype
+        named, out = self.options.out_dtype, args[self.inputs.stop + index]
+        if dtype not in FLOAT8S + INTEGERS:
+            return named or dtype
+        if not named and isinstance(out, Array) and out.dtype in out_dtypes(dtype):
+            named = out.dtype
+        if named not in (None, "int32") or dtype in FLOAT8S:
+            return named or "float32"
         given = zip(self.graph.inputs, args[self.inputs], strict=True)
         dtypes = {name: x.dtype if isinstance(x, Array) else None for name, x in given}
-        is_whole = dtype in INTEGERS and _SCALED_OPERANDS.keys().isdisjoint(self.options.extras)
-        if not (is_whole and stays_whole(self.graph, self.graph.results[index][0], dtypes)):
-            return "float32"
-        if shapes.k > EXACT_INT8_K:
+        largest = largest_whole(self.graph, self.graph.results[index][0], shapes.k, dtypes)
+        if largest is None or not _SCALED_OPERANDS.keys().isdisjoint(self.options.extras):
+            return named or "float32"
+        if largest >= 2**31:
             raise ArgumentValueError(
-                f"{self.options.op}: out_dtype: expected one, since a sum of {shapes.k} int8 "
-                "products may not fit an int32: float32 holds it, and int32 saturates"
+                f"{self.options.op}: out_dtype: expected a float, since sums of {shapes.k} int8 "
+                "products may not fit an int32"
             )
         return "int32"
 

@@ -6,8 +6,9 @@ from itertools import islice
 from typing import Any
 
 from ....arrays.library import Library, library_of
-from ....arrays.library.assertions import is_inspected
+from ....arrays.library.assertions import is_inspected, require
 from ....arrays.plan import Array, Compute, Plan
+from ....errors import ArgumentValueError
 from ....fusion.evaluation import evaluate
 from ....fusion.integers import is_integer, kind_of
 from ..dtypes import FLOAT8S, INTEGERS
@@ -18,6 +19,15 @@ from ..planning.scales import times_scale
 from .poison import poisoned, poisoned_by_scatter
 
 _LARGEST = {"float8_e4m3fn": 448, "float8_e5m2": 57344, "int8": 2**7 - 1, "int32": 2**31 - 1}
+
+
+def _check_fits_int32(value: Any) -> None:
+    fits = ~((value >= 2**31 - 0.5) | (value < -(2**31) - 0.5)).any()
+    message = "a GEMM's result does not fit an int32; pass a float as out_dtype"
+    if not is_inspected(value):
+        require(fits, message)
+    elif not fits:
+        raise ArgumentValueError(message)
 
 
 def _narrowed(library: Library, value: Any, dtype: str) -> Any:
@@ -93,6 +103,11 @@ class _Gemm:
             values = evaluate(graph, [*sums, *inputs], self.real, request.shapes.result)
             if is_unchecked := any(not is_inspected(x) for x in given):
                 values = poisoned(library, request, indices, values)
+            if len(graph.nodes) > 1 or partials or scales:  # K alone shows that a bare sum fits
+                for value in (
+                    x for x, dtype in zip(values, stored, strict=True) if dtype == "int32"
+                ):
+                    _check_fits_int32(value)
             values = [_narrowed(library, *item) for item in zip(values, stored, strict=True)]
         for at, target in zip(request.scattered, rest, strict=True):
             values[at] = library.put_rows(target, indices["scatter"], values[at])
