@@ -210,6 +210,18 @@ def test_constants_stay_values(device):
     assert result.tolist() == [4, 0.5, len(os.fsencode(text)) + 1, 1]
 
 
+@pytest.mark.parametrize("name", ["v.h", "my folder/é-2.h"])
+def test_a_constant_may_name_a_header(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('#define FACTOR 3\ntypedef char fits[sizeof("é") == 3 ? 1 : -1];')
+    y = written("y", [1], "float64")
+    source = "\n#include H\ny[0] = FACTOR;"
+    options = {"constants": {"H": name}, "include_dirs": [tmp_path]}
+    kernel = both_kernel("show", [y], [y], "double* y", source, **options)
+    assert kernel(torch.empty(1, dtype=torch.float64)).item() == 3
+    assert kernel.compile("sm_80")["registers"] > 0
+
+
 def test_sources_as_editors_save_them(tmp_path):
     folder = tmp_path / "my kernels é"
     folder.mkdir()

@@ -25,11 +25,17 @@ _STRICT_CALLS = (
 )
 
 
+def _escaped(character: str) -> str:
+    """Only what could end the string or start a trigraph, since #include reads no escapes."""
+    if character.isprintable() and character not in '"\\?':
+        return character
+    data = character.encode(errors="surrogateescape")  # as in a path that is not UTF-8
+    return "".join(f"\\{byte:03o}" for byte in data)
+
+
 def _literal(value: Constant) -> str:
     if isinstance(value, str):
-        # Octal escapes keep any text a string, trigraphs and comment marks included.
-        data = value.encode(errors="surrogateescape")  # as in a path that is not UTF-8
-        return '"' + "".join(f"\\{byte:03o}" for byte in data) + '"'
+        return f'"{"".join(map(_escaped, value))}"'
     if isinstance(value, float) and not math.isfinite(value):
         return f"({'0.0' if math.isnan(value) else math.copysign(1, value)} / 0.0)"
     text = repr(float(value) if isinstance(value, float) else int(value))
