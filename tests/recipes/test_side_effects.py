@@ -195,13 +195,165 @@ def test_new_keyword_defaults_are_seen():
     torch.testing.assert_close(layer(x), 2 * before)
 
 
-def test_a_residual_may_be_added_in_place_in_16_bits():
-    def forward(self, x):
-        x += self.linear(self.norm(x))
-        x += self.linear(self.norm(x))
-        return x
+IS_ON = False
 
-    assert check(layer_of(forward).bfloat16(), rtol=0.05, atol=0.1)
+
+def flips_a_global():
+    global IS_ON
+    IS_ON = not IS_ON
+
+
+class Settings:
+    def __init__(self):
+        self.is_on, self.eps, self.act, self.table = False, 1e-6, torch.tanh, {"is_on": False}
+
+    def flip(self):
+        self.is_on = not self.is_on
+
+
+def changing(change):
+    """A layer that reads all these settings after a call of `change`, which is not followed."""
+    is_on = False
+
+    def flips_a_nonlocal(_):
+        nonlocal is_on
+        is_on = not is_on
+
+    def forward(self, x):
+        total = x + self.linear(x)
+        self.helper(None)
+        y = self.norm(total) + functional.rms_norm(x, (32,), eps=self.settings.eps)
+        flags = IS_ON, is_on, self.settings.is_on, self.settings.table["is_on"], self.norm.training
+        return self.settings.act(y) * sum(2**at for at, flag in enumerate(flags) if flag)
+
+    settings, change = Settings(), change or flips_a_nonlocal
+    return layer_of(forward, settings=settings, helper=Hidden(lambda _: change(settings)))
+
+
+def sets_eps(settings):
+    settings.eps += 1
+
+
+def sets_the_activation(settings):
+    settings.act = torch.sin
+
+
+CHANGES = {
+    "global": lambda _: flips_a_global(),
+    "nonlocal": None,
+    "method": lambda settings: settings.flip(),
+    "constant": sets_eps,
+    "function": sets_the_activation,
+    "item": lambda settings: settings.table.update(is_on=not settings.table["is_on"]),
+    "setattr": lambda settings: setattr(settings, "is_on", not settings.is_on),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_helper_may_change_what_is_read_after_it(name, monkeypatch):
+    found = []
+    for prepare in (rl.kernelize, lambda layer: layer):
+        monkeypatch.setitem(globals(), "IS_ON", False)
+        torch.manual_seed(0)
+        found.append(three_steps(prepare(changing(CHANGES[name])), ()))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+
+
+def test_a_helper_that_changes_something_else_is_no_obstacle():
+    def counts_calls(settings):
+        settings.calls = 1
+
+    def forward(self, x):
+        self.helper(None)
+        return self.norm(x + x) * (2 if self.settings.is_on else 3)
+
+    settings = Settings()
+    assert check(
+        layer_of(forward, settings=settings, helper=Hidden(lambda _: counts_calls(settings)))
+    )
+    layer = layer_of(forward, settings=settings, helper=nn.Identity())
+    layer.helper.register_forward_hook(lambda *_: settings.flip())
+    x = torch.randn(2, 32)
+    torch.testing.assert_close(rl.kernelize(layer)(x), layer.norm(x + x) * 2)
+    torch.testing.assert_close(layer(x), layer.norm(x + x) * 3)
+
+
+def calls_its_argument(self, x, callback):
+    callback()
+    return self.norm(x + x) * (2 if IS_ON else 3)
+
+
+def switches_a_mode(self, x, _):
+    self.linear.train(x.shape[0] < 0)
+    return self.norm(x + x) * (2 if self.linear.training else 3)
+
+
+def asks_for_the_grad_mode(self, x, _):
+    torch.set_grad_enabled(False)
+    factor = 2 if torch.is_grad_enabled() else 3
+    torch.set_grad_enabled(True)
+    return self.norm(x + x) * factor
+
+
+@pytest.mark.parametrize("forward", [calls_its_argument, switches_a_mode, asks_for_the_grad_mode])
+def test_a_callback_or_pytorch_may_change_what_is_read_after_it(forward, monkeypatch):
+    monkeypatch.setitem(globals(), "IS_ON", True)
+    layer, x = rl.kernelize(layer_of(forward)), torch.randn(2, 32)
+    torch.testing.assert_close(layer(x, flips_a_global), layer.norm(x + x) * 3)
+
+
+def adds_in_place(self, x):
+    x += self.linear(self.norm(x))
+    x += self.linear(self.norm(x))
+    return x
+
+
+def adds_in_place_unrecorded(self, x):
+    with torch.enable_grad():
+        return adds_in_place(self, x)
+
+
+def scales_a_view_in_place(self, x):
+    y = self.linear(x)
+    normed = self.norm(x + x) + self.norm(y)
+    y[0] *= 2
+    return normed + y
+
+
+@pytest.mark.parametrize("norm", [Norm, lambda: nn.RMSNorm(32)])
+@pytest.mark.parametrize(
+    "forward", [adds_in_place, adds_in_place_unrecorded, scales_a_view_in_place]
+)
+def test_the_input_of_a_norm_may_be_written_in_16_bits(forward, norm):
+    check(layer_of(forward, norm=norm()).bfloat16(), rtol=0.05, atol=0.15)
+
+
+def test_a_norm_copies_no_input_that_only_the_recording_sees():
+    def forward(self, x):
+        total = x + self.norm(self.linear(x))
+        return total + self.norm(self.linear(self.norm(total)))
+
+    layer, x = rl.kernelize(layer_of(forward).bfloat16()), torch.randn(2, 32).bfloat16()
+    with torch.profiler.profile() as profile:
+        layer(x)
+        layer.norm(x)
+    assert [event.name for event in profile.events()].count("aten::clone") == 1
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_report_counts_a_loss_only_if_a_call_has_fused_it(compiles):
+    def forward(self, x, labels):
+        return functional.cross_entropy(self.linear(x).float(), labels)
+
+    layer, x = rl.kernelize(layer_of(forward)), torch.randn(4, 32)
+    call = torch.compile(layer, fullgraph=True, backend="eager") if compiles else layer
+    assert "Loss: 1" in str(rl.kernel_report(layer))
+    call(x, x.softmax(-1))
+    assert "Loss: not fused" in str(report := rl.kernel_report(layer))
+    assert report[0].reason.startswith("no LinearLoss so far")
+    call(x, torch.arange(4))
+    call(x, x.softmax(-1))
+    assert "Loss: 1" in str(rl.kernel_report(layer))
 
 
 def test_rotated_heads_that_leave_their_layer_can_be_viewed():

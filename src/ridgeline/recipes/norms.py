@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import blocks
+from ..nn.autocast import widened_dtype
 from ..recording.graph import Node, Role, ancestors, map_nodes
 from .algebra import ONE, Differs, Formula, Sum, as_sum, function, native_norm, normalized
 from .fusion import (
@@ -22,7 +23,7 @@ from .fusion import (
     fusion,
     result_dtype,
 )
-from .patterns import Reader, bound, is_state_tensor, operation
+from .patterns import VIEWS, Reader, bound, is_state_tensor, operation
 from .small_steps import is_small_step
 
 _USUAL_WIDTH = 64
@@ -86,10 +87,20 @@ def _lies_in_order(x: Tensor) -> bool:
     return x.stride(-1) == 1
 
 
-def run_norm_of_copy(x: Any, operand: tuple[Any, ...]) -> Any:
-    """The kernel keeps its input for the backward, where the original keeps a float32 copy."""
-    normed = fit(x) and run_norm(x.clone() if torch.is_grad_enabled() else x, operand)
-    return (*normed, x) if normed else None
+def _original_keeps(x: Tensor, operand: tuple[Any, ...], native: str | None) -> bool:
+    """Whether autograd saves `x` itself there. `native` is PyTorch's norm, if that takes `x`."""
+    if x.dtype == torch.float32:
+        return x.requires_grad and (operand[2] is not None or not operand[3].is_centered)
+    is_one_kernel = native == "layer_norm" or (native == "rms_norm" and x.is_cuda)
+    return is_one_kernel and not widened_dtype(str(native), x)
+
+
+def run_norm_of_shared(x: Any, operand: tuple[Any, ...], native: str | None) -> Any:
+    """The kernel saves its input. Where the original does not, `x += f(norm(x))` is allowed."""
+    if torch.is_grad_enabled() and fit(x) and not _original_keeps(x, operand, native):
+        is_saved = x.requires_grad or any(y is not None and y.requires_grad for y in operand[:2])
+        x = x.clone() if is_saved and not _is_left(x, operand) else x
+    return run_norm(x, operand)
 
 
 def run_add_and_norm(first: Any, second: Any, operand: tuple[Any, ...]) -> Any:
@@ -179,6 +190,22 @@ def _samples(norm: Fusion, draw: Draw, *inputs: Node) -> Iterator[Sample]:
     yield rows | sample_of(norm, draw, sizes)
 
 
+def _is_shared(reader: Reader, x: Node, result: Node) -> bool:
+    """Whether code outside the recording, or an operation in it, could write to `x`."""
+
+    def is_alias(y: Node) -> bool:
+        return operation(y) in (*VIEWS, "getattr", "unpacked") or bool(reader.cast(y))
+
+    def escapes(y: Node) -> bool:
+        users = (z for z in reader.tensor_users(y) if z is not result)
+        return any(not z or z.role is not Role.PURE or (is_alias(z) and escapes(z)) for z in users)
+
+    while is_alias(x) and type(x.args[0]) is Node:
+        x = x.args[0]
+    writes = any(y.role is Role.IN_PLACE for y in reader.graph.nodes)
+    return not x.is_dynamic or writes or escapes(x)
+
+
 def _norm_at(reader: Reader, statistic: Node) -> Fusion | None:
     if type(x := _input_of(reader, statistic)) is not Node:
         return None
@@ -191,10 +218,14 @@ def _norm_at(reader: Reader, statistic: Node) -> Fusion | None:
             continue
         if (parts := _as_norm(x, found)) and (sources := formula.dtype(result)):
             weight, bias, constants = parts
+            call: Any = run_norm, x, (weight, bias, shape, constants, sources)
+            if _is_shared(reader, x, result):
+                takes_x = native and x in statistic.inputs
+                call = run_norm_of_shared, *call[1:], operation(statistic) if takes_x else None
             norm = fusion(
                 reader,
                 LAYER_NORM if constants.is_centered else RMS_NORM,
-                (run_norm, x, (weight, bias, shape, constants, sources)),
+                call,
                 [result],
                 lambda draw: _samples(norm, draw, x),  # type: ignore[arg-type]  # noqa: B023
                 skips_small_steps=constants.is_centered and shape is not None,
@@ -211,26 +242,14 @@ def norms(reader: Reader) -> list[Fusion]:
 
 def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     """The norm with the sum that makes its input, or with the sum that later takes that input."""
-    (x, operand), (result,) = norm.replacement.operands, norm.replacement.outputs
+    (x, operand, *_), (result,) = norm.replacement.operands, norm.replacement.outputs
     more: Any = {"parts": (norm,), "skips_small_steps": norm.skips_small_steps}
     others = [user for user in reader.tensor_users(x) if user not in norm.replacement.nodes]
     if x in ancestors(operand):
         return None
 
-    def beside(run: Any, user: Node) -> Fusion | None:
-        """`run` also hands `x` on to its `user`."""
-        alias = Node(
-            same_tensor, (x,), {}, Role.PURE, kind=Tensor, scopes=user.scopes, epoch=result.epoch
-        )
-        reader.insert(alias, before=result)
-        user.args = tuple(alias if y is x else y for y in user.args)
-        reader.users = reader.graph.users()
-        call, outputs = (run, x, operand), [result, alias]
-        return fusion(reader, RESIDUAL, call, outputs, lambda d: _samples(norm, d, x), **more)
-
-    if writers := [user for user in others if user and user.role is Role.IN_PLACE]:
-        is_sum = operation(last := writers[-1]) == "add" and result in ancestors(last)
-        return beside(run_norm_of_copy, last) if is_sum and last.args[0] is x else None
+    if any(user and user.role is Role.IN_PLACE for user in others):
+        return None
     given = bound(x, "add", "input", "other")
     if given and all(
         type(y) is Node and y.role is not Role.STATE and y.kind is not tuple for y in given
@@ -243,7 +262,15 @@ def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     is_sum = bool(bound(total, "add", "input", "other")) and result in ancestors(total)
     if not (total and is_sum) or operand[3].is_centered:
         return None
-    return beside(run_norm_beside_input, total)
+    # The block hands `x` on to the sum.
+    alias = Node(
+        same_tensor, (x,), {}, Role.PURE, kind=Tensor, scopes=total.scopes, epoch=result.epoch
+    )
+    reader.insert(alias, before=result)
+    total.args = tuple(alias if y is x else y for y in total.args)
+    reader.users = reader.graph.users()
+    beside = run_norm_beside_input, x, operand
+    return fusion(reader, RESIDUAL, beside, [result, alias], lambda d: _samples(norm, d, x), **more)
 
 
 def first_stranger(reader: Reader, x: Node) -> Node | None:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..integrations.transformers import pure_callees
 from ..recording.callees import PRODUCTS
 from ..recording.choices import Choices
+from ..recording.effects import endangered
 from ..recording.graph import Graph, Node, Role, ancestors
 from ..recording.paths import Forward
 from ..recording.rewriting import scheduled
-from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, Fusion
+from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, RESIDUAL, Fusion
 from .linears import projection
 from .loss import losses
 from .masks import masks
@@ -72,6 +73,9 @@ class Search(NamedTuple):
             try:
                 match = self._narrowed(forward, graph, choices)
                 list(scheduled(match.graph, [x.replacement for x in match.fusions]))
+                if match.fusions and (name := endangered(match.graph)):
+                    graph.refusal = f"calls code that may change `{name}`, which it then reads"
+                    match = Match(graph, [])
             except Exception as error:  # on code that no recipe foresaw; it runs as it is
                 graph.refusal = f"could not be read ({type(error).__name__}: {error})"
                 match = Match(graph, [])
@@ -128,6 +132,9 @@ def _spanned(fusions: list[Fusion]) -> set[nn.Module]:
     for fusion in sorted(fusions, key=lambda x: len(x.scopes)):
         if opened.issuperset(fusion.scopes):
             opened.update(x for node in fusion.replacement.nodes for x in node.scopes)
+    if any(x.name == RESIDUAL and not x.scopes for x in fusions):
+        # A norm that is called as a module cannot tell who may write to its input, and copies it.
+        opened.update(x.scopes[0] for x in fusions if x.name in NORMS and len(x.scopes) == 1)
     return opened
 
 

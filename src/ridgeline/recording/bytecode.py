@@ -26,24 +26,24 @@ class Survey(NamedTuple):
 
 
 @lru_cache(1024)
-def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     return tuple(x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _with_nested(inner)
+            yield from with_nested(inner)
 
 
 @lru_cache(1024)
 def survey(function: CodeType) -> Survey:
     singletons = []
-    for code in _with_nested(function):
+    for code in with_nested(function):
         if name := min(_OF_SYMBOLS & {*code.co_names}, default=None):
             return Survey(f"reads {name}", ())
-        for before, step in pairwise(_instructions(code)):
+        for before, step in pairwise(instructions(code)):
             if step.opname in _UNSEEN:
                 return Survey(_UNSEEN[step.opname], ())
             if (
@@ -63,7 +63,7 @@ def survey(function: CodeType) -> Survey:
 @lru_cache(1024)
 def last_identity_test(code: CodeType) -> int:
     """The offset past which it never again asks whether something `is` a singleton."""
-    steps = _instructions(code)
+    steps = instructions(code)
     nested = (inner for inner in code.co_consts if isinstance(inner, CodeType))
     if code.co_flags & inspect.CO_GENERATOR or any(survey(inner).singletons for inner in nested):
         return sys.maxsize
@@ -77,7 +77,7 @@ def last_identity_test(code: CodeType) -> int:
 
 def unpacking(frame: FrameType) -> tuple[int, int | None] | None:
     """How many names the running instruction fills before a star, and after it if it has one."""
-    *_, step = (x for x in _instructions(frame.f_code) if x.offset <= frame.f_lasti)
+    *_, step = (x for x in instructions(frame.f_code) if x.offset <= frame.f_lasti)
     if step.opname == "UNPACK_SEQUENCE":
         return step.argval, None
     if step.opname == "UNPACK_EX":
@@ -87,7 +87,7 @@ def unpacking(frame: FrameType) -> tuple[int, int | None] | None:
 
 def is_only_passed_on(frame: FrameType, name: str) -> bool:
     """Whether all that the rest of the frame does with this variable is `f(**name)`."""
-    steps = _instructions(frame.f_code)
+    steps = instructions(frame.f_code)
     loops = any("JUMP_BACKWARD" in x.opname or x.opname == "FOR_ITER" for x in steps)
     return name not in (*frame.f_code.co_cellvars, *frame.f_code.co_freevars) and all(
         following.opname == "DICT_MERGE"

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import operator
 import sys
 import warnings
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -26,6 +27,7 @@ _NO_TENSORS = ("multi_head_attention_forward", "numpy", "tolist", "type", "uniqu
 READING_METHODS = frozenset(("count", "get", "index", "items", "keys", "numel", "values"))
 COPIES = "_kernel_funcs"  # of its marked functions, in a layer; `kernels` uses this name too
 PRODUCTS = ("linear", "addmm", "matmul")
+LASTING = (getattr, hasattr, type, isinstance, callable, operator.is_)  # ask not for its items
 CONTAINERS = (tuple, list, dict, set, frozenset)
 # Their answers depend on the call, and not on the module.
 QUESTIONS = (
@@ -39,7 +41,7 @@ QUESTIONS = (
 )
 _CALCULATIONS = (torch.finfo, torch.iinfo, torch.promote_types, torch.Size, nn.CrossEntropyLoss)
 _OPERATION_HOMES = ("torch.nn.functional", "torch.functional", "torch._jit_internal")
-_UNFOLLOWED = {"torch", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names}
+UNFOLLOWED = {"torch", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names}
 
 
 def is_named(value: Any) -> bool:
@@ -59,7 +61,7 @@ def home_of(function: Any) -> str:
 def is_followed(function: Any) -> bool:
     """The code of models is. That of libraries is called as it is."""
     package = home_of(function).partition(".")[0]
-    return isinstance(function, FunctionType) and package not in _UNFOLLOWED
+    return isinstance(function, FunctionType) and package not in UNFOLLOWED
 
 
 def function_in(module: nn.Module) -> Any:

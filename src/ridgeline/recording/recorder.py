@@ -39,7 +39,6 @@ from .steps import forward_of, unpacked
 from .symbols import IN_PLACE, Refusal, Symbol, node_of
 
 _LITERALS = (type(None), bool, int, float, str, bytes, type, type(...), range)
-_LASTING = (getattr, hasattr, type, isinstance, callable, operator.is_)  # ask not for its items
 _MOST_NODES = 5000
 _FILLER = Starred(constant(()))
 
@@ -84,7 +83,8 @@ class Recorder:
         args, kwargs = self._unwrapped((tuple(args), dict(kwargs)))
         node = Node(target, args, kwargs, role, scopes=self._scopes, epoch=self._epoch)
         if not node.is_dynamic:
-            if target not in _LASTING and not self._changed.isdisjoint(map(identity, node.inputs)):
+            reads_items = target not in callees.LASTING
+            if reads_items and not self._changed.isdisjoint(map(identity, node.inputs)):
                 raise Refusal("reads a container after it may have changed it")
             key = self._epoch, key_of((target, args, kwargs), id)
             if self._reads.setdefault(key, node) is not node:

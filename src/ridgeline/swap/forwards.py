@@ -9,11 +9,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..arrays.opaque import constant
-from ..recipes.fusion import CAUSAL_MASK, warn
+from ..recipes.fusion import CAUSAL_MASK, LINEAR_LOSS, Fusion, warn
 from ..recipes.search import Search
 from ..recording.garbage import leaving_no_cycles
 from ..recording.paths import Call, Forward, call_of
 from ..recording.program import MISS, Program, program_of, state_check
+from ..recording.rewriting import Replacement
 from . import checkpoints
 from .access import access, has_original_forward, is_observed, is_watched
 from .recognition import has_weights, recognise
@@ -35,6 +36,7 @@ class StandIn:
     names: tuple[str, ...] | None = None  # of the recipes that it applies
     repository: Repository | None = None
     is_only_for_compile = False
+    has_fused_loss: bool | None = None  # in any training call, once there has been one
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
@@ -138,11 +140,35 @@ class BuiltIn(StandIn):
             is_adapted = finding.closed and all(map(has_weights, finding.closed))
             if (obstacle := finding.obstacle(module)) and not is_adapted:
                 warn_of(module, f"it has changed since kernelize: {obstacle}")
+        if LINEAR_LOSS in self.names and module.training:
+            _note_loss(self.token, False)
         programs = [
-            program_of(match.graph, [x.replacement for x in match.fusions], self.original)
+            program_of(match.graph, [*map(self._replacement, match.fusions)], self.original)
             for match in sorted(matches, key=lambda match: -len(match.fusions))
         ]
         return Recording(tuple(programs), tuple(state_check(match.graph) for match in matches))
+
+    def _replacement(self, fusion: Fusion) -> Replacement:
+        step = fusion.replacement
+        if fusion.name != LINEAR_LOSS:
+            return step
+        return step._replace(
+            function=_run_loss, operands=(self.token, step.function, step.operands)
+        )
+
+
+def _run_loss(token: str, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    """Only a call shows whether the kernel takes its labels, so the report asks afterwards."""
+    found = function(*operands)
+    _note_loss(token, found is not None)
+    return found
+
+
+@constant
+def _note_loss(token: str, is_fused: bool) -> str:
+    if shared := _GROUPS.get(token):
+        shared.has_fused_loss = shared.has_fused_loss or is_fused
+    return token
 
 
 def _is(read: Any, owner: Any, name: str, expected: Any) -> bool:

@@ -17,6 +17,10 @@ from .repositories import Repository
 # A module keeps its own (swapped, reason), so the report follows copies and pickles.
 OUTCOME = "_ridgeline_outcome"
 NO_KERNEL = "no kernel for this layer"
+_UNFUSED_LOSS = (
+    f"no {LINEAR_LOSS} so far: every training call has run the original code, as one does with no "
+    "labels, or with tensors that the kernel does not take"
+)
 # What the summary counts, and the layer names that each stands for.
 KINDS = {
     "Norms": NORMS,
@@ -77,6 +81,17 @@ def check_model(function: str, model: object) -> None:
         )
 
 
+def _outcome(module: nn.Module) -> tuple[bool, str]:
+    """What `kernelize` decided, less a fused loss that no call has run."""
+    swapped, reason = vars(module)[OUTCOME]
+    patch = patch_of(module)
+    if not (patch and patch.stand_in and patch.stand_in.has_fused_loss is False):
+        return swapped, reason
+    if reason.startswith(first := f"{LINEAR_LOSS} and "):
+        return swapped, f"{reason.removeprefix(first)}; {_UNFUSED_LOSS}"
+    return False, _UNFUSED_LOSS
+
+
 def kernel_report(model: nn.Module) -> Report:
     """Say what `kernelize` did with each layer.
 
@@ -88,7 +103,7 @@ def kernel_report(model: nn.Module) -> Report:
     """
     check_model("kernel_report", model)
     return Report(
-        Entry(path, type(module).__name__, *vars(module)[OUTCOME])
+        Entry(path, type(module).__name__, *_outcome(module))
         for path, module in modules_and_functions(model)
         if OUTCOME in vars(module)
     )
