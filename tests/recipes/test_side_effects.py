@@ -328,6 +328,20 @@ def test_the_input_of_a_norm_may_be_written_in_16_bits(forward, norm):
     check(layer_of(forward, norm=norm()).bfloat16(), rtol=0.05, atol=0.15)
 
 
+def test_the_caller_may_write_to_a_sum_that_was_normed_in_16_bits():
+    def add_and_norm(self, x):
+        total = x + self.linear(x)
+        return self.norm(total), total
+
+    def forward(self, x):
+        with torch.enable_grad():
+            y, total = self.inner(x)
+            total += self.linear(y)
+            return total
+
+    check(layer_of(forward, inner=layer_of(add_and_norm)).bfloat16(), rtol=0.05, atol=0.15)
+
+
 def test_a_norm_copies_no_input_that_only_the_recording_sees():
     def forward(self, x):
         total = x + self.norm(self.linear(x))

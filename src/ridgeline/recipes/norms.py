@@ -115,6 +115,14 @@ def run_add_and_norm(first: Any, second: Any, operand: tuple[Any, ...]) -> Any:
     return normed and (*normed, total)
 
 
+def run_add_and_norm_of_shared(first: Any, second: Any, operand: Any, native: str | None) -> Any:
+    if not (found := run_add_and_norm(first, second, operand)):
+        return None
+    y, total = found
+    is_free = y.requires_grad and not _original_keeps(total, operand, native)
+    return y, total.clone() if is_free else total
+
+
 def run_norm_beside_input(x: Any, operand: tuple[Any, ...]) -> Any:
     if fit(x) and x.ndim and x.is_contiguous() and blocks.takes_own_backward(x):
         norm = norm_for(x, x.dtype, x.shape[-1:], *operand)
@@ -242,7 +250,7 @@ def norms(reader: Reader) -> list[Fusion]:
 
 def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     """The norm with the sum that makes its input, or with the sum that later takes that input."""
-    (x, operand, *_), (result,) = norm.replacement.operands, norm.replacement.outputs
+    (x, operand, *native), (result,) = norm.replacement.operands, norm.replacement.outputs
     more: Any = {"parts": (norm,), "skips_small_steps": norm.skips_small_steps}
     others = [user for user in reader.tensor_users(x) if user not in norm.replacement.nodes]
     if x in ancestors(operand):
@@ -254,7 +262,7 @@ def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     if given and all(
         type(y) is Node and y.role is not Role.STATE and y.kind is not tuple for y in given
     ):
-        call = run_add_and_norm, *given, operand
+        call = run_add_and_norm_of_shared if native else run_add_and_norm, *given, operand, *native
         return fusion(
             reader, RESIDUAL, call, [result, x], lambda d: _samples(norm, d, *given), **more
         )
