@@ -31,7 +31,8 @@ test-long: .venv/.dev
 
 test-newest: .venv/.newest
 	PYTHONPATH=$(CURDIR)/.venv/newest $(PYTEST) -m 'not hub' \
-		$(addprefix tests/integrations/transformers/test_,families.py generation.py lora.py) \
+		$(addprefix tests/integrations/transformers/test_,attention.py families.py generation.py \
+		lora.py padding.py) \
 		tests/recipes/test_masks.py tests/hub/test_sources.py $(ARGS)
 
 # Builds for ROCm and XPU, of Rust and of community packages. It installs no compiler: a test that

@@ -21,12 +21,12 @@ def config_folder(tmp_path):
 def test_speedup_on_a_config(ridgeline, device, config_folder, train):
     arguments = ("speedup", config_folder, "--random-weights", "--device", device, *QUICK, *train)
     report = json.loads(ridgeline(*arguments, "--dtype", "bf16", "--json"))
-    assert sum(layer["swapped"] for layer in report["layers"]) == 12
+    assert sum(layer["swapped"] for layer in report["layers"]) == 13
     assert list(report["error"]) == ["logits", "gradient"][: 1 + len(train)]
     assert all(1e-4 < error < 0.05 for error in report["error"]["logits"].values())
     assert list(report["time"]) == ["model", "swapped_layers"]
     assert min(report["peak_bytes"].values()) > 2 * tiny().num_parameters()
-    assert f"12 of {len(report['layers'])} layers swapped" in ridgeline(*arguments)
+    assert f"13 of {len(report['layers'])} layers swapped" in ridgeline(*arguments)
 
 
 def test_speedup_says_what_a_folder_lacks(ridgeline, config_folder):
@@ -74,7 +74,7 @@ def test_speedup_on_a_real_model(ridgeline):
     except OSError as error:
         pytest.skip(f"the Hub is out of reach: {error}")
     report = json.loads(ridgeline("speedup", model, "--train", *QUICK, "--device", "cpu", "--json"))
-    assert sum(layer["swapped"] for layer in report["layers"]) == 152
+    assert sum(layer["swapped"] for layer in report["layers"]) == 153
     assert 0 < report["error"]["logits"]["kernelized"] < 1e-4
 
 

@@ -106,7 +106,7 @@ class Model(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("block", "counts"), [(GptBlock, [4, 2, 0, 2, 1]), (LlamaBlock, [4, 2, 2, 2, 1])]
+    ("block", "counts"), [(GptBlock, [4, 2, 0, 2, 2, 1]), (LlamaBlock, [4, 2, 2, 2, 2, 1])]
 )
 def test_every_kind_of_layer_is_found(device, block, counts):
     def scenario(model, kernelize):

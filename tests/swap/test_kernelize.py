@@ -24,7 +24,7 @@ def test_the_model_computes_the_same_and_is_restored(device, dtype):
     model = tiny().to(device, dtype)
     stock, exact = results(model), results(copy.deepcopy(model).double())
     assert rl.kernelize(model) is model
-    assert len(swapped(model)) == 12
+    assert len(swapped(model)) == 13
     assert runs_our_kernel(model.model.norm)
     for compared in zip(results(model), stock, exact, strict=True):
         check_no_worse(*compared)
@@ -127,7 +127,7 @@ def test_hooks_fire_on_calls_and_not_on_the_check():
     state = torch.get_rng_state()
     with torch.inference_mode():
         rl.kernelize(model)
-    assert (fired, len(swapped(model))) == ([], 12)
+    assert (fired, len(swapped(model))) == ([], 13)
     assert torch.equal(state, torch.get_rng_state())
     model(tokens(model))
     assert fired == ["gate", "mlp", "norm"]
@@ -167,7 +167,7 @@ def test_a_changed_layer_is_left_alone_and_reported(monkeypatch, dtype, forward,
     assert not swapped(model)
     with pytest.warns(rl.RidgelineWarning, match="left 5 layer"):
         rl.kernelize(model)
-    assert len(swapped(model)) == 7
+    assert len(swapped(model)) == 8
     assert not any("norm" in path for path in swapped(model))
     assert cause in reason(model, "model.norm")
 
@@ -204,7 +204,7 @@ def test_other_reasons_to_leave_a_layer_alone():
 def test_the_report_opens_with_a_summary():
     model = rl.kernelize(tiny())
     _, summary, *_, plain = str(rl.kernel_report(model)).splitlines()
-    assert summary == "Norms: 5, MLP: 2, RoPE: 2, Residual: 2, Loss: 1"
+    assert summary == "Norms: 5, MLP: 2, RoPE: 2, Attention: 2, Residual: 2, Loss: 1"
     assert "x Linear" in plain
     assert "Loss: not fused" in str(rl.kernel_report(model.model))
 
@@ -220,12 +220,12 @@ def test_restore_reaches_under_a_later_wrapper():
 @pytest.mark.parametrize(
     ("exclude", "count"),
     [
-        ("RMSNorm", 7),
-        (["LlamaMLP"], 10),
-        (["model.layers.0"], 7),
-        (("*.input_layernorm", "model.norm"), 9),
+        ("RMSNorm", 8),
+        (["LlamaMLP"], 11),
+        (["model.layers.0"], 8),
+        (("*.input_layernorm", "model.norm"), 10),
         (["Attention", "Residual", "LinearLoss"], 7),
-        ("lm_head", 11),
+        ("lm_head", 12),
     ],
 )
 def test_exclude(exclude, count):
@@ -277,5 +277,5 @@ def test_a_compiled_model_and_a_forward_that_was_put_back():
     model = tiny()
     model.model.norm.forward = model.model.norm.forward  # what removing Accelerate's hooks leaves
     rl.kernelize(torch.compile(model), exclude=["model.layers.0"])
-    assert len(swapped(model)) == 7
+    assert len(swapped(model)) == 8
     assert list(inspect.signature(model.model.norm.forward).parameters) == ["hidden_states"]

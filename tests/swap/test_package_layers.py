@@ -121,7 +121,7 @@ def test_a_second_kernelize_follows_the_mapping_of_its_time(kernel):
     rl.kernelize(model, use_fallback=False)
     kernel.clear()
     torch.testing.assert_close(results(model), stock)
-    assert (kernel, len(swapped(model))) == ([], 12)
+    assert (kernel, len(swapped(model))) == ([], 13)
 
 
 @pytest.mark.parametrize(

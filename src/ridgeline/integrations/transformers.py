@@ -13,7 +13,13 @@ import torch
 from ..blocks import PendingLogits
 from ..system.modules import imported
 
-_MASKING = "transformers.masking_utils"
+MASKING = "transformers.masking_utils"
+_MAKERS = {
+    "create_causal_mask": (True, False),
+    "create_sliding_window_causal_mask": (True, True),
+    "create_bidirectional_mask": (False, False),
+    "create_bidirectional_sliding_window_mask": (False, True),
+}
 _DECORATED_CLASS = re.compile(
     r'^@use_kernel_forward_from_hub\("(\w+)"\)\n(?:@.*\n)*class (\w+)', re.MULTILINE
 )
@@ -33,40 +39,44 @@ def marks_in_source(module_name: str) -> dict[str, str]:
     return {kind: name for name, kind in _DECORATED_CLASS.findall(source)}
 
 
-def causal_mask_makers() -> dict[Any, bool]:
-    """Each with whether it has a sliding window. One that has been patched is left out."""
-    masking = imported(_MASKING)
-    names = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}
-    found = {getattr(masking, name, None): has_window for name, has_window in names.items()}
-    return {x: has_window for x, has_window in found.items() if _is_defined_in(x, _MASKING)}
+def mask_makers() -> dict[Any, tuple[bool, bool]]:
+    """Each with whether it is causal, and has a window. One that has been patched is left out."""
+    masking = imported(MASKING)
+    found = {getattr(masking, name, None): kind for name, kind in _MAKERS.items()}
+    return {x: kind for x, kind in found.items() if is_defined_in(x, MASKING)}
 
 
 def pure_callees() -> list[Any]:
-    """They are handed a model's config, and only read it."""
+    """They are handed a model or its config, and only read it."""
     cache_type = getattr(imported("transformers.cache_utils"), "DynamicCache", None)
-    return [*causal_mask_makers(), *filter(None, [cache_type])]
+    model_type = getattr(imported("transformers.modeling_utils"), "PreTrainedModel", None)
+    warner = getattr(model_type, "warn_if_padding_and_no_attention_mask", None)
+    recurrent = getattr(imported(MASKING), "create_recurrent_attention_mask", None)
+    return [*mask_makers(), *filter(None, [cache_type, warner, recurrent])]
 
 
-def _is_defined_in(function: Any, module_name: str) -> bool:
+def is_defined_in(function: Any, module_name: str) -> bool:
     """Under transformers' own decorators, if it has any."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     inner = getattr(function, "__wrapped__", None)
-    return home == module_name or (is_theirs(home) and _is_defined_in(inner, module_name))
+    return home == module_name or (is_theirs(home) and is_defined_in(inner, module_name))
 
 
 @cache
-def causal_test() -> Callable[[Any, Any], bool]:
-    """Asks of a config and a cache whether `is_causal` is all that an unpadded sequence needs."""
-    masking, dynamic = imported(_MASKING), imported("transformers.cache_utils").DynamicCache
+def plain_mask_test() -> Callable[[Any, Any], bool]:
+    """Asks of a config and a cache whether a maker's own rule is all that there is to its mask."""
+    masking, dynamic = imported(MASKING), imported("transformers.cache_utils").DynamicCache
+    builders = {"sdpa": masking.sdpa_mask, "eager": masking.eager_mask}
 
-    def attends_causally(config: Any, cache: Any) -> bool:
-        if config._attn_implementation != "sdpa" or not getattr(config, "is_causal", True):
+    def is_plain(config: Any, cache: Any) -> bool:
+        name = config._attn_implementation
+        if name not in builders or not getattr(config, "is_causal", True):
             return False
-        if masking.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is not masking.sdpa_mask:
+        if masking.ALL_MASK_ATTENTION_FUNCTIONS[name] is not builders[name]:
             return False
         return cache is None or (type(cache) is dynamic and cache.get_seq_length() == 0)
 
-    return attends_causally
+    return is_plain
 
 
 @cache

@@ -18,10 +18,11 @@ RMS_NORM, LAYER_NORM = "RMSNorm", "LayerNorm"
 SWIGLU_MLP, GEGLU_MLP, GATED_MLP = "SwiGLUMLP", "GeGLUMLP", "GatedMLP"
 GELU_MLP, PLAIN_MLP = "GeluMLP", "MLP"
 ATTENTION, RESIDUAL, LINEAR_LOSS = "Attention", "Residual", "LinearLoss"
-CAUSAL_MASK = "CausalMask"
+SOFTMAX_ATTENTION, ATTENTION_MASK, PADDING = "SoftmaxAttention", "AttentionMask", "Padding"
 NORMS = (RMS_NORM, LAYER_NORM)
 MLPS = (SWIGLU_MLP, GEGLU_MLP, GATED_MLP, GELU_MLP, PLAIN_MLP)
-LAYER_NAMES = (LINEAR_LOSS, ATTENTION, RESIDUAL, *MLPS, *NORMS, CAUSAL_MASK)
+_AROUND_ATTENTION = (SOFTMAX_ATTENTION, ATTENTION_MASK, PADDING)
+LAYER_NAMES = (LINEAR_LOSS, ATTENTION, RESIDUAL, *MLPS, *NORMS, *_AROUND_ATTENTION)
 
 _ORDINARY, _STRIDED = (Tensor, nn.Parameter), torch.strided
 # The probe's tensors have these leading axes, and a linear layer's input is this narrow.
@@ -47,6 +48,7 @@ class Fusion(NamedTuple):
     samples: Callable[[Draw], Iterator[Sample]]
     parts: tuple["Fusion", ...] = ()  # the smaller ones that it takes in
     skips_small_steps: bool = False
+    probed: Replacement | None = None  # what `samples` are for, if not `replacement` itself
 
     @property
     def scopes(self) -> tuple[nn.Module, ...]:

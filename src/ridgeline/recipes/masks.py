@@ -1,33 +1,65 @@
-"""transformers' causal masks. Under torch.compile it builds a dense one where eager needs none.
+"""transformers' masks, as ranges of keys.
 
-It cannot look at the positions there. A recording shows that the model has just counted them.
+To look at the padding or the positions is to wait for the GPU, which torch.compile and a CUDA graph
+cannot. Often a recording shows that there is nothing to see: the model has just counted them.
 """
 
+import inspect
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..blocks.lazy import is_capturing
+from ..blocks.masks import with_ranges
+from ..blocks.padding import packing_of
 from ..integrations import transformers
-from ..recording.graph import Node, Role
+from ..integrations.masks import ranged_mask
+from ..recording.graph import MORE, Node, Role
 from ..recording.rewriting import Replacement
-from .fusion import CAUSAL_MASK, Fusion
+from .fusion import ATTENTION_MASK, Fusion, is_ordinary
 from .patterns import Reader, bound
 
-_CACHES = ("past_key_values", "cache")  # releases differ in this argument's name
-_KNOWN = {"config", "inputs_embeds", "position_ids", *_CACHES}
+CACHES = ("past_key_values", "cache")  # releases differ in this argument's name
+_PLAIN = ("config", "inputs_embeds", "position_ids", *CACHES)
 
 
-def run_mask(test: Any, config: Any, x: Any, cache: Any, first: Any, has_window: bool) -> Any:
-    is_plain = type(first) is int and test(config, cache)
-    if not is_plain or (has_window and x.shape[1] >= (config.sliding_window or 0)):
+def _is_readable(x: Any) -> bool:
+    return is_ordinary(x) and x.ndim == 2 and (x.is_cuda or x.is_cpu)
+
+
+def _compiled_mask(maker: Any, given: Any, cache: Any, test: Any, kind: Any) -> Any:
+    (causal, has_window), config = kind, given["config"]
+    for name, x in given.items():
+        if x is not None and (name not in _PLAIN or name == "position_ids"):
+            return None
+    window = config.sliding_window if has_window else None
+    if not causal or not test(config, cache) or (has_window and type(window) is not int):
         return None
-    return (None,)
+    is_short = window is None or given["inputs_embeds"].shape[1] < window
+    if is_short and config._attn_implementation == "sdpa":
+        return (None,)
+    return (with_ranges(maker(**given), True, None if is_short else window),)
 
 
-def _first_position(reader: Reader, positions: Any) -> Any:
+def run_mask(maker: Any, given: Any, cache: Any, first: Any, seen: Any, *known: Any) -> Any:
+    """`first` is where the positions were counted from, if they were."""
+    if type(first) is int and "position_ids" in given:
+        given = {**given, "position_ids": None}
+    if torch.compiler.is_compiling():
+        return _compiled_mask(maker, given, cache, *known)
+    x, mask = given["inputs_embeds"], given.get("attention_mask")
+    read = [y for y in (mask, given.get("position_ids")) if y is not None]
+    if not packing_of(mask):
+        if not (isinstance(x, Tensor) and (x.is_cuda or x.is_cpu) and all(map(_is_readable, read))):
+            return None
+        if (read or cache is not None) and is_capturing(x.device):
+            return None
+    return (ranged_mask(maker, given, seen),)
+
+
+def first_position(reader: Reader, positions: Any) -> Any:
     """`first`, from `(arange(n) + first).unsqueeze(0)`. None if they are anything else."""
-    if positions is None:
-        return 0
     row = bound(positions, "unsqueeze", "input", "dim")
     if not row or not reader.are(row[1:], 0):
         return None
@@ -35,32 +67,32 @@ def _first_position(reader: Reader, positions: Any) -> Any:
     return first if bound(counted, "arange", "end", device=None, dtype=None) else None
 
 
-def _mask_at(reader: Reader, node: Node, has_window: bool) -> Fusion | None:
-    given = {name: x for name, x in node.kwargs.items() if x is not None}
-    config, x = given.get("config"), given.get("inputs_embeds")
-    first = _first_position(reader, given.get("position_ids"))
-    if node.args or not _KNOWN.issuperset(given) or not (config and x) or first is None:
-        return None
-    earlier = reader.graph.nodes[: reader.graph.nodes.index(node)]
-    if config.role is not Role.STATE or any(y.role is Role.IN_PLACE for y in earlier):
-        return None
-    # kernelize runs eagerly, and so can ask the function itself.
-    if not torch.compiler.is_compiling():
-        short = {"config": config.value, "inputs_embeds": torch.empty(1, 2, 1, device="cpu")}
-        if node.target.value(**dict.fromkeys(node.kwargs) | short) is not None:
-            return None
-    cache = next(filter(None, map(given.get, _CACHES)), None)
-    operands = transformers.causal_test(), config, x, cache, first, has_window
-    found = Replacement(run_mask, operands, (node,), [node], {node})
-    return Fusion(CAUSAL_MASK, found, lambda _: iter(()))
+def _arguments(node: Node) -> dict[str, Any] | None:
+    """By name, if the maker takes them without the help of its decorators."""
+    signature = inspect.signature(inspect.unwrap(node.target.value))
+    given = dict(zip(signature.parameters, node.args, strict=False)) | node.kwargs
+    is_whole = MORE not in given and len(given) == len(node.args) + len(node.kwargs)
+    is_named = {"config", "inputs_embeds"} <= given.keys() <= signature.parameters.keys()
+    return given if is_whole and is_named else None
 
 
 def masks(reader: Reader) -> list[Fusion]:
-    makers = transformers.causal_mask_makers()
-    found = [
-        _mask_at(reader, node, has_window)
-        for node in reader.graph.nodes
-        for maker, has_window in makers.items()
-        if getattr(node.target, "value", None) is maker
-    ]
-    return [x for x in found if x]
+    makers, found, is_written = transformers.mask_makers(), [], False
+    seen = None  # the tensors that have been read, for as long as nothing can have changed them
+    for node in [*reader.graph.nodes]:
+        is_written |= node.role is Role.IN_PLACE
+        seen = None if node.role in (Role.IN_PLACE, Role.OPAQUE) else seen
+        maker = getattr(node.target, "value", None)
+        if not (inspect.isfunction(maker) and maker in makers and (given := _arguments(node))):
+            continue
+        if seen is None:
+            seen = Node(dict, role=Role.PURE, kind=object, scopes=node.scopes, epoch=node.epoch)
+            reader.insert(seen, before=node)
+            reader.users = reader.graph.users()
+        cache = next(filter(None, map(given.get, CACHES)), None)
+        first = None if is_written else first_position(reader, given.get("position_ids"))
+        known = transformers.plain_mask_test(), makers[maker]
+        operands = node.target, given, cache, first, seen, *known
+        replaced = Replacement(run_mask, operands, (node,), [node], {node})
+        found.append(Fusion(ATTENTION_MASK, replaced, lambda _: iter(())))
+    return found

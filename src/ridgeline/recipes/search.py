@@ -14,12 +14,14 @@ from ..recording.effects import endangered
 from ..recording.graph import Graph, Node, Role, ancestors
 from ..recording.paths import Forward
 from ..recording.rewriting import scheduled
-from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, RESIDUAL, Fusion
+from .attention import attentions
+from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, PADDING, RESIDUAL, Fusion
 from .linears import projection
 from .loss import losses
 from .masks import masks
 from .mlps import mlps
 from .norms import around_residual, first_stranger, norms
+from .padding import paddings
 from .patterns import VIEWS, Reader, bound, operation
 from .rope import rotations
 
@@ -53,11 +55,13 @@ def _candidates(reader: Reader) -> list[Fusion]:
     alone = norms(reader)
     summed = (x for norm in alone if (x := around_residual(reader, norm)))
     return [
-        *losses(reader),
+        *(fused := losses(reader)),
+        *paddings(reader, fused),
         *rotations(reader, alone),
         *mlps(reader),
         *summed,
         *alone,
+        *attentions(reader),
         *masks(reader),
     ]
 
@@ -106,7 +110,7 @@ class Search(NamedTuple):
         fusions: list[Fusion] = []
         taken: set[Node] = set()
         for found in filter(self._may_fuse, _candidates(reader)):
-            if found.name == LINEAR_LOSS and not self._is_training(graph, module):
+            if found.name in (LINEAR_LOSS, PADDING) and not self._is_training(graph, module):
                 continue
             if taken.isdisjoint(found.replacement.removed):
                 fusions.append(found)

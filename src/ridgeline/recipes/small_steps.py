@@ -19,7 +19,11 @@ _probing = threading.local()
 def is_small_step(x: Tensor) -> bool:
     is_eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
     is_small = is_eager_training and x.is_cuda and x.numel() < FEWEST_ELEMENTS
-    return is_small and not getattr(_probing, "is_on", False)
+    return is_small and not is_probing()
+
+
+def is_probing() -> bool:
+    return not torch.compiler.is_compiling() and getattr(_probing, "is_on", False)
 
 
 @contextmanager

@@ -109,6 +109,11 @@ def _is_tagged(name: str, tag: Any) -> bool:
     return any(tag in overload.tags for overload in _overloads(name))
 
 
+def is_pointwise(name: str) -> bool:
+    is_random = _is_tagged(name, torch.Tag.nondeterministic_seeded)
+    return _is_tagged(name, torch.Tag.pointwise) and not is_random
+
+
 def changes_metadata(method: str) -> bool:
     return method == "requires_grad_" or _is_tagged(method, torch.Tag.inplace_view)
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from ..arrays.opaque import constant
-from ..recipes.fusion import CAUSAL_MASK, LINEAR_LOSS, Fusion, warn
+from ..recipes.fusion import LINEAR_LOSS, Fusion, warn
 from ..recipes.search import Search
 from ..recording.garbage import leaving_no_cycles
 from ..recording.paths import Call, Forward, call_of
@@ -35,7 +35,6 @@ class StandIn:
 
     names: tuple[str, ...] | None = None  # of the recipes that it applies
     repository: Repository | None = None
-    is_only_for_compile = False
     has_fused_loss: bool | None = None  # in any training call, once there has been one
 
     def __init__(self, original: Callable[..., Any]) -> None:
@@ -89,7 +88,6 @@ class BuiltIn(StandIn):
     ) -> None:
         super().__init__(original)
         self.names, self._surroundings = names, surroundings
-        self.is_only_for_compile = names == (CAUSAL_MASK,)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._recordings: dict[Call, list[Recording]] = {}
         self._latest: dict[tuple[Any, ...], tuple[Program, ...]] = {}
@@ -106,8 +104,6 @@ class BuiltIn(StandIn):
         if is_dynamo_compiling():
             call = call_of(args, kwargs)
             return () if again else getattr(self, _publish_programs(self.token, call))
-        if self.is_only_for_compile:
-            return ()
         # The kinds follow from these, which are quicker to collect.
         given = [x if type(x) in _BY_VALUE else type(x) for x in (*args, *kwargs.values())]
         key = id(module), *kwargs, len(args), *given

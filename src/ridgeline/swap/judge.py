@@ -15,11 +15,13 @@ from .. import settings
 from ..blocks import KERNEL_DTYPES
 from ..errors import AccuracyError, NoBuildError, NotBuiltError, UnsupportedError
 from ..recipes.fusion import (
-    CAUSAL_MASK,
+    ATTENTION,
+    ATTENTION_MASK,
     LAYER_NAMES,
     LINEAR_LOSS,
     MLPS,
     RMS_NORM,
+    SOFTMAX_ATTENTION,
     SWIGLU_MLP,
 )
 from ..recipes.search import Search
@@ -41,6 +43,7 @@ from .repositories import Repository
 from .twins import kind_of_tree
 from .wrappers import innermost
 
+_COVERED_BY = {SOFTMAX_ATTENTION: ATTENTION}  # to exclude the one is to exclude both
 _UNCHECKABLE = "it cannot be probed"
 UNMET_CONDITION = "the condition of its mark does not hold"
 _FOREIGN = "something else has replaced its forward; call kernelize before that"
@@ -88,6 +91,10 @@ def _settled(verdict: Verdict) -> Verdict:
     return _declined(failure) if failure else verdict._replace(failures=())
 
 
+def _names(verdict: Verdict) -> tuple[str, ...]:
+    return (verdict.stand_in and verdict.stand_in.names) or ()
+
+
 def _is_leaf(module: nn.Module) -> bool:
     return not any(True for _ in module.children())
 
@@ -122,9 +129,9 @@ class Judge:
                 self._verdicts[id(module)] = self._verdict(path, module)
         found, inside = [], set[int]()
         settled = [_settled(self._verdicts[id(module)]) for _, module in layers]
-        has_kernels = any(x.stand_in and not x.stand_in.is_only_for_compile for x in settled)
+        attends = any(SOFTMAX_ATTENTION in _names(x) for x in settled)
         for (path, module), verdict in zip(layers, settled, strict=True):
-            if verdict.stand_in and not has_kernels:
+            if _names(verdict) == (ATTENTION_MASK,) and not attends:  # nothing would read ranges
                 verdict = Verdict(NO_KERNEL, is_listed=False)
             is_part = id(module) in inside and verdict.reason.startswith(NO_KERNEL)
             is_listed = verdict.is_listed and not is_part
@@ -189,10 +196,11 @@ class Judge:
         mark, finding = self._mark(module), self._finding(module)
         is_known = bool(finding.names or self._is_wanted(mark))
         pattern = self._exclusion(path, type(module).__name__, mark and mark.name)
-        left = [name for name in finding.names if self._exclusion(None, name)]
+        excluded = (self._exclusion(None, name, _COVERED_BY.get(name)) for name in finding.names)
+        left = {name: x for name, x in zip(finding.names, excluded, strict=True) if x}
         if not pattern and left:
             finding = self._finding(module, tuple(x for x in LAYER_NAMES if x not in left))
-            pattern = None if finding.names else left[0]
+            pattern = None if finding.names else next(iter(left.values()))
         members = (self._verdicts.get(id(member)) for member in finding.closed)
         output_layer = next((x for x in members if x and x.is_excluded), None)
         if output_layer and not pattern and LINEAR_LOSS in finding.names:
@@ -280,8 +288,8 @@ class Judge:
         original = innermost(type(module).forward)
         if (key := (original, finding.names)) not in self._shared:
             self._shared[key] = BuiltIn(*key, surroundings(finding))
-        if self._shared[key].is_only_for_compile:
-            return Verdict(CAUSAL_MASK, self._shared[key], is_listed=False)
+        if finding.names == (ATTENTION_MASK,):
+            return Verdict(f"{ATTENTION_MASK}, as ranges of keys", self._shared[key])
         note = note_on(module, finding, device)
         reason = f"{' and '.join(finding.names)}, {self._evidence(True)}{f'; {note}' * bool(note)}"
         return Verdict(reason, self._shared[key], failures=tuple(failures))

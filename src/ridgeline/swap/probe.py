@@ -38,7 +38,7 @@ def kind_of(fusion: Fusion) -> Hashable:
     def outline(node: Node) -> Any:
         return node.value if is_plain(node.value) else getattr(node.value, "shape", None)
 
-    function, operands, _, nodes, _ = fusion.replacement
+    function, operands, _, nodes, _ = fusion.probed or fusion.replacement
     return function, repr(map_nodes(operands, outline, expand=False)), *(x.name for x in nodes)
 
 
@@ -55,7 +55,7 @@ def _in_float64(target: Any, args: Any, kwargs: Any) -> Any:
 
 def _run(fusion: Fusion, sample: Sample, is_ours: bool, dtype: Any, dys: list[Any]) -> Any:
     """Each result and gradient, with its name."""
-    function, operands, outputs, *_ = fusion.replacement
+    function, operands, outputs, *_ = fusion.probed or fusion.replacement
     values, leaves = dict(sample), dict[Node, Tensor]()
     for node, x in sample.items():
         if isinstance(x, Tensor) and x.is_floating_point():
@@ -93,7 +93,7 @@ def probe(fusion: Fusion, dtype: torch.dtype, device: torch.device, compares: bo
     def draw(shape: tuple[int, ...], scales: tuple[float, float] = (1, 1)) -> Tensor:
         return random_rows(shape, dtype, device, generator, scales)
 
-    _, operands, outputs, nodes, _ = fusion.replacement
+    _, operands, outputs, nodes, _ = fusion.probed or fusion.replacement
     with plain_autograd(device):
         for sample in fusion.samples(draw):
             # Of any other tensor, the operations read only the dtype.

@@ -9,7 +9,16 @@ from typing import NamedTuple
 from torch import nn
 
 from ..errors import ArgumentTypeError
-from ..recipes.fusion import ATTENTION, LINEAR_LOSS, MLPS, NORMS, RESIDUAL
+from ..recipes.fusion import (
+    ATTENTION,
+    LINEAR_LOSS,
+    MLPS,
+    NORMS,
+    PADDING,
+    RESIDUAL,
+    SOFTMAX_ATTENTION,
+)
+from ..recipes.padding import obstacle_in
 from .functions import functions_of, modules_and_functions
 from .patch import Patch, patch_of
 from .repositories import Repository
@@ -26,6 +35,7 @@ KINDS = {
     "Norms": NORMS,
     "MLP": MLPS,
     "RoPE": (ATTENTION,),
+    "Attention": (SOFTMAX_ATTENTION,),
     "Residual": (RESIDUAL,),
     "Loss": (LINEAR_LOSS,),
 }
@@ -85,8 +95,11 @@ def _outcome(module: nn.Module) -> tuple[bool, str]:
     """What `kernelize` decided, less a fused loss that no call has run."""
     swapped, reason = vars(module)[OUTCOME]
     patch = patch_of(module)
+    if swapped and (obstacle := obstacle_in(module)):
+        reason += f"; padding is computed, since {obstacle}"
     if not (patch and patch.stand_in and patch.stand_in.has_fused_loss is False):
         return swapped, reason
+    reason = reason.replace(f" and {PADDING}", "")  # which needs it
     if reason.startswith(first := f"{LINEAR_LOSS} and "):
         return swapped, f"{reason.removeprefix(first)}; {_UNFUSED_LOSS}"
     return False, _UNFUSED_LOSS
@@ -142,9 +155,7 @@ def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
     check_model("get_kernelized_layers", model)
     found = KernelizedLayers()
     for path, module in model.named_modules():
-        if (patch := patch_of(module)) and not getattr(
-            patch.stand_in, "is_only_for_compile", False
-        ):
+        if patch := patch_of(module):
             found.layers[path] = KernelizedLayer(module, _repository_of(patch))
         for name, function in functions_of(module).items():
             if patch := patch_of(function):

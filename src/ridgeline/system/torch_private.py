@@ -19,7 +19,7 @@ FOR_MODELS = """
     nn.Module._wrapped_call_impl nn.modules.module._global_backward_hooks
     nn.modules.module._global_backward_pre_hooks nn.modules.module._global_forward_hooks
     nn.modules.module._global_forward_pre_hooks overrides._get_current_function_mode_stack
-    utils._python_dispatch._disable_current_modes
+    _guards.CompileContext.current_compile_id utils._python_dispatch._disable_current_modes
     utils._python_dispatch._get_current_dispatch_mode_stack
     utils._python_dispatch.return_and_correct_aliasing utils._pytree.tree_map_only
 """.split()  # noqa: SIM905

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.support.attending import calls  # noqa: F401
+
 
 @pytest.fixture(autouse=True)
 def _one_thread():

@@ -27,8 +27,10 @@ from tests.support.twins import (
     untouched,
 )
 
-DECODER = {"LinearLoss": 1, "Attention": 2, "Residual": 2, "SwiGLUMLP": 2, "RMSNorm": 5}
-GEMMA = {"LinearLoss": 1, "Attention": 2, "Residual": 2, "GeGLUMLP": 2}
+BASE = {"LinearLoss": 1, "SoftmaxAttention": 2}
+ROTARY = BASE | {"Attention": 2}
+DECODER = ROTARY | {"Residual": 2, "SwiGLUMLP": 2, "RMSNorm": 5}
+GEMMA = ROTARY | {"Residual": 2, "GeGLUMLP": 2}
 FAMILIES = {
     "llama": ({"attention_bias": True}, DECODER),
     "mistral": ({"sliding_window": 8}, DECODER),
@@ -38,9 +40,9 @@ FAMILIES = {
     "gemma2": ({"attn_implementation": "eager"}, GEMMA | {"RMSNorm": 9}),
     "gemma3_text": ({}, GEMMA | {"RMSNorm": 13}),
     "phi3": ({"partial_rotary_factor": 0.5}, DECODER),
-    "olmo2": ({}, {"LinearLoss": 1, "Attention": 2, "SwiGLUMLP": 2, "RMSNorm": 9}),
-    "gpt2": ({}, {"LinearLoss": 1, "GeluMLP": 2, "Residual": 2, "LayerNorm": 5}),
-    "bert": ({}, {"LinearLoss": 1, "GeluMLP": 3, "Residual": 5, "LayerNorm": 6}),
+    "olmo2": ({}, ROTARY | {"SwiGLUMLP": 2, "RMSNorm": 9}),
+    "gpt2": ({}, BASE | {"GeluMLP": 2, "Residual": 2, "LayerNorm": 5}),
+    "bert": ({}, BASE | {"GeluMLP": 3, "Residual": 5, "LayerNorm": 6}),
 }
 
 
@@ -55,7 +57,10 @@ def model_of(device, family):
 
 
 def swaps(model):
-    return Counter(e.reason.split(",")[0] for e in rl.kernel_report(model) if "checked" in e.reason)
+    checked = [e.reason.split(",")[0] for e in rl.kernel_report(model) if "checked" in e.reason]
+    names = Counter(name for reason in checked for name in reason.split(" and "))
+    del names["Padding"], names["AttentionMask"]  # which have tests of their own
+    return names
 
 
 @pytest.fixture

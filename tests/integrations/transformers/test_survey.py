@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.survey import survey
 
-EVERYTHING = ("Norms", "MLP", "RoPE", "Residual", "Loss")
+EVERYTHING = ("Norms", "MLP", "RoPE", "Attention", "Residual", "Loss")
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ EVERYTHING = ("Norms", "MLP", "RoPE", "Residual", "Loss")
         ("roberta", "MaskedLM", ("RoPE",)),
         ("modernbert", "MaskedLM", ()),
         ("bart", "Seq2SeqLM", ("RoPE",)),  # an MLP inside the layer, and a bias of the logits
-        ("t5", "Seq2SeqLM", ("RoPE",)),  # a cast under a condition
+        ("t5", "Seq2SeqLM", ("RoPE", "Attention")),  # a cast under a condition
     ],
 )
 def test_a_type_is_fused_and_computes_the_same(kind, task, missing):

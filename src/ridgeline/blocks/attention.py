@@ -1,0 +1,132 @@
+"""Attention on heads that lie as PyTorch's own takes them: (batch, heads, tokens, width)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays.opaque import constant
+from ..ops import attention
+from ..ops.sdpa.heuristics import beats_framework
+from .lazy import Cell, LazyTensor, Source
+from .linear import product_dtype
+from .masks import Ranges
+
+_HALVES = (torch.bfloat16, torch.float16)
+_WIDEST = 256
+
+
+def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether `attend` takes these heads."""
+    if q.ndim != 4 or k.ndim != 4 or v.ndim != 4 or not (q.numel() and k.numel() and v.numel()):
+        return False
+    (batch, heads, _, width), keys, values = q.shape, k.shape, v.shape
+    if keys[0] != batch or heads % keys[1] or keys[3] != width or keys[:3] != values[:3]:
+        return False
+    if width % 8 or values[3] % 8 or width > _WIDEST or values[3] > _WIDEST:
+        return False
+    dtype = product_dtype(q)
+    is_alike = q.dtype == k.dtype == v.dtype or dtype == product_dtype(k) == product_dtype(v)
+    return is_alike and (q.is_cpu or (q.is_cuda and dtype in _HALVES))
+
+
+@constant
+def _beats_framework(*call: Any) -> bool:
+    return beats_framework(*call)
+
+
+def _rounded(length: int) -> int:
+    """A few guards on a symbolic length, where its value would be a graph for each."""
+    for rounded in (16384, 4096, 2048, 1024, 512, 128):
+        if length >= rounded:
+            return rounded
+    return 1
+
+
+def is_faster(q: Tensor, k: Tensor, causal: bool, ranges: Ranges | None) -> bool:
+    """Than PyTorch's own attention, which for `ranges` would get a matrix."""
+    if not q.is_cuda:  # ours calls that, and gains only by leaving out other sequences
+        return ranges is not None and ranges.offsets is not None
+    if ranges is not None:
+        return True
+    (_, _, tokens, width), keys = q.shape, k.shape[2]
+    if not torch.compiler.is_compiling():
+        return beats_framework(q.get_device(), tokens, keys, width, causal)
+    width = next(x for x in range(8, _WIDEST + 1, 8) if x == width)
+    return bool(_beats_framework(q.device.index, _rounded(tokens), _rounded(keys), width, causal))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    ranges: Ranges,
+    scale: float | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`attention`, in autocast's dtype if that is on.
+
+    Args:
+        q, k, v: (batch, heads, tokens, width), which `can_attend` has accepted.
+        ranges: The keys that each query sees.
+        scale, softcap, sinks: As for `attention`.
+
+    Returns:
+        (batch, tokens, heads, width of `v`).
+    """
+    causal, window, offsets, key_start, key_end, query_start, _ = ranges
+    dtype, (batch, heads, tokens, _) = product_dtype(q), q.shape
+    if q.dtype != dtype or k.dtype != dtype or v.dtype != dtype:
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if offsets is not None:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    y: Tensor = attention(
+        q,
+        k,
+        v,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        offsets=offsets,
+        key_start=key_start,
+        key_end=key_end,
+        query_start=query_start,
+    )
+    return y if offsets is None else y.view(batch, tokens, heads, -1)
+
+
+class _Weighing(Source):
+    def __init__(self, weigh: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> None:
+        self._weigh, self.inputs = weigh, inputs
+
+    def compute(self) -> Tensor:
+        return self._weigh(*self.inputs).contiguous()
+
+    def gradients(self, dy: Tensor) -> tuple[Any, ...]:
+        keeps_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            leaves = [x.view_as(x).requires_grad_() for x in self.inputs]
+            y = self._weigh(*leaves)
+        return torch.autograd.grad(y, leaves, dy.to(y.dtype), create_graph=keeps_graph)
+
+
+class _Weights(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: _Weighing, q: Tensor, k: Tensor, *_: Tensor) -> Tensor:
+        ctx.source = source
+        return LazyTensor(Cell(source), (*q.shape[:3], k.shape[2]), q.dtype, q.device)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        return None, *ctx.source.gradients(dy)
+
+
+def lazy_weights(weigh: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`weigh(q, k, ...)`, of shape (batch, heads, tokens, keys), computed only if it is read."""
+    weights: Tensor = _Weights.apply(_Weighing(weigh, inputs), *inputs)  # type: ignore[no-untyped-call]
+    return weights

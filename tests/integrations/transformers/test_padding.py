@@ -1,0 +1,208 @@
+"""In training, padding is skipped where that changes nothing that is trained on."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import ridgeline as rl
+from ridgeline.errors import UnsupportedError
+from tests.support.attending import EXPERTS, FAMILIES, model_of, padded, trained
+from tests.support.twins import DTYPES, check_alike, compare, gradients, run, untouched
+
+LENGTH = 96
+SPANS = {
+    "right": [(0, 96), (0, 5), (0, 40), (0, 21)],
+    "left": [(0, 96), (91, 96), (56, 96), (96, 96)],
+    "both": [(7, 30), (50, 90), (0, 3), (60, 61)],
+}
+
+
+def batch_of(device, side="right"):
+    return padded(device, SPANS[side], LENGTH)
+
+
+def on_real_tokens(model, given):
+    found = trained(model, given)
+    assert found["logits"].isfinite().all()
+    return found | {"logits": found["logits"][given["attention_mask"].bool()]}
+
+
+def check(model, given):
+    compare(lambda model, kernelize: on_real_tokens(kernelize(model), given), model)
+
+
+def rows_of(calls):
+    """The length of the one row, for each call that had one."""
+    return [shape[0] for shape, options in calls if options["offsets"] is not None]
+
+
+QUICK = [("llama", "left"), ("gemma3", "both"), ("gpt_oss", "right")]
+EVERY = [
+    (name, side) for name in FAMILIES for side in SPANS if side == "right" or "eager" not in name
+]
+EVERY += [(name, "right") for name in ("qwen2", "qwen3", "phi3", "olmo2", "gemma")]
+
+
+@pytest.mark.parametrize(
+    ("name", "side"), [x if x in QUICK else pytest.param(*x, marks=pytest.mark.long) for x in EVERY]
+)
+def test_the_loss_the_gradients_and_the_real_tokens_are_stocks(device, name, side, calls):
+    check(model_of(device, name), batch_of(device, side))
+    assert rows_of(calls) == [128 if side == "both" else 256] * 2
+
+
+def test_padding_with_a_label_is_computed(device, calls):
+    given = batch_of(device, "both")
+    given["labels"][0, [2, 45]] = given["labels"][2, 70] = 9
+    check(model_of(device, "mistral"), given)
+    assert rows_of(calls) == [256] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("extra", ["positions", "embeddings", "shifted", "ignored", "experts"])
+def test_other_arguments(device, extra, calls):
+    given, model = batch_of(device, "left"), model_of(device)
+    if extra == "positions":
+        given["position_ids"] = (given["attention_mask"].cumsum(1) * 2).clamp(min=1)
+    if extra == "embeddings":
+        given["inputs_embeds"] = model.get_input_embeddings()(given.pop("input_ids")).detach()
+    if extra == "shifted":
+        given |= {"shift_labels": given["labels"], "labels": given["input_ids"]}
+    if extra == "ignored":
+        given |= {"labels": given["labels"].clamp(min=0), "ignore_index": 0}
+        given["num_items_in_batch"] = torch.tensor(50, device=device)
+    if extra == "experts":
+        model = model_of(device, "mixtral", **EXPERTS)
+
+    def scenario(model, kernelize):
+        cast = {name: x.to(model.dtype) for name, x in given.items() if name == "inputs_embeds"}
+        return on_real_tokens(kernelize(model), given | cast)
+
+    compare(scenario, model)
+    assert rows_of(calls) == [256] * 2
+
+
+@pytest.mark.long
+def test_rotary_tables_that_follow_the_length(device, calls):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model = model_of(device, rope_parameters=rope, max_position_embeddings=16)
+    check(model, padded(device, [(0, 30), (0, 5), (0, 40), (0, 21)], LENGTH))
+    assert rows_of(calls) == [128] * 2
+
+
+@pytest.mark.parametrize("is_reentrant", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_checkpointing_which_turns_the_cache_off(device, is_reentrant, calls):
+    def scenario(model, kernelize):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        return on_real_tokens(kernelize(model), batch_of(device) | {"use_cache": None})
+
+    compare(scenario, model_of(device))
+    assert rows_of(calls) == [256] * 4
+
+
+@pytest.mark.long
+def test_lora_under_autocast(device, calls):
+    peft = pytest.importorskip("peft")
+
+    def scenario(model, kernelize, is_on=True):
+        with torch.autocast(device, torch.bfloat16, enabled=is_on):
+            loss = kernelize(model)(**batch_of(device)).loss
+        loss.backward()
+        return gradients(model)
+
+    config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model_of(device), config)
+    exact = scenario(copy.deepcopy(model), untouched, False)
+    check_alike(run(scenario, model, rl.kernelize), run(scenario, model, untouched), exact)
+    assert rows_of(calls) == [256] * 2
+
+
+class Then(nn.Module):
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function = inner, function
+
+    def forward(self, x):
+        return self.function(self.inner(x))
+
+
+class Keeping(Then):
+    def forward(self, x):
+        self.kept = x
+        return self.inner(x)
+
+
+CHANGES = {
+    "pointwise": lambda x: x.sigmoid() * x[..., :1] + x.softmax(-1).mean(-1, keepdim=True),
+    "mean": lambda x: x - x.mean(1, keepdim=True),
+    "mean of the batch": lambda x: x - x.mean(0),
+    "softmax": lambda x: x.transpose(1, 2).softmax(-1).transpose(1, 2),
+    "shift": lambda x: x + 0 * x.roll(1, 1),
+    "length": lambda x: x / x.shape[1],
+    "long only": lambda x: x * 2 if x.shape[1] > 200 else x,
+    "cut": lambda x: torch.cat([x[:, :100], 2 * x[:, 100:]], 1),
+    "scrambled": lambda x: x.transpose(1, 2).reshape(x.shape),
+    "position": lambda x: x * torch.arange(x.shape[1], device=x.device)[:, None],
+    "dropout": nn.Dropout(0.1),
+    "kept": None,
+}
+
+
+@pytest.mark.parametrize(
+    "change", [pytest.param(x, marks=[pytest.mark.long] * (i > 3)) for i, x in enumerate(CHANGES)]
+)
+def test_a_layer_that_is_changed_later_is_proved_again(change, calls):
+    model, given = model_of("cpu", num_hidden_layers=1), batch_of("cpu")
+    rl.kernelize(model, check=False)(**given)
+    layer = model.model.layers[0]
+    layer.mlp = (Keeping if change == "kept" else Then)(layer.mlp, CHANGES[change])
+    model(**given)
+    assert rows_of(calls) == [256] * (2 if change == "pointwise" else 1)
+    assert ("padding is computed" in str(rl.kernel_report(model))) == (change != "pointwise")
+
+
+CAUSES = {
+    "cache": {"use_cache": None},
+    "hidden states": {"output_hidden_states": True},
+    "all labels": {},
+    "hook": {},
+    "evaluation": {},
+    "attention excluded": {},
+    "excluded": {},
+}
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [x if x in ("cache", "hook") else pytest.param(x, marks=pytest.mark.long) for x in CAUSES],
+)
+def test_padding_that_can_be_seen_has_stocks_values(device, cause, calls):
+    given = batch_of(device) | CAUSES[cause]
+    given["labels"] = given["input_ids" if cause == "all labels" else "labels"]
+    exclude = {"excluded": "Padding", "attention excluded": "*.1.self_attn"}.get(cause, ())
+
+    def scenario(model, kernelize):
+        if kernelize is not untouched:
+            kernelize(model, exclude=exclude)
+        if cause == "hook":
+            model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+        return trained(model.train(cause != "evaluation"), given)
+
+    compare(scenario, model_of(device))
+    assert len(rows_of(calls)) == (cause == "attention excluded")  # one try, up to that layer
+
+
+def test_a_second_loss_on_the_logits(device, calls):
+    given = batch_of(device)
+
+    def scenario(model, kernelize, weights=given["attention_mask"]):
+        output = kernelize(model)(**given)
+        (output.loss + (output.logits.float().square().mean(-1) * weights).mean()).backward()
+        return gradients(model)
+
+    compare(scenario, model := model_of(device))
+    assert rows_of(calls) == [256] * 2
+    with pytest.raises(UnsupportedError, match=r'padded positions.*exclude="Padding"'):
+        scenario(model.to(DTYPES[device]), rl.kernelize, 1)
