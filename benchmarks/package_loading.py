@@ -6,6 +6,7 @@ python benchmarks/package_loading.py
 import importlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from tests.support.loopback_hub import ANYWHERE, LoopbackHub, build, variant, wr
 
 COMMANDS = {"ridgeline": "ridgeline.cli", "kernels": "kernels._internals.cli"}
 CLIENTS = tuple(COMMANDS)
-WARM_UP = "warm/up"
+WARM_UP, ROOT = "warm/up", "trust-root.json"
 WARM_CALLS, ROUNDS = 100, 5
 
 
@@ -61,9 +62,12 @@ def in_new_process(hub: LoopbackHub, home: Path, function, *arguments):
     own = {"RIDGELINE_CACHE": str(home / "ridgeline"), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     variables = inherited | hub.environment(home) | own
     hub.requests.clear()
+    variables |= {"RIDGELINE_TRUST_ROOT": str(root)} if (root := home / ROOT).exists() else {}
     command = [sys.executable, __file__, function.__name__, *map(str, arguments)]
-    output = subprocess.check_output(command, env=variables, timeout=120)
-    return json.loads(output), sum("/warm/" not in request for request in hub.requests)
+    # `kernels` logs a line on each load of an unsigned package.
+    done = subprocess.run(command, env=variables, timeout=120, capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout), sum("/warm/" not in request for request in hub.requests)
 
 
 def project_of(folder: Path, repo_ids: list[str]) -> Path:
@@ -71,12 +75,43 @@ def project_of(folder: Path, repo_ids: list[str]) -> Path:
     return write(folder, {"pyproject.toml": "\n".join(lines)})
 
 
-def report_loads(hub: LoopbackHub, scratch: Path) -> None:
+def big_variant() -> dict:
     files = {f"part{n}.py": f"N = {n}" for n in range(10)} | {"ops.so": os.urandom(50 * 2**20)}
+    return variant("from . import part0", files)
+
+
+def publish_among_others(hub: LoopbackHub, files: dict) -> str:
     others = {f"torch2{minor}-cxx11-tpu-x86_64-linux": variant() for minor in range(19)}
-    commit = hub.publish(
-        "acme/big", build(others | {ANYWHERE: variant("from . import part0", files)})
-    )
+    return hub.publish("acme/big", build(others | {ANYWHERE: files}))
+
+
+def report_signed_loads(hub: LoopbackHub, home: Path) -> None:
+    """Ridgeline alone: `kernels` would ask the public Sigstore for its keys."""
+    from tests.support.loopback_sigstore import LoopbackSigstore
+
+    files = big_variant()
+    with LoopbackSigstore() as sigstore:
+        write(home, {ROOT: json.dumps(sigstore.trust_config())})
+        bundle = sigstore.bundle(files["metadata.json"], "release@acme.invalid")
+    commit = publish_among_others(hub, files | {"metadata.json.sigstore": bundle})
+
+    def load() -> list[float]:
+        return in_new_process(hub, home, time_loads, "ridgeline", home, "commit", commit)[0]
+
+    load()
+    fresh, first, later = [], [], []
+    for _ in range(ROUNDS):
+        shutil.rmtree(home / "ridgeline")
+        fresh.append(load()[0])
+        first.append((seconds := load())[0])
+        later += seconds[1:]
+    print("The same, signed, by commit: medians")
+    for label, samples in (("no receipts", fresh), ("first call", first), ("later calls", later)):
+        print(f"  {label + ', ms':26} {1e3 * statistics.median(samples):7.2f}")
+
+
+def report_loads(hub: LoopbackHub, scratch: Path) -> None:
+    commit = publish_among_others(hub, big_variant())
     projects = {client: project_of(scratch / client, ["acme/big"]) for client in CLIENTS}
     for client, project in projects.items():
         in_new_process(hub, project / "home", time_lock, client, project)
@@ -125,6 +160,7 @@ def main() -> None:
     hub.publish(WARM_UP, build({ANYWHERE: variant()}))
     with tempfile.TemporaryDirectory() as scratch:
         report_loads(hub, Path(scratch))
+        report_signed_loads(hub, Path(scratch, "signed"))
         report_locks(hub, Path(scratch))
 
 
