@@ -78,8 +78,6 @@ class Forward(NamedTuple):
         for singleton in dict.fromkeys(recorder.singletons):
             harmless: dict[int, Any] = {}
             for index, node in enumerate(recorder.unknowns[: recorder.tested]):
-                if node not in graph.nodes:
-                    continue
                 is_alike = self._is_alike(recorder, replace(choices, replaced={index: singleton}))
                 if is_alike and harmless:
                     together = replace(choices, replaced=harmless | {index: singleton})
