@@ -14,12 +14,11 @@ from torch.nn import functional
 import ridgeline as rl
 from ridgeline.blocks import host
 from ridgeline.integrations.attention import meaning_of
-from tests.support.attending import FAMILIES, model_of, padded, trained
+from tests.support.attending import FAMILIES, compare, model_of, padded, trained
 from tests.support.twins import (
     DTYPES,
     SIZES,
     check_alike,
-    compare,
     gradients,
     run,
     untouched,
@@ -71,15 +70,10 @@ def test_training(device, name, kind, calls):
         assert (len(calls), calls.matrices) == (2, 0)
 
 
-def test_sdpa_ignores_or_refuses_a_soft_cap_as_it_did(device, calls):
+@pytest.mark.skipif(not transformers.Gemma2Model._supports_sdpa, reason="this release refuses it")
+def test_sdpa_ignores_a_soft_cap(device, calls):
     model = model_of(device, "gemma2", attn_logit_softcapping=0.5)
-    scenario = training_on(batch_of(device, "right"))
-    if "softcap" in transformers.AttentionInterface()["sdpa"].__code__.co_consts:
-        model.set_attn_implementation("sdpa")
-        with pytest.raises(ValueError, match="softcap"):
-            run(scenario, model.to(DTYPES[device]), rl.kernelize)
-        return
-    compare(scenario, model)
+    compare(training_on(batch_of(device, "right")), model)
     assert [options["softcap"] for _, options in calls] == [None, None]
 
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import ridgeline as rl
 from ridgeline.errors import UnsupportedError
-from tests.support.attending import EXPERTS, FAMILIES, model_of, padded, trained
-from tests.support.twins import DTYPES, check_alike, compare, gradients, run, untouched
+from tests.support.attending import EXPERTS, FAMILIES, compare, model_of, padded, trained
+from tests.support.twins import DTYPES, check_alike, gradients, run, untouched
 
 LENGTH = 96
 SPANS = {
