@@ -398,10 +398,10 @@ def test_an_item_that_it_sets_breaks_no_compiled_graph():
 
 
 def test_an_attribute_that_is_only_compared_with_none():
-    def forward(self, x):
-        found, y = self.hidden(x), functional.rms_norm(x, (32,))
-        return y if found.grad_fn is None else 2 * y
+    def forward(self, x, other):
+        found, y = self.hidden(other), functional.rms_norm(x, (32,))
+        return y if found.grad_fn is None else y + other
 
     layer, x = layer_of(forward, hidden=Hidden(torch.detach), norm=Norm()), torch.randn(2, 32)
-    expected = layer(x)
-    torch.testing.assert_close(rl.kernelize(layer)(x), expected)
+    expected = layer(x, x)
+    torch.testing.assert_close(rl.kernelize(layer)(x, x), expected)
