@@ -259,6 +259,21 @@ def test_integer_results_trap_on_a_gpu(name):
     assert f"{name}: expected" in done.stderr + done.stdout
 
 
+@pytest.mark.gpu
+def test_an_int32_that_overflows_traps_on_a_gpu():
+    code = """
+        import torch, ridgeline as rl
+        a = torch.ones(3, 16, dtype=torch.int8, device="cuda")
+        for bias in (2**31 - 17, 2**31 - 16):
+            print(rl.linear(a, a, torch.full((3,), bias).int().cuda()).max().item(), flush=True)
+    """
+    done = subprocess.run(
+        python_command(code), env=environment(), capture_output=True, text=True, timeout=300
+    )
+    assert done.stdout.split() == [str(2**31 - 1)], done.stderr
+    assert "CUDA error" in done.stderr
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("bad", "reduction", "options"),

@@ -72,6 +72,8 @@ class Fused<Function, List<Inputs...>, List<Outputs...>> : Inputs..., Outputs...
             accumulators, params_.numbers, [&](int array) -> Real& { return values[array][i]; },
             [&](int array) { return integers[array][i]; });
       }
+      if constexpr (MAY_OVERFLOW)
+        (Outputs::trap_on_overflow(patch_, chunk, values[Outputs::kIndex]), ...);
       (Outputs::take(params_, patch_, staging, chunk, values[Outputs::kIndex]), ...);
       if (number + 1 < kChunks) end_block(patch_.m, number);
     }

@@ -8,6 +8,19 @@
 template <int index, class Element, bool scatters> struct Storer {
   static constexpr int kIndex = index;
 
+  // An int32 has no NaN to say so. No message is printed, since a call would serialize the wgmmas.
+  static void trap_on_overflow(const Patch& patch, Chunk chunk, const Values& values) {
+    if constexpr (same<Element, int32_t>) {
+      bool overflows = false;
+      UNROLL for (int i = 0; i < kChunkValues; ++i) {
+        const bool is_outside =
+            (values[i] >= Real(0x1p31 - 0.5)) | (values[i] < Real(-0x1p31 - 0.5));
+        overflows |= is_outside & patch.has(chunk.slab, chunk.first + i);
+      }
+      if (overflows) __trap();
+    }
+  }
+
   static void poison_at(const Params& params, const Patch& patch, int row, int column) {
     const int target = scatters ? params.scatter.checked(row) : row;
     if (target >= 0) poison(*patch.at<Element>(params.arrays[index], target, column));
@@ -107,6 +120,8 @@ template <int index, class Reduction, bool over_rows, bool over_columns> class R
 
  public:
   static constexpr int kIndex = index;
+
+  static void trap_on_overflow(const Patch&, Chunk, const Values&) {}
 
   static void poison_at(const Params& params, const Patch& patch, int row, int column) {
     poison(*patch.at<Real>(params.arrays[index], over_rows ? patch.down : row,

@@ -95,6 +95,8 @@ def constants_of(traits: KernelTraits, graph: Graph, io: EpilogueIO) -> dict[str
         "SPARE_REGISTERS": max(0, traits.spare_registers - 8 * max(0, arrays - 2)),
         "FREED_REGISTERS": graph.accumulators * chunk // 2 * (traits.source != "pointwise"),
         "IS_ROUGH": all(ELEMENTS[writer.dtype].size <= 2 for writer in writers),
+        # A bare sum is known to fit an int32, unless its parts are the caller's.
+        "MAY_OVERFLOW": len(graph.nodes) > graph.accumulators or traits.source == "pointwise",
         "ARRAYS": max(1, arrays),
         "NUMBERS": max(1, numbers),
         "STORED_BY_TMA": sum(writer.uses_tma for writer in writers),
