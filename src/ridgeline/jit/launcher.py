@@ -159,6 +159,11 @@ class Launcher:
             yield f"{target}.pointer = NULL;"
         elif isinstance(arg, Tensor):
             yield f"{target}.pointer = p_{arg.name}.data;"
+        elif isinstance(arg, TensorMap) and arg.ragged:
+            self._has_maps = True
+            form = ", ".join(map(self._integer, (arg.ragged[0], *arg.box, arg.ragged[1])))
+            tensor = f"&p_{arg.tensor.name}"
+            yield f"RL_TRY(rl_encode_ragged_map(call, code, {tensor}, {form}, &{target}));"
         elif isinstance(arg, TensorMap):
             self._has_maps = True
             form = ", ".join(map(self._entry, (*arg.box, int(arg.transposed), int(arg.as_tf32))))

@@ -32,6 +32,9 @@ class TensorMap:
 
     With `corners`, `tensor` is (image, y, x, channel), and a box's lines are pixels of a walk over
     it. They are the walk's lower and upper corner and its stride, each across and then down.
+
+    With `ragged`, the map is for `ptx/ragged.cuh`, and `tensor` is (item, line, inner, along).
+    The two are how much of `inner` a box has, and how much of it the map has.
     """
 
     tensor: Tensor
@@ -39,6 +42,7 @@ class TensorMap:
     transposed: bool = False
     as_tf32: bool = False
     corners: tuple[IntLike, ...] = ()
+    ragged: tuple[int, IntLike] | None = None
 
 
 @dataclass(frozen=True)

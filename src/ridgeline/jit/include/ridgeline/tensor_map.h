@@ -47,6 +47,23 @@ static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, in
                                           strides + 1, box, steps, 0, swizzle, promotion, 0));
 }
 
+// Of (item, line, inner, along), as ptx/ragged.cuh reads it. A box starts within `inner_extent`.
+static inline int rl_encode_ragged_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
+                                       unsigned box_inner, unsigned box_lines, unsigned box_length,
+                                       int64_t inner_extent, void* map) {
+  const int64_t size = tensor->element_bytes, *given = tensor->strides;
+  uint64_t extents[] = {tensor->shape[3], 1 << 30, inner_extent, 1 << 30, 1 << 30};
+  uint64_t strides[] = {given[1] * size, inner_extent > 1 ? given[2] * size : RL_LINE_ALIGNMENT,
+                        RL_LINE_ALIGNMENT, 1ul << 34};
+  unsigned box[] = {box_length, box_lines, box_inner, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  int swizzle = __builtin_ctzl(box_length * size / RL_LINE_ALIGNMENT);
+  bool switched;
+  RL_TRY(rl_enter(call, code, &switched));
+  int status = cuTensorMapEncodeTiled(map, __builtin_ctzl(size), RL_MAP_RANK, tensor->data, extents,
+                                      strides, box, steps, 0, swizzle, RL_PROMOTE_128_BYTES, 0);
+  return rl_leave(switched, rl_driver(call, "encode a ragged tensor map", status));
+}
+
 static int rl_encode_map(const rl_call* call, rl_code* code, const rl_tensor* tensor,
                          int64_t box_lines, int64_t box_length, bool transposed, bool as_tf32,
                          const int* corners, void* map) {

@@ -1,15 +1,12 @@
 // The summary behind softmax and cross entropy.
 #pragma once
+#include "ridgeline/ptx/math.cuh"
 #include "skeleton.cuh"
 
 namespace rows {
 
 // For x <= 0. Its relative error grows with |x|, as the result stops mattering beside exp(0).
-inline float exponential(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504f));
-  return result;
-}
+inline float exponential(float x) { return ptx::ex2(x * 1.44269504f); }
 
 template <int n> Floats<n> exponential(const Floats<n>& x) {
   return map(x, [](float x) { return exponential(x); });

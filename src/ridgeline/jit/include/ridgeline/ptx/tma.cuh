@@ -66,6 +66,14 @@ inline void tma_store(const TensorMap& map, TmaCoord at, uint32_t source) {
       : "memory");
 }
 
+// Adds a run of floats in shared memory to `target`, each atomically. It counts as a store.
+inline void cp_reduce_async_bulk(float* target, uint32_t source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   __cvta_generic_to_global(target)),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
 inline void tma_store_commit_group() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the latest `pending` groups are done.

@@ -78,7 +78,7 @@ inline void fence_operand(uint32_t& value) { asm volatile("" : "+r"(value)::"mem
 
 template <class Item, int count> void fence_operand(Item (&items)[count]) {
 #pragma unroll
-  for (Item& item : items) fence_operand(item);
+  for (int i = 0; i < count; ++i) fence_operand(items[i]);
 }
 
 }  // namespace ptx
