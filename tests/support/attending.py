@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ridgeline.blocks import attention, masks
 from tests.support import twins
@@ -53,7 +54,9 @@ def compare(scenario, model):
         return {name: x for name, x in found.items() if not x.ndim or x.numel() > 8}
 
     is_exact = twins.DTYPES[model.device.type] == torch.float32
-    return twins.compare(scenario if is_exact else without_handfuls, model)
+    # cuDNN alone gives a query that sees no key something other than zeros.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return twins.compare(scenario if is_exact else without_handfuls, model)
 
 
 class Calls(list):

@@ -36,6 +36,12 @@ CALLS = {
     "gelu_and_mul": lambda make, _, **on: rl.gelu_and_mul(make(6, 128), **on),
     "linear_cross_entropy": _loss("mean"),
     "unreduced_linear_cross_entropy": _loss("none"),
+    "attention": lambda make, given, **on: rl.attention(
+        *(make(2, 6, 4, 64), make(2, 9, 2, 64), make(2, 9, 2, 64)),
+        causal=True,
+        key_end=given(numpy.int32([9, 7])),
+        **on,
+    ),
     "gemm": lambda make, _, **on: rl.gemm(make(128, 64)[::-1], make(64, 64), **on),
     "epilogue": lambda make, _, **on: rl.gemm(
         make(128, 64), make(64, 64), epilogue=_norm_of_rows, **on

@@ -76,9 +76,9 @@ BAD = {
 
 
 @pytest.mark.parametrize("message", BAD)
-def test_bad_ranges(where, message):
+def test_bad_ranges(place, where, message):
     q, k, v, options = draw(where, causal=True, return_lse=True, **BAD[message])
-    if where == "cpu":
+    if place == "cpu":
         with pytest.raises(ValueError, match=message):
             rl.attention(q, k, v, **options)
         return

@@ -8,6 +8,7 @@ import torch
 import ridgeline as rl
 from ridgeline.accuracy import attention as references
 from ridgeline.accuracy import check_close
+from ridgeline.ops.sdpa import heuristics
 from tests.support.attention import check, draw, run
 
 LENGTHS = [130, 0, 1, 257, 33, 64]
@@ -81,25 +82,18 @@ def test_wide_heads_with_every_option(where):
     check(*draw(where, width=256, heads=(4, 1), causal=True, lengths=LENGTHS, tokens=9, **options))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"tokens": 9000, "causal": True, "key_start": [77], "key_end": [8300], "query_start": [0]},
-        {"lengths": [9001, 8333], "tokens": 7, "softcap": 9.0},
-    ],
-    ids=["padded", "packed"],
-)
-def test_long_sequences(width, options):
-    check(*draw("cuda", batch=1, width=width, **options))
+@pytest.mark.parametrize("case", ["padding on both sides", "packed and padded", "a soft cap"])
+def test_the_backward_of_long_sequences(where, monkeypatch, width, case):
+    monkeypatch.setattr(heuristics, "_FUSED_FROM", 0)
+    check(*draw(where, **CASES[case] | {"width": width}))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 128, 256])
-def test_more_jobs_than_blocks(where, width):
-    if where == "cuda":
-        check(*draw(where, batch=9, tokens=700, heads=(16, 4), width=width, causal=True))
+@pytest.mark.parametrize(("batch", "tokens"), [(9, 700), (1, 9000)])
+def test_more_jobs_than_blocks(width, batch, tokens):
+    check(*draw("cuda", batch=batch, tokens=tokens, heads=(16, 4), width=width, causal=True))
 
 
 def test_float32_on_a_cpu():
@@ -151,3 +145,35 @@ def test_nan_stays_in_its_own_sequence(where, spoilt):
     for name, x in found.items():
         assert torch.equal(x[:100], clean[name][:100]), name
         assert torch.equal(x[150:], clean[name][150:]), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "flag"), [(700, False), (9000, True)])
+def test_the_backward_repeats_bit_for_bit(tokens, flag):
+    q, k, v, options = draw("cuda", tokens=tokens, heads=(16, 4), causal=True, sinks=torch.float32)
+    torch.use_deterministic_algorithms(flag)
+    try:
+        first, incoming = run(q, k, v, options)
+        for _ in range(3):
+            again, _ = run(q, k, v, options, incoming)
+            assert all(torch.equal(again[name], x) for name, x in first.items())
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("place", "fused"), [("cuda", False), ("cuda", True), ("portable", False)])
+def test_offsets_past_int32(place, where, monkeypatch, fused):
+    """Every array of queries has more than 2**31 elements. Only the last sequence sees any key."""
+    monkeypatch.setattr(heuristics, "_FUSED_FROM", 0 if fused else math.inf)
+    tokens, last = 2**19 + 300, slice(-300, None)
+    q, k, v = (torch.empty(tokens, n, 128, dtype=torch.bfloat16, device=where) for n in (32, 2, 2))
+    ends = torch.tensor([tokens - 300, tokens], device=where)
+    options = {"causal": True, "offsets": ends, "key_end": torch.tensor([0, 300], device=where)}
+    out = rl.attention(*(x.normal_().requires_grad_() for x in (q, k, v)), **options)
+    found = out.detach(), *torch.autograd.grad(out, (q, k, v), q.detach())
+    given = [x.detach()[None, last] for x in (q, k, v)]
+    expected, _, *gradients = references.attention(*given, dy=given[0], causal=True)
+    for x, reference in zip(found, (expected, *gradients), strict=False):
+        check_close(x[None, last], reference)
+        assert not x[:-300].any()

@@ -1,0 +1,84 @@
+// What CUDA C++ has built in, for a kernel that is compiled for the CPU.
+#pragma once
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes)
+#define __CUDA_ARCH__ 900
+
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct dim3 {
+  unsigned x, y, z;
+};
+extern dim3 threadIdx, blockIdx, gridDim;
+extern char memory[];
+
+namespace emulator {
+
+template <class To, class From> To bits_as(From value) {
+  To bits{};
+  __builtin_memcpy(&bits, &value, sizeof(From) < sizeof(To) ? sizeof(From) : sizeof(To));
+  return bits;
+}
+
+// Each operand is a result's address, or an input's bits.
+void instruction(const char* text, const unsigned long* operands, int count);
+
+template <class... Operands> void run(const char* text, Operands... operands) {
+  const unsigned long all[] = {bits_as<unsigned long>(operands)..., 0};
+  instruction(text, all, sizeof...(operands));
+}
+
+// Gives every lane's word.
+const unsigned* exchange(unsigned word);
+bool barrier(int number, int threads, bool waits, bool vote);
+extern int block_threads;
+
+}  // namespace emulator
+
+template <class Value> Value __shfl_sync(unsigned, Value value, int lane) {
+  return emulator::bits_as<Value>(emulator::exchange(emulator::bits_as<unsigned>(value))[lane]);
+}
+template <class Value> Value __shfl_xor_sync(unsigned lanes, Value value, int bits) {
+  return __shfl_sync(lanes, value, (threadIdx.x % 32) ^ bits);
+}
+inline bool __any_sync(unsigned, bool vote) {
+  const unsigned* votes = emulator::exchange(vote);
+  for (int lane = 0; lane < 32; ++lane) vote |= votes[lane];
+  return vote;
+}
+inline void __syncwarp() { emulator::exchange(0); }
+inline bool __syncthreads_or(bool vote) {
+  return emulator::barrier(0, emulator::block_threads, true, vote);
+}
+inline void __syncthreads() { __syncthreads_or(false); }
+
+inline unsigned __cvta_generic_to_shared(const void* at) { return (const char*)at - memory; }
+inline const void* __cvta_generic_to_global(const void* at) { return at; }
+inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
+
+template <class Number> Number min(Number a, Number b) { return a < b ? a : b; }
+template <class Number> Number max(Number a, Number b) { return a < b ? b : a; }
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
+  return ((unsigned long)high << 32 | low) << min(shift, 32u) >> 32;
+}
+inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmul_rd(float a, float b) {
+  return a * b > double(a) * b ? __builtin_nextafterf(a * b, -__builtin_inff()) : a * b;
+}
+inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
+#define __log2f __builtin_log2f
+#define fmaxf __builtin_fmaxf
+#define fmaf __builtin_fmaf
