@@ -28,7 +28,7 @@ import torch
 from torch.nn import functional, grad
 
 import ridgeline as rl
-from ridgeline.accuracy import Reference, check_close, references
+from ridgeline.accuracy import Reference, attention, check_close, references
 
 GUARD_BYTES, GUARD_VALUE, POISON = 4096, 0xA5, 0xFF
 ALLOWED_GROWTH_MIB = {"host": 32, "device_tensors": 1, "device_outside_torch": 16}
@@ -118,6 +118,28 @@ def convolution_case(op: str, rng: random.Random, device: str) -> Case:
     return Case(op, args, {}, torch.bfloat16, Reference(expected))
 
 
+def attention_case(op: str, rng: random.Random, device: str) -> Case:
+    width, keys = rng.choice((64, 128)), rng.randint(1, 1500)
+    tokens = rng.choice((1, min(keys, 300)))
+    draw = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    args = draw(2, tokens, 8, width), draw(2, keys, 2, width), draw(2, keys, 2, width)
+    options = {
+        "causal": rng.random() < 0.7,
+        "key_end": torch.randint(keys + 1, (2,), device=device),
+    }
+    return Case(op, args, options, torch.bfloat16, attention.attention(*args, **options)[0])
+
+
+def with_gradient(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, out, **options) -> None:
+    """Attention takes no `out`. A gradient that is not finite spoils the result too."""
+    with torch.enable_grad():
+        result = rl.attention(
+            *(leaves := [x.detach().requires_grad_() for x in (q, k, v)]), **options
+        )
+        gradients = torch.autograd.grad(result, leaves, q)
+    out.copy_(result.detach() + 0 * sum(x.sum() for x in gradients))
+
+
 ROW_OPS = (
     *("rms_norm", "layer_norm", "softmax", "log_softmax", "cross_entropy", "rotary"),
     *("swiglu", "geglu", "silu_and_mul", "gelu_and_mul"),
@@ -126,6 +148,7 @@ MAKERS = {
     **dict.fromkeys(ROW_OPS, row_case),
     **dict.fromkeys(("gemm", "linear"), product_case),
     "grouped_gemm": grouped_case,
+    "attention": attention_case,
     **dict.fromkeys(("conv2d", "conv2d_dgrad", "conv2d_wgrad"), convolution_case),
 }
 
@@ -137,11 +160,12 @@ def call_between_guards(case: Case, poisons: bool) -> tuple[torch.Tensor, torch.
     memory = torch.full((size + 2 * GUARD_BYTES,), GUARD_VALUE, dtype=torch.uint8, device=device)
     inside = memory[GUARD_BYTES:-GUARD_BYTES]
     out = (inside.fill_(POISON) if poisons else inside).view(case.dtype)
-    if len(shape) == 4:
+    if case.op.startswith("conv"):
         out = out.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2)
     else:
         out = out.view(shape)
-    getattr(rl, case.op)(*case.args, **case.options, out=out)
+    op = with_gradient if case.op == "attention" else getattr(rl, case.op)
+    op(*case.args, **case.options, out=out)
     bands = memory.as_strided((2, GUARD_BYTES), (size + GUARD_BYTES, 1))
     return out, (bands != GUARD_VALUE).any()
 

@@ -21,6 +21,7 @@ from ..ops.matmul.errors import UnfitConfig
 from ..spec.dtypes import dtype_name
 from ..system import cuda
 from . import gemm_cases, machine
+from .attention_cases import CPU_HEADS, Heads, attention_cases
 from .contest import Contest
 from .conv_cases import CPU_LAYER, LAYERS, Layer, conv_cases
 from .family_cases import EXPERTS, FACTORS, ExpertCase, TypeCase
@@ -29,7 +30,8 @@ from .ops import parse_shape
 from .suites import OURS
 from .timing import large_copy_clock
 
-SUITES = ("gemm", "gemm_types", "grouped_gemm", "conv")
+SUITES = ("gemm", "gemm_types", "grouped_gemm", "conv", "attention")
+PEERS = ("eager", "cublaslt", "cudnn", "flash", "fa4")
 
 _CPU_SHAPE = (512, 512, 512)
 _QUICK_FLOPS = 2**32  # of a product that takes the host about as long as the GPU
@@ -69,6 +71,10 @@ def pick_cases(
         form = "BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE", "64x128x28x128x3x1"
         layers = [Layer(*parse_shape(text, *form)) for text in shapes]
         return conv_cases(layers or (LAYERS if on_gpu else [CPU_LAYER]), backward, dtype, device)
+    if suite == "attention":
+        form = "BATCHxTOKENSxHEADSxKEYHEADSxWIDTH", "8x2048x32x8x128"
+        heads = [Heads(*parse_shape(text, *form)) for text in shapes]
+        return attention_cases(heads or [CPU_HEADS] * (not on_gpu), backward, dtype, device)
     layouts = LAYOUTS if backward else LAYOUTS[:1]
     given: list[Any] = [parse_shape(text, "MxNxK", "4096x4096x1024") for text in shapes]
     given = given or [_CPU_SHAPE] * (not on_gpu)
@@ -165,12 +171,12 @@ def _add_limits(measured: Sequence[dict[str, Any]], cases: Sequence[GemmCase]) -
 
 
 def _speed_ups(measured: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
-    """For each op, over the cases in which eager PyTorch passed."""
+    """For each op, over the fastest peer of each case in which any passed."""
     ratios: dict[str, list[float]] = {}
     for entry in measured:
-        ours, eager = (entry["contenders"][name].get("us") for name in (OURS, "eager"))
-        if eager:
-            ratios.setdefault(entry["op"], []).append(eager["median"] / ours["median"])
+        times = {name: x["us"]["median"] for name, x in entry["contenders"].items() if "us" in x}
+        if peers := [times[name] for name in PEERS if name in times]:
+            ratios.setdefault(entry["op"], []).append(min(peers) / times[OURS])
     return {
         op: {"cases": len(x), "geometric_mean": statistics.geometric_mean(x), "worst": min(x)}
         for op, x in ratios.items()
@@ -197,7 +203,7 @@ def run(
         **_add_limits(measured, cases),
         "cases": measured,
     }
-    if suite == "conv":
+    if suite in ("conv", "attention"):
         report["speed_ups"] = _speed_ups(measured)
     if device.type == "cuda" and suite == "gemm" and not sweeps:
         report["first_call_s"] = _first_call_seconds(cases[0])

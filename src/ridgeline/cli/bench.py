@@ -29,7 +29,7 @@ def bench(
         typer.Argument(
             metavar="OP | REPO_OR_PATH",
             help="Row ops such as rms_norm; the default is all. Or gemm, gemm_types, "
-            "grouped_gemm or conv. Or one package, as owner/name or a folder, whose own "
+            "grouped_gemm, conv or attention. Or one package, as owner/name or a folder, whose own "
             "benchmark scripts are run.",
         ),
     ] = None,
@@ -37,7 +37,7 @@ def bench(
         list[str] | None,
         typer.Option(
             help="ROWSxWIDTH, or MxNxK for gemm, or BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE for "
-            "conv; may be repeated."
+            "conv, or BATCHxTOKENSxHEADSxKEYHEADSxWIDTH for attention; may be repeated."
         ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",

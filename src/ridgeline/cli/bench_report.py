@@ -5,7 +5,11 @@ from typing import Any
 from ..bench.plot import label
 from .output import print_table
 
-_PRODUCT_CONTENDERS = ("ridgeline", "eager", "cublaslt")
+_PRODUCT_CONTENDERS = ("ridgeline", "eager", "cublaslt", "cudnn", "flash", "fa4")
+_AXES = {
+    "bench conv": "batch x in x side x out x filter x stride",
+    "bench attention": "batch x keys x heads x key heads x width",
+}
 _SHOWN_CONFIGS = 5
 
 Case = dict[str, Any]
@@ -67,7 +71,7 @@ def _print_sweep(case: Case) -> None:
 
 
 def _print_speed_ups(speed_ups: dict[str, dict[str, float]]) -> None:
-    print("\nOur speed-up over eager\n")
+    print("\nOur speed-up over the fastest peer\n")
     rows = (
         [op, str(x["cases"]), f"{x['geometric_mean']:.3f}x", f"{x['worst']:.3f}x"]
         for op, x in speed_ups.items()
@@ -76,12 +80,11 @@ def _print_speed_ups(speed_ups: dict[str, dict[str, float]]) -> None:
 
 
 def print_products(report: dict[str, Any]) -> None:
-    """Prints a suite of GEMMs or convolutions, with our speed-up over each peer."""
+    """Prints a suite of GEMMs, convolutions or attention, with our speed-up over each peer."""
     cases = report["cases"]
     names = [n for n in _PRODUCT_CONTENDERS if any(n in case["contenders"] for case in cases)]
     print(f"{report['machine']['name']}, {report['dtype']}: microseconds (our speed-up)\n")
-    is_conv = report["kind"] == "bench conv"
-    axes = "batch x in x side x out x filter x stride" if is_conv else "M x N x K"
+    axes = _AXES.get(report["kind"], "M x N x K")
     rows = []
     for case in cases:
         ours, *peers = (case["contenders"].get(name) for name in names)
