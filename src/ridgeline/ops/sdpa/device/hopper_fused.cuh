@@ -26,8 +26,8 @@ class QueryShares {
   // Of the job: the warp's sums in global memory for column 0, the columns that those leave, and
   // the thread's place in a staged row.
   float* target_;
-  unsigned given_;
   int end_, own_place_;
+  unsigned given_;     // the stage for this step's gradients
   int column_, head_;  // of the step whose product is still to come, if the first is not negative
 
   int first_query() const { return COLUMNS > 64 ? 64 * consumer_ : 0; }
@@ -75,9 +75,9 @@ class QueryShares {
   void start(Sums<64>& sums, const Tile<ROWS, WIDTH>& k) {
     using Operand = SharedOperand<T, ROWS, true>;
     const uint32_t keys = k.address(0, 8 * slab());
-    const Operand a(column_ < 0 ? keys
-                                : tiles_.dlogits[reader_.wait()].address(0, first_query() / 8)),
-        b(keys);
+    const uint32_t dlogits =
+        column_ < 0 ? keys : tiles_.dlogits[reader_.wait()].address(0, first_query() / 8);
+    const Operand a(dlogits), b(keys);
     wgmma_fence();
 #pragma unroll
     for (int key = 0; key < ROWS; key += 16) wgmma(sums, a.at(0, key), b.at(0, key), key > 0);

@@ -1,4 +1,4 @@
-// The small kernels before and after the main loops. Each source has the one that PASS names.
+// The small kernels before and after the main loops. PASS names the one to compile.
 #pragma once
 #include "statistics.cuh"
 
