@@ -22,7 +22,7 @@ WORDS = [
     set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", page, re.S))))
     for page in PAGES
 ]
-MODULES = {"rl": rl, "spec": rl.spec, "nn": rl.nn, "math": rl.math}
+MODULES = {"rl": rl, "spec": rl.spec, "nn": rl.nn, "optim": rl.optim, "math": rl.math}
 PUBLIC = {
     f"{prefix}.{name}": getattr(module, name)
     for prefix, module in MODULES.items()
@@ -30,7 +30,7 @@ PUBLIC = {
 }
 
 # For the arguments and members of these, the manual refers to PyTorch and to `kernels`.
-BORROWED = ("ridgeline.nn.", "ridgeline.hub.", "ridgeline.bench.")
+BORROWED = ("ridgeline.nn.", "ridgeline.optim.", "ridgeline.hub.", "ridgeline.bench.")
 BORROWED += ("ridgeline.swap.devices", "ridgeline.swap.repositories")
 # Private, with no underscore since other floors use them.
 INTERNAL_MEMBERS = {
@@ -57,9 +57,9 @@ def members_of(kind):
 
 
 def test_what_can_be_listed_is_exported():
-    assert sorted(dir(rl)) == sorted([*rl.__all__, "math", "nn", "__version__"])
+    assert sorted(dir(rl)) == sorted([*rl.__all__, "math", "nn", "optim", "__version__"])
     assert {*rl._HOMES, *rl.ops.__all__} <= {*rl.__all__}
-    for module in (rl.spec, rl.nn, rl.math):
+    for module in (rl.spec, rl.nn, rl.optim, rl.math):
         listed = {name for name, x in vars(module).items() if not inspect.ismodule(x)}
         assert {name for name in listed if not name.startswith("_")} == {*module.__all__}
 

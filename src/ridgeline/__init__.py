@@ -11,6 +11,7 @@ from .system import forking as _forking  # noqa: F401 (before any import that a 
 if TYPE_CHECKING:
     from . import math as math
     from . import nn as nn
+    from . import optim as optim
     from . import spec as spec
     from .bench.ready_made import GeluAndMulBenchmark as GeluAndMulBenchmark
     from .bench.ready_made import LayerNormBenchmark as LayerNormBenchmark
@@ -124,13 +125,13 @@ _NAMES_IN = {
     """,
 }
 _HOMES = {name: home for home, names in _NAMES_IN.items() for name in names.split()}
-# Not math and nn, which would hide Python's math and torch.nn. Type checkers go by the imports.
+# Not math, nn and optim, which would hide Python's and PyTorch's. Type checkers go by the imports.
 _EXPORTS = sorted([*_HOMES, "CompileError", "RidgelineError", "RidgelineWarning", "spec"])
 globals()["__all__"] = _EXPORTS
 
 
 def __getattr__(name: str) -> object:
-    if name in ("math", "nn", "spec"):
+    if name in ("math", "nn", "optim", "spec"):
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -139,4 +140,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*_EXPORTS, "math", "nn", "__version__"]
+    return [*_EXPORTS, "math", "nn", "optim", "__version__"]

@@ -10,7 +10,7 @@ FOR_OPS = """
     _C._dynamo.guards _C._functorch.is_legacy_batchedtensor _C._is_any_autocast_enabled
     _C._is_tracing _C._len_torch_dispatch_stack _add_batch_dim _remove_batch_dim
     _C._is_fwd_grad_enabled utils._python_dispatch.TorchDispatchMode utils._pytree.tree_leaves
-    _assert_async
+    _assert_async _foreach_add_
     _subclasses.FakeTensor autograd.forward_ad._current_level Tensor._base Tensor._version
 """.split()  # noqa: SIM905
 FOR_MODELS = """

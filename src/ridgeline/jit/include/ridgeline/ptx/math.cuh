@@ -10,6 +10,12 @@ inline float ex2(float x) {
   return result;
 }
 
+inline float sqrt_approx(float x) {
+  float result;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Its relative error is at most 2 ** -11.
 inline float tanh_approx(float x) {
   float result;

@@ -1,0 +1,266 @@
+"""rl.optim.AdamW against PyTorch's."""
+
+import copy
+import io
+import math
+import subprocess
+
+import pytest
+import torch
+from torch import nn
+
+import ridgeline as rl
+from ridgeline.optim import launches
+from tests.support.processes import environment, python_command
+
+SHAPES = [(3, 5), (), (0, 4), (2**14 + 7,), (129, 300)]
+
+
+def weights(device, dtype=torch.float32, shapes=SHAPES):
+    seeded = torch.Generator().manual_seed(0)
+    return [nn.Parameter(torch.randn(x, generator=seeded, dtype=dtype).to(device)) for x in shapes]
+
+
+def give_gradients(params, step):
+    seeded = torch.Generator().manual_seed(step)
+    for x in params:
+        x.grad = torch.randn(x.shape, generator=seeded, dtype=x.dtype).to(x.device)
+
+
+def train(optimizer, steps, first=0, clip=None, schedule=None):
+    params = [x for group in optimizer.param_groups for x in group["params"]]
+    for step in range(first, first + steps):
+        give_gradients(params, step)
+        params[0].grad = None if step == 1 else params[0].grad
+        if clip:
+            nn.utils.clip_grad_norm_(params, clip)
+        optimizer.step()
+        if schedule:
+            schedule.step()
+    return params
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "clip"),
+    [
+        (torch.float32, {}, None),
+        (torch.float32, {"betas": (0.0, 0.9), "eps": 0.01, "maximize": True}, 1.0),
+        (torch.float32, {"amsgrad": True, "eps": 0.01}, 1e6),
+        (torch.float64, {"eps": 0.01}, 3.0),
+        (torch.complex64, {"eps": 0.01}, 3.0),
+    ],
+)
+def test_groups_and_a_schedule_as_in_pytorch(device, dtype, options, clip):
+    def trained(kind, clip, **more):
+        params = weights(device, dtype)
+        groups = [{"params": params[:4]}, {"params": params[4:], "lr": 0.1, "weight_decay": 0.3}]
+        optimizer = kind(groups, 0.01, **options, **more)
+        return train(optimizer, 5, 0, clip, torch.optim.lr_scheduler.StepLR(optimizer, 2))
+
+    ours, theirs = (
+        trained(rl.optim.AdamW, None, max_grad_norm=clip),
+        trained(torch.optim.AdamW, clip),
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_clipping_leaves_the_gradients_and_gives_their_norm(device):
+    optimizer = rl.optim.AdamW(params := weights(device, torch.bfloat16), max_grad_norm=1.0)
+    give_gradients(params, 0)
+    before = [x.grad.clone() for x in params]
+    optimizer.step()
+    torch.testing.assert_close([x.grad for x in params], before, rtol=0, atol=0)
+    expected = torch.cat([x.double().flatten() for x in before]).norm()
+    torch.testing.assert_close(optimizer.grad_norm, expected.float())
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [lambda x: x.mT, lambda x: x[:, ::2], lambda x: x.flatten()[1:]],
+    ids=["transposed", "with gaps", "unaligned"],
+)
+def test_any_strides(device, layout):
+    def trained(kind):
+        whole = weights(device)[-1].detach()
+        train(kind([nn.Parameter(torch.ones(1, device=device)), nn.Parameter(layout(whole))]), 3)
+        return whole
+
+    torch.testing.assert_close(trained(rl.optim.AdamW), trained(torch.optim.AdamW))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start"), [(torch.bfloat16, 1), (torch.float16, -1), (torch.float16, 2**-20)]
+)
+def test_updates_below_half_a_step_are_not_lost(device, dtype, start):
+    weight = nn.Parameter(torch.full((2**16,), start, dtype=dtype, device=device))
+    kind = torch.finfo(dtype)
+    lr = max(abs(start), kind.tiny) * kind.eps / 50
+    optimizer = rl.optim.AdamW([weight], lr, weight_decay=0)
+    for _ in range(20):
+        weight.grad = torch.full_like(weight, 1e-4)
+        optimizer.step()
+    assert (start - weight.double().mean().item()) / (20 * lr) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_keeps_what_is_exact_or_not_finite(device, dtype):
+    values = torch.tensor([0, 1, -2, 2**-24, math.nan, torch.finfo(dtype).max], dtype=dtype)
+    weight = nn.Parameter(values.repeat(99).to(device))
+    weight.grad = torch.ones_like(weight)
+    rl.optim.AdamW([weight], 0.0).step()
+    torch.testing.assert_close(weight.cpu(), values.repeat(99), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_resumed_run_has_the_same_bits_whatever_the_seed(device, dtype):
+    expected = train(rl.optim.AdamW(weights(device, dtype), max_grad_norm=5.0), 6)
+    torch.manual_seed(1)
+    params = train(first := rl.optim.AdamW(weights(device, dtype), max_grad_norm=5.0), 3)
+    torch.save(first.state_dict(), file := io.BytesIO())
+    second = rl.optim.AdamW(copy.deepcopy(params), max_grad_norm=5.0)
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
+    for optimizer in (copy.deepcopy(first), second):
+        torch.testing.assert_close(train(optimizer, 3, first=3), expected, rtol=0, atol=0)
+
+
+def test_the_state_passes_to_pytorch_and_back(device):
+    expected, params, state = train(torch.optim.AdamW(weights(device)), 6), weights(device), None
+    for step, kind in enumerate([rl.optim.AdamW, torch.optim.AdamW] * 3):
+        optimizer = kind(params)
+        optimizer.load_state_dict(state or optimizer.state_dict())
+        train(optimizer, 1, first=step)
+        state = optimizer.state_dict()
+    torch.testing.assert_close(params, expected)
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+def test_grad_scaler_skips_a_step_that_overflowed(device, unscales):
+    def trained(kind, **options):
+        optimizer = kind(params := weights(device), eps=0.01, **options)
+        scaler = torch.amp.GradScaler(device, 1024.0)
+        for step in range(4):
+            loss = sum(x.square().sum() for x in params) * (math.inf if step == 1 else 1)
+            scaler.scale(loss).backward()
+            if unscales or not options:
+                scaler.unscale_(optimizer)
+            if not options:
+                nn.utils.clip_grad_norm_(params, 2.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return params, float(optimizer.state[params[0]]["step"])
+
+    torch.testing.assert_close(
+        trained(rl.optim.AdamW, max_grad_norm=2.0), trained(torch.optim.AdamW)
+    )
+
+
+def test_autograd_sees_the_step():
+    optimizer = rl.optim.AdamW(params := weights("cpu"))
+    loss = params[0].square().sum()
+    train(optimizer, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_refusals_change_nothing():
+    with pytest.raises(ValueError, match="max_grad_norm: expected None or a number above 0"):
+        rl.optim.AdamW(weights("cpu"), max_grad_norm=0)
+    with pytest.warns(UserWarning, match="duplicate"), pytest.raises(ValueError, match="twice"):
+        rl.optim.AdamW(weights("cpu") * 2)
+    optimizer = rl.optim.AdamW(params := weights("cpu"))
+    give_gradients(params, 0)
+    params[-1].grad = params[-1].grad.to_sparse()
+    with pytest.raises(rl.RidgelineError, match="expected dense gradients"):
+        optimizer.step()
+    torch.testing.assert_close(params, weights("cpu"), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_captured_step_follows_its_learning_rate_and_never_waits():
+    def make(kind, **options):
+        return kind(weights("cuda"), torch.tensor(0.01, device="cuda"), capturable=True, **options)
+
+    ours, theirs, graph = (
+        make(rl.optim.AdamW, max_grad_norm=1e9),
+        make(torch.optim.AdamW),
+        torch.cuda.CUDAGraph(),
+    )
+    params, expected = train(ours, 1), train(theirs, 1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ours.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    theirs.step()
+    with torch.cuda.graph(graph):
+        ours.step()
+    for _ in range(3):
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[0]["lr"].mul_(2)
+        graph.replay()
+        theirs.step()
+    torch.testing.assert_close(params, expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "sm_120"])
+def test_the_kernels_compile_without_spills(target):
+    for name, dtype in (
+        ("sum_squares", torch.bfloat16),
+        ("update", torch.bfloat16),
+        ("update", torch.float32),
+    ):
+        assert not launches.kernel(name, (dtype,) * 3, False).compile(target)["spill_bytes"]
+
+
+@pytest.mark.long
+def test_trainer(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    from tests.support.twins import tiny
+
+    def trained(kind, clips, **options):
+        model, tokens = tiny("cpu", "llama"), torch.arange(64).view(8, 8)
+        settings = TrainingArguments(
+            tmp_path,
+            max_steps=3,
+            max_grad_norm=clips,
+            use_cpu=True,
+            report_to=[],
+            save_strategy="no",
+        )
+        data = [{"input_ids": x, "labels": x} for x in tokens]
+        given = kind, {"lr": 0.01, "eps": 1e-3, **options}
+        Trainer(model, settings, train_dataset=data, optimizer_cls_and_kwargs=given).train()
+        return [*model.parameters()]
+
+    torch.testing.assert_close(
+        trained(rl.optim.AdamW, 0, max_grad_norm=0.1), trained(torch.optim.AdamW, 0.1)
+    )
+
+
+@pytest.mark.long
+def test_fsdp2_on_two_ranks(tmp_path):
+    code = f"""
+        import copy, sys, torch, ridgeline as rl
+        from torch import distributed, nn
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        store = distributed.FileStore({str(tmp_path / "store")!r}, 2)
+        distributed.init_process_group("gloo", store=store, rank=int(sys.argv[-1]), world_size=2)
+        torch.manual_seed(0)
+        whole, x = nn.Sequential(nn.Linear(8, 5), nn.Linear(5, 1)), torch.randn(4, 8)
+        cut = fully_shard(copy.deepcopy(whole), mesh=init_device_mesh("cpu", (2,)))
+        ours = rl.optim.AdamW(cut.parameters(), eps=0.01, max_grad_norm=0.05)
+        theirs = torch.optim.AdamW(whole.parameters(), eps=0.01)
+        for _ in range(3):
+            cut(x).sum().backward(), whole(x).sum().backward()
+            norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.05)
+            ours.step(), theirs.step(), ours.zero_grad(), theirs.zero_grad()
+            torch.testing.assert_close(ours.grad_norm, norm)
+        found = [weight.full_tensor() for weight in cut.parameters()]
+        torch.testing.assert_close(found, [*whole.parameters()])
+    """
+    variables = environment() | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([*python_command(code), rank], env=variables) for rank in "01"]
+    assert [rank.wait(200) for rank in ranks] == [0, 0]
