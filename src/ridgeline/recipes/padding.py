@@ -12,6 +12,7 @@ from ..blocks.host import mirrored, on_host
 from ..blocks.lazy import is_capturing
 from ..blocks.padding import STEP, NeedsTheBatch, Packing
 from ..integrations import decoders
+from ..recording.branches import unguarded
 from ..recording.garbage import leaving_no_cycles
 from ..recording.graph import Node, Role, Starred, nodes_in
 from ..recording.rewriting import Replacement
@@ -147,7 +148,7 @@ def _decoder_before(reader: Reader, x: Node, loss: Replacement) -> Node | None:
     ):
         return None
     call: Node = x.args[0]
-    others = [y for y in reader.users[call] if y is not x]
+    others = [y and unguarded(y) for y in reader.users[call] if y is not x]
     is_alone = all(y and y.target is getattr and y.args[1] != "last_hidden_state" for y in others)
     is_layer = isinstance(getattr(call.target, "value", None), nn.Module)
     return call if is_alone and is_layer else None
@@ -172,7 +173,8 @@ def _padding_before(reader: Reader, loss: Fusion) -> Fusion | None:
         y.role is not Role.EARLY for y in nodes_in(given)
     ):
         return None
-    if any(y.role is Role.IN_PLACE for y in reader.graph.nodes):
+    nodes = reader.graph.nodes
+    if any(y.role is Role.IN_PLACE for y in nodes[: nodes.index(loss.replacement.nodes[-1])]):
         return None
     operands = call.target, arguments, *given
     found = Replacement(run_unpadded, operands, (call,), [call], {call})

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .branches import unguarded
 from .bytecode import instructions, with_nested
 from .callees import LASTING, QUESTIONS, UNFOLLOWED, home_of, is_named
 from .graph import UNKNOWN, Graph, Node, Role, ancestors, is_plain
@@ -131,7 +132,7 @@ class _Effects:
 
 def endangered(graph: Graph) -> str | None:
     """The name of something that it takes for granted, and that one of its calls may change."""
-    if not (calls := [x for x in graph.nodes if x.role is Role.OPAQUE]):
+    if not (calls := [unguarded(x) for x in graph.nodes if x.role is Role.OPAQUE]):
         return None
     effects, granted = _Effects(calls), ancestors([*graph.guards])
     read = next((x for x in graph.nodes if x in granted and effects.may_change(x)), None)

@@ -1,14 +1,18 @@
 """Records every path that a forward can take for one kind of call."""
 
 import operator
+import traceback
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
+from . import bytecode
+from .branches import Side, joined
 from .choices import Choices, Retry
 from .graph import Graph, Node, Role, key_of
+from .namespace import Namespace
 from .recorder import Recorder
 from .symbols import Refusal, Symbol
 
@@ -39,6 +43,13 @@ class Path(NamedTuple):
     choices: Choices  # that lead to it
 
 
+class _Test(NamedTuple):
+    """`value is singleton`"""
+
+    place: int  # of the value, among the run's unknowns
+    singleton: Any
+
+
 class Forward(NamedTuple):
     """A function, the module that it runs on, and the kind of call."""
 
@@ -65,9 +76,17 @@ class Forward(NamedTuple):
         """One path, refused if the code tells apart what its symbols cannot show.
 
         Python asks no symbol whether it `is None`, nor a starred one for its length. So the code
-        runs again with such values changed, and has to do the same.
+        runs again with such values changed, and has to do the same, but for one branch.
         """
-        recorder, choices = self._settled(choices)
+        while True:
+            recorder, choices = self._settled(choices)
+            try:
+                return self._proven(recorder, choices)
+            except Retry as retry:
+                choices = retry.applied_to(choices)
+
+    def _proven(self, recorder: Recorder, choices: Choices, branch: _Test | None = None) -> Graph:
+        """`branch` is the test that this run is one side of. A forward may have one."""
         graph = recorder.graph
         if graph.refusal:
             return graph
@@ -75,22 +94,42 @@ class Forward(NamedTuple):
             graph.refusal = "branches on the dtype of a result"
         if recorder.has_stars and self._is_alike(recorder, replace(choices, fillers=3)) is not True:
             graph.refusal = "depends on the length of a sequence that it unpacks"
+        if not (test := self._deciding(recorder, choices, branch)):
+            return graph
+        node = recorder.unknowns[test.place]
+        recorder.try_following(node)
+        refusal = f"branches on whether `{_named(node)}` is {test.singleton}"
+        if not (branch or graph.refusal) and (both := self._joined(recorder, choices, test)):
+            return both
+        graph.refusal = refusal
+        return graph
+
+    def _deciding(self, recorder: Recorder, choices: Choices, known: _Test | None) -> _Test | None:
+        """The first test, other than the `known` one, on which the code does something else."""
         for singleton in dict.fromkeys(recorder.singletons):
             harmless: dict[int, Any] = {}
-            for index, node in enumerate(recorder.unknowns[: recorder.tested]):
-                is_alike = self._is_alike(recorder, replace(choices, replaced={index: singleton}))
+            for index in range(len(recorder.unknowns[: recorder.tested])):
+                if index in choices.replaced or (index, singleton) == known:
+                    continue
+                alone = choices.replaced | {index: singleton}
+                is_alike = self._is_alike(recorder, replace(choices, replaced=alone))
                 if is_alike and harmless:
-                    together = replace(choices, replaced=harmless | {index: singleton})
-                    is_alike = self._is_alike(recorder, together)
+                    is_alike = self._is_alike(recorder, replace(choices, replaced=harmless | alone))
                 if is_alike is False:
-                    try:
-                        recorder.try_following(node)
-                    except Retry as retry:
-                        return self.proven(retry.applied_to(choices))
-                    graph.refusal = f"branches on whether `{_named(node)}` is {singleton}"
-                    return graph
+                    return _Test(index, singleton)
                 harmless |= {index: singleton} if is_alike else {}
-        return graph
+        return None
+
+    def _joined(self, first: Recorder, choices: Choices, test: _Test) -> Graph | None:
+        """Both sides of the branch, if each can be proven."""
+        assumed = replace(choices, replaced={test.place: test.singleton})
+        runs = (first, choices), (self._recorded(assumed), assumed)
+        if any(self._proven(*run, test).refusal for run in runs):
+            return None
+        other, same = (
+            Side(x.graph, x.noted[: x.noted.index(x.unknowns[test.place]) + 1]) for x, _ in runs
+        )
+        return joined(other, same, test.singleton)
 
     def _only_casts(self, first: Recorder, choices: Choices, comparison: Node) -> bool:
         """`if x.dtype != dtype: x = x.to(dtype)` does the same whether or not it is asked."""
@@ -111,26 +150,31 @@ class Forward(NamedTuple):
         try:
             self._run(second)
         except (Retry, Refusal) as error:
-            return None if isinstance(error.__context__, Exception) else False
-        except Exception:
-            return None
+            return None if _is_real(error.__context__) else False
+        except Exception as error:
+            return None if _is_real(error) else False
+        if len(second.unknowns) > len(first.unknowns):
+            return False  # it reads more, as in `a.x is None and a.y is None`
         replaced = {first.unknowns[index]: x for index, x in choices.replaced.items()}
         return _listing(first.graph, replaced, idle) == _listing(second.graph, {})
 
     def _settled(self, choices: Choices) -> tuple[Recorder, Choices]:
         """A run in which all calls that cannot be followed are opaque."""
         while True:
-            recorder = Recorder(self.module, choices)
             try:
-                self._run(recorder)
+                return self._recorded(choices), choices
             except Retry as retry:
                 choices = retry.applied_to(choices)
-                continue
-            except Refusal as refusal:
-                recorder.graph.refusal = str(refusal)
-            except Exception as error:  # the code is not ours, and may raise anything
-                recorder.graph.refusal = f"raises {type(error).__name__}: {error}"
-            return recorder, choices
+
+    def _recorded(self, choices: Choices) -> Recorder:
+        recorder = Recorder(self.module, choices)
+        try:
+            self._run(recorder)
+        except Refusal as refusal:
+            recorder.graph.refusal = str(refusal)
+        except Exception as error:  # the code is not ours, and may raise anything
+            recorder.graph.refusal = f"raises {type(error).__name__}: {error}"
+        return recorder
 
     def _run(self, recorder: Recorder) -> None:
         graph, (names, kinds) = recorder.graph, self.call
@@ -145,6 +189,17 @@ class Forward(NamedTuple):
         args = Symbol(recorder, graph.module), *given[:count]
         named = dict(zip(names, given[count:], strict=True))
         recorder.finish(recorder.run(self.function, args, named))
+
+
+def _is_real(error: BaseException | None) -> bool:
+    """Whether the code would raise it on real values too, and not just on symbols."""
+    if not isinstance(error, Exception):
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_meant = (
+        type(frame.f_globals) is Namespace and bytecode.running(frame).opname == "RAISE_VARARGS"
+    )
+    return is_meant or any(name in str(error) for name in ("NoneType", "bool"))
 
 
 def _named(node: Node) -> str:

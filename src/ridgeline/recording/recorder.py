@@ -50,6 +50,7 @@ class Recorder:
         self.singletons: list[Any] = []  # that the code compares with by `is`
         self.unknowns: list[Node] = []  # that may be such a singleton
         self.tested = 0  # so many of them were there when the code could last ask that
+        self.noted: list[Node] = []  # every node, once it has finished, with those that it drops
         self.has_stars = False
         self.mattered: list[bool] = []
         self.comparison: Node | None = None  # of a result's dtype, with an answer that was made up
@@ -423,7 +424,7 @@ class Recorder:
     def finish(self, result: Any) -> None:
         """A method's name was noted as an attribute, before it was known to be called."""
         graph = self.graph
-        graph.result = self._unwrapped(result)
+        graph.result, self.noted = self._unwrapped(result), [*graph.nodes]
         if self.comparison and not graph.users()[self.comparison]:
             graph.nodes.remove(self.comparison)
         unused = {x for x, users in graph.users().items() if not users and x.target is getattr}

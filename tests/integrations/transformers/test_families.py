@@ -356,3 +356,22 @@ def test_a_gpu_that_the_gemm_is_not_tuned_for_keeps_pytorchs(monkeypatch):
     compare(lambda model, kernelize: step(kernelize(model), "cuda"), tiny("cuda"))
     assert "products stay PyTorch's" in rl.kernel_report(rl.kernelize(tiny("cuda")))[0].reason
     forget_plans()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_the_loss_is_fused_with_and_without_the_routers_own(family):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+    def scenario(model, kernelize):
+        kernelize(model)
+        found = {}
+        for is_balanced in (False, True):
+            output = model(**batch(), use_cache=False, output_router_logits=is_balanced)
+            assert (type(output.logits) is torch.Tensor) == (kernelize is untouched)
+            assert (output.aux_loss is not None) == is_balanced
+            output.loss.backward()
+            found[f"loss {is_balanced}"] = output.loss.detach()
+        return found | gradients(model)
+
+    compare(scenario, tiny("cpu", family, num_hidden_layers=1, **experts))

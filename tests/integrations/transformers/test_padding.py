@@ -1,7 +1,6 @@
 """In training, padding is skipped where that changes nothing that is trained on."""
 
 import copy
-import inspect
 
 import pytest
 import torch
@@ -30,13 +29,7 @@ def on_real_tokens(model, given):
     return found | {"logits": found["logits"][given["attention_mask"].bool()]}
 
 
-def needs_a_fused_loss(model):
-    if "outputs.router_logits is not None" in inspect.getsource(type(model)):
-        pytest.skip("in this release, the model's forward cannot be recorded")
-
-
 def check(model, given):
-    needs_a_fused_loss(model)
     compare(lambda model, kernelize: on_real_tokens(kernelize(model), given), model)
 
 
@@ -82,7 +75,6 @@ def test_other_arguments(device, extra, calls):
         given["num_items_in_batch"] = torch.tensor(50, device=device)
     if extra == "experts":
         model = model_of(device, "mixtral", **EXPERTS)
-        needs_a_fused_loss(model)
 
     def scenario(model, kernelize):
         cast = {name: x.to(model.dtype) for name, x in given.items() if name == "inputs_embeds"}
