@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 static __thread long contexts[8], depth;
-long launch_context, launch_attributes, loads;
+long launch_context, launch_attributes, loads, ptx_capability;
 
 static int setting(const char* name, int usual) {
   return getenv(name) ? atoi(getenv(name)) : usual;
@@ -35,7 +35,10 @@ int cuDeviceGetName(char* name, int size, int device) {
   return 0;
 }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  *value = attribute == 75 ? setting("FAKE_MAJOR", 9) : attribute == 76 ? 0 : 100000;
+  *value = attribute == 75   ? setting("FAKE_MAJOR", 9)
+           : attribute == 76 ? setting("FAKE_MINOR", 0)
+           : attribute == 16 ? setting("FAKE_SMS", 132)
+                             : 100000;
   return 0;
 }
 int cuDevicePrimaryCtxRetain(long* context, int device) {
@@ -55,7 +58,9 @@ int cuCtxPopCurrent_v2(long* context) {
   *context = contexts[depth--];
   return 0;
 }
-int cuLibraryLoadData(long* library) {
+int cuLibraryLoadData(long* library, const char* image) {
+  const char* target = strstr(image, ".target sm_");
+  ptx_capability = target ? atoi(target + 11) : 0;
   ++loads;
   return 0;
 }

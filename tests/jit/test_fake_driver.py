@@ -120,6 +120,25 @@ def test_too_old_a_gpu(with_fake_driver):
     assert "sm_80 (Ampere) or later" in error
 
 
+@pytest.mark.parametrize(
+    ("gpu", "known", "ptx"),
+    [(120, (80, 90), 90), (107, (90, 100, 101), 100), (90, (80, 90), 0)],
+)
+def test_a_gpu_that_nvrtc_does_not_know_runs_from_ptx(with_fake_driver, gpu, known, ptx):
+    code = f"""
+        from ridgeline.cli import doctor
+        from ridgeline.jit import nvrtc
+        older = nvrtc.library()._replace(capabilities={known})
+        nvrtc.library = lambda: older
+        launcher()(on_gpu(1))
+        print(seen("ptx_capability"), seen("launch_context"))
+        print(doctor._gpus())
+    """
+    loaded, told = with_fake_driver(code, FAKE_MAJOR=gpu // 10, FAKE_MINOR=gpu % 10)
+    assert loaded == f"{ptx} 101"
+    assert (f"from PTX for compute_{ptx}" in told) == bool(ptx)
+
+
 def test_geometries_share_one_loaded_cubin(with_fake_driver):
     code = """
         print(launcher(shared_memory=16) != launcher(shared_memory=32), seen("loads"))

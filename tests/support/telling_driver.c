@@ -11,8 +11,6 @@ long loaded_capability, launch_stream, launches;
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   untold_attribute(value, attribute, device);
-  if (attribute == 16) *value = 132;
-  if (attribute == 76) *value = setting("FAKE_MINOR", 0);
   if (attribute == 97) *value = setting("FAKE_SHARED_KIB", 227) * 1024;
   return 0;
 }

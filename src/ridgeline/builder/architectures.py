@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ..errors import ArgumentValueError
-from ..system import cpu, cuda
+from ..system import cpu, cuda, targets
 from .schema import CAPABILITY, ROCM_ARCH, as_capability
 
 SPIRV = "spir64"  # for any device of Intel's: its driver compiles it
@@ -83,7 +83,11 @@ def cubin_target(capability: str) -> str:
         plain = capability.removesuffix("+PTX")
         raise ArgumentValueError(f'Ridgeline ships no PTX: write "{plain}", not "{capability}"')
     known = {gpu.capability: gpu for gpu in cuda.MODELS.values()}
-    if not (gpu := known.get(number_of(capability))):
+    if not (gpu := known.get(number := number_of(capability))):
+        # Kernels are planned for known GPUs, so another takes the cubins of the nearest.
+        serving = targets.usable((gpu.architecture for gpu in known.values()), f"sm_{number}")
+        if serving and capability[-1].isdigit():
+            return serving[0]
         choices = ", ".join(f"{number // 10}.{number % 10}" for number in known)
         raise ArgumentValueError(f"expected a capability among {choices}, got {capability}")
     _check_suffix(capability)

@@ -41,7 +41,7 @@ def _targets(names: Sequence[str]) -> list[str]:
         except SetupError:
             wanted = []
     for target in filter(targets.is_cuda, wanted):
-        nvrtc.check_supports(target)
+        nvrtc.check_makes_cubins(target)
     return wanted or architectures.cpu_targets()
 
 

@@ -95,7 +95,7 @@ class Planner:
         """The back end's part of the name, and the compiler's version."""
         try:
             for target in self._gpus:
-                nvrtc.check_supports(target)
+                nvrtc.check_makes_cubins(target)
         except SetupError as error:
             raise Skipped(str(error)) from None
         version, bounds = nvrtc.library().version, self._project.config.general.cuda

@@ -81,9 +81,13 @@ def _gpus() -> str:
 
     gpus = [cuda.gpu(ordinal) for ordinal in range(cuda.gpu_count())]
     build.check_driver_runs_cubins()
-    for gpu in gpus:
-        nvrtc.check_supports(gpu.architecture)
-    return ", ".join(f"{gpu.name} ({gpu.architecture})" for gpu in gpus)
+
+    def described(gpu: cuda.Gpu) -> str:
+        target = nvrtc.target_for(gpu.architecture)
+        how = f", from PTX for {target}: this NVRTC is older" * (target != gpu.architecture)
+        return f"{gpu.name} ({gpu.architecture}{how})"
+
+    return ", ".join(map(described, gpus))
 
 
 def _for_building() -> list[Finding]:

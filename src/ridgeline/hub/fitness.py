@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..errors import MissingDependencyError, PackageError, UnfitBuildError, UnknownDependencyError
 from ..system import host as detection
 from ..system.host import Host, Release, release
+from ..system.targets import cubin_runs
 from .metadata import BACKENDS, Metadata
 
 # The release of `kernels` whose format is implemented here.
@@ -48,7 +49,9 @@ def _cuda_code_runs(entry: re.Match[str], gpu: Release) -> bool:
     built, suffix, has_ptx = Release(int(entry[1]), int(entry[2])), entry[3], entry[4]
     if suffix == "a":
         return gpu == built
-    return gpu >= built and (gpu.major == built.major or bool(has_ptx and not suffix))
+    if has_ptx and not suffix:
+        return gpu >= built
+    return cubin_runs(10 * built.major + built.minor, 10 * gpu.major + gpu.minor)
 
 
 def runs_on(backend: str, archs: Sequence[str], gpu: str) -> bool:

@@ -1,4 +1,4 @@
-"""NVRTC: CUDA C++ to a cubin, with no GPU and no toolkit."""
+"""NVRTC: CUDA C++ to a cubin or PTX, with no GPU and no toolkit."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .. import settings
 from ..errors import SetupError
-from ..system.targets import capability_of
+from ..system.targets import TEGRA, capability_of, check_supported, usable
 from . import nvrtc_process
 from .unit import Binary, Source, Unit, check_had_room, run_tool
 
@@ -61,15 +61,25 @@ def version() -> str:
     return f"NVRTC {found.version[0]}.{found.version[1]} ({found.path.stat().st_size} bytes)"
 
 
-def check_supports(architecture: str) -> None:
-    capability = capability_of(architecture)
-    if capability < 80:
-        raise SetupError(f"Ridgeline needs a GPU of sm_80 (Ampere) or later, got {architecture}")
-    if capability not in library().capabilities:
+def check_makes_cubins(architecture: str) -> None:
+    check_supported(architecture)
+    if capability_of(architecture) not in (known := library().capabilities):
+        others = usable((f"sm_{capability}" for capability in known), architecture)
         raise SetupError(
             f"{version()} cannot compile for {architecture}: install a PyTorch or an NVRTC "
             "built for a newer CUDA"
+            + "".join(f", or ask for {other}, whose cubins run on it" for other in others[:1])
         )
+
+
+def target_for(architecture: str) -> str:
+    """A GPU that NVRTC does not know gets the PTX of an earlier one, which its driver compiles."""
+    check_supported(architecture)
+    capability, known = capability_of(architecture), library().capabilities
+    if capability not in known and architecture[-1].isdigit():
+        return f"compute_{max(x for x in known if x < capability and x not in TEGRA)}"
+    check_makes_cubins(architecture)
+    return architecture
 
 
 @cache
@@ -81,9 +91,8 @@ def _toolkit() -> tuple[Path, ...]:
 
 
 def unit_of(source: Source) -> Unit:
-    check_supports(source.target)
     debug = ("--generate-line-info",) if settings.debug() else ()
-    flags = (*_FLAGS, f"--gpu-architecture={source.target}", *debug)
+    flags = (*_FLAGS, f"--gpu-architecture={target_for(source.target)}", *debug)
     return Unit(source, version(), flags, _toolkit())
 
 

@@ -42,7 +42,7 @@ def main(library: str, builtins: str, source: str, name: str, cubin: str, *optio
     check(nvrtc.nvrtcGetLoweredName(program, entry, ctypes.byref(symbol)))
     sys.stdout.buffer.write(symbol.value or b"")
     with open(cubin, "wb") as output:
-        output.write(fetch("CUBIN"))
+        output.write(fetch("CUBIN") or fetch("PTX"))  # a virtual architecture has no cubin
     return 0
 
 

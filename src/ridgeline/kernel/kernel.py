@@ -8,7 +8,7 @@ from typing import Any
 
 from ..arrays.routine import Routine
 from ..errors import ArgumentTypeError, ArgumentValueError
-from ..jit import build
+from ..jit import build, nvrtc
 from ..jit.sources import Constant
 from ..spec.dtypes import dtype_name
 from ..spec.expr import Var, variables
@@ -143,6 +143,8 @@ class Kernel:
             if not variable or names.get(name) not in variable.options:
                 expected = " or ".join(variable.options) if variable else "no such dtype variable"
                 raise ArgumentTypeError(interface.refusal(name, expected, names.get(name)))
+        if backend == "cuda":
+            nvrtc.check_makes_cubins(target)  # PTX has no resources to report
         unit = self.code.unit(instruction_set() if target == "cpu" else target, names)
         return build.build(unit).resources
 
