@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 static __thread long contexts[8], depth;
-long launch_context, launch_attributes, loads, ptx_capability;
+long launch_context, launch_attributes, loads, ptx_capability, cluster_queries;
 
 static int setting(const char* name, int usual) {
   return getenv(name) ? atoi(getenv(name)) : usual;
@@ -83,4 +83,13 @@ int cuLaunchKernelEx(const int* config, long function) {
   launch_context = contexts[depth];
   launch_attributes = config[12];
   return function != launch_context ? 400 : setting("FAKE_LAUNCH_STATUS", 0);
+}
+// Each group has FAKE_GROUP SMs. The config is read as cuda.h lays it out.
+int cuOccupancyMaxActiveClusters(int* count, long function, const int* config) {
+  const int* attribute = ((const int* const*)config)[5];
+  int group = setting("FAKE_GROUP", 16), size = attribute[2];
+  ++cluster_queries;
+  if (!depth || config[12] != 1 || attribute[0] != 4 || config[0] % size) return 1;
+  *count = setting("FAKE_SMS", 132) / group * (group / size);
+  return setting("FAKE_CLUSTER_STATUS", size > group ? 912 : 0);
 }

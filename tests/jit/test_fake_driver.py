@@ -15,7 +15,7 @@ import ctypes, os, sys
 sys.modules["torch"] = sys.modules["ml_dtypes"] = None
 import numpy, ridgeline as rl
 from ridgeline import spec
-from ridgeline.system import Device
+from ridgeline.system import Device, cuda
 
 def seen(name):
     return ctypes.c_long.in_dll(ctypes.CDLL("libcuda.so.1"), name).value
@@ -139,6 +139,46 @@ def test_a_gpu_that_nvrtc_does_not_know_runs_from_ptx(with_fake_driver, gpu, kno
     assert (f"from PTX for compute_{ptx}" in told) == bool(ptx)
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "[132, 66, 30, 15] 8 0"),  # what the cost model was fitted with
+        ({"FAKE_SMS": 78, "FAKE_GROUP": 10}, "[78, 35, 14, 7] 8 7"),
+        ({"FAKE_SMS": 12, "FAKE_GROUP": 6}, "[12, 6, 2, 0] 4 7"),
+        ({"FAKE_SMS": 114, "FAKE_CLUSTER_STATUS": 999}, "[114, 57, 25, 12] 8 1"),
+        ({"FAKE_SMS": 108, "FAKE_MAJOR": 8}, "[108, 54, 24, 12] 1 0"),
+    ],
+)
+def test_the_driver_says_which_clusters_fit(with_fake_driver, variables, expected):
+    code = """
+        gpu, current = cuda.gpu(1), ctypes.c_long()
+        counts = [gpu.resident_clusters(size) for size in (1, 2, 4, 8)]
+        print(counts, gpu.largest_cluster, seen("cluster_queries"))
+        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(current))
+        print(current.value)
+    """
+    assert with_fake_driver(code, **variables) == [expected, "0"]
+
+
+@pytest.mark.gpu
+def test_so_does_a_real_one():
+    code = """
+        from ridgeline.system import clusters, cuda
+        gpu = cuda.gpu(0)
+        if gpu.has_clusters:
+            counts = clusters.resident(cuda.library(), 0, gpu.block_shared_bytes)
+            assert [*counts] == [*clusters.SIZES], counts
+            assert all(size * n <= gpu.multiprocessors for size, n in counts.items()), counts
+    """
+    run_python(code)
+
+
+@pytest.mark.parametrize(("version", "size"), [(12000, "4096"), (12010, "32764")])
+def test_the_room_for_arguments_follows_the_driver(with_fake_driver, version, size):
+    code = "print(cuda.gpu(0).argument_bytes)"
+    assert with_fake_driver(code, FAKE_VERSION=version) == [size]
+
+
 def test_geometries_share_one_loaded_cubin(with_fake_driver):
     code = """
         print(launcher(shared_memory=16) != launcher(shared_memory=32), seen("loads"))
@@ -151,7 +191,7 @@ def test_a_fork_after_cuda_started_is_told_to_spawn(with_fake_driver):
         launch = launcher()
         if not os.fork():
             print(error_of(lambda: launch(on_gpu(1))))
-            print(error_of(lambda: rl.system.cuda.gpu(0)), flush=True)
+            print(error_of(lambda: cuda.gpu(0)), flush=True)
             os._exit(0)
         os.wait()
     """)

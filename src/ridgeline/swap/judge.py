@@ -27,6 +27,7 @@ from ..recipes.fusion import (
 from ..recipes.search import Search
 from ..recording.callees import home_of
 from ..recording.program import Program, state_check
+from ..system.targets import OLDEST_GPU
 from ..system.threads import Workers
 from . import devices, patch, probe, purity
 from .access import is_watched
@@ -279,6 +280,9 @@ class Judge:
         dtype, device, device_type = self._place_of(module)
         if dtype not in KERNEL_DTYPES or device_type not in ("cpu", "cuda"):
             return Verdict(f"no kernel for {dtype} on {device_type}", declined=insists)
+        capability = devices.capability_of(device) if device.type == "cuda" else None
+        if capability and capability < OLDEST_GPU:
+            return _declined(f"the kernels need sm_{OLDEST_GPU} or later, got sm_{capability}")
         failures = []
         for fusion in finding.fusions if self._wishes.checks or settings.no_compile() else ():
             if (kind := (probe.kind_of(fusion), dtype, device)) not in self._probing:

@@ -2,12 +2,17 @@
 
 import ctypes
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from ..errors import LaunchError, SetupError
+from . import clusters
 
 # Library management (cuLibraryLoadData) came with CUDA 12.
 OLDEST_DRIVER = (12, 0)
+# A kernel's parameters may take more than 4 KiB from CUDA 12.1 (driver 530) on.
+_FIRST_WITH_LARGE_ARGUMENTS, _SMALL_ARGUMENT_BYTES, _LARGE_ARGUMENT_BYTES = (12, 1), 4096, 32764
+# The GEMM's cost model was fitted on these capability and SMs, with this estimate of their groups.
+_TUNED_ON, _GROUP_OF_SMS = (90, 132), 16
 
 _NOT_INITIALIZED = 3
 _FORK_ADVICE = (
@@ -26,6 +31,8 @@ class Gpu:
     multiprocessors: int
     l2_bytes: int
     block_shared_bytes: int
+    argument_bytes: int = _LARGE_ARGUMENT_BYTES  # of one launch
+    ordinal: int | None = None  # of a real one
 
     @property
     def architecture(self) -> str:
@@ -35,6 +42,28 @@ class Gpu:
     @property
     def has_clusters(self) -> bool:
         return self.capability >= 90
+
+    @cached_property
+    def _reported_clusters(self) -> dict[int, int]:
+        if self.ordinal is None or (self.capability, self.multiprocessors) == _TUNED_ON:
+            return {}
+        return clusters.resident(library(), self.ordinal, self.block_shared_bytes)
+
+    def resident_clusters(self, size: int) -> int:
+        """How many run at once, with an SM for each block. 0 if one does not fit."""
+        if size > 1 and self.has_clusters and size in self._reported_clusters:
+            return self._reported_clusters[size]
+        if size <= 2 or size > self.multiprocessors:
+            return self.multiprocessors // size
+        # A cluster stays within one group of SMs, which leaves some over.
+        whole, rest = divmod(self.multiprocessors * 10 // 11, _GROUP_OF_SMS)
+        return max(1, whole * (_GROUP_OF_SMS // size) + rest // size)
+
+    @cached_property
+    def largest_cluster(self) -> int:
+        """A power of two. It is below the portable 8 on a small GPU or MIG slice."""
+        sizes = (8, 4, 2) if self.has_clusters else ()
+        return next((size for size in sizes if self.resident_clusters(size)), 1)
 
 
 def _model(name: str, capability: int, multiprocessors: int, l2_mib: int, shared_kib: int) -> Gpu:
@@ -155,8 +184,11 @@ def gpu(ordinal: int) -> Gpu:
     device = _query("cuDeviceGet", ordinal)
     name = ctypes.create_string_buffer(256)
     _call("cuDeviceGetName", name, len(name), device)
-    major, minor, *sizes = (
+    major, minor, multiprocessors, l2_bytes, shared_bytes = (
         _query("cuDeviceGetAttribute", attribute, device)
         for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _L2_BYTES, _BLOCK_SHARED_BYTES)
     )
-    return Gpu(name.value.decode(), 10 * major + minor, *sizes)
+    takes_large = driver_version() >= _FIRST_WITH_LARGE_ARGUMENTS
+    argument_bytes = _LARGE_ARGUMENT_BYTES if takes_large else _SMALL_ARGUMENT_BYTES
+    sizes = multiprocessors, l2_bytes, shared_bytes, argument_bytes
+    return Gpu(name.value.decode(), 10 * major + minor, *sizes, ordinal)

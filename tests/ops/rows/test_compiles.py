@@ -36,12 +36,12 @@ KERNELS = {
     Walk(3, 2): lambda c: [norm.backward_kernel(c, norm.Form(*[True] * 6))],
 }
 CHIPS = {
-    "sm_80": Chip(False, 163 * 1024),
+    "sm_80": Chip(1, 163 * 1024),
     "sm_86": config.OLDER_CHIP,
     "sm_89": config.OLDER_CHIP,
-    "sm_90a": Chip(True, 227 * 1024),
-    "sm_100": Chip(True, 227 * 1024),
-    "sm_120": Chip(True, 99 * 1024),
+    "sm_90a": Chip(8, 227 * 1024),
+    "sm_100": Chip(8, 227 * 1024),
+    "sm_120": Chip(8, 99 * 1024),
 }
 
 
@@ -113,7 +113,7 @@ def test_each_kernel_on_each_architecture(architecture):
 
 
 @pytest.mark.parametrize("work", KERNELS, ids=str)
-@pytest.mark.parametrize("chip", dict.fromkeys(CHIPS.values()), ids=str)
+@pytest.mark.parametrize("chip", [*dict.fromkeys(CHIPS.values()), Chip(4, 227 * 1024)], ids=str)
 def test_configs_cover_their_rows(work, chip):
     for _, vectors in VECTORS[:-1]:
         for width in {base + step for base in WIDTHS for step in (-1, 0, 1)} | {2**40}:
@@ -121,7 +121,7 @@ def test_configs_cover_their_rows(work, chip):
             assert chosen.blocks_per_sm > 0
             assert chosen.streams or chosen.span >= width
             assert chosen.threads * chosen.rows in (128, 256, 512, 1024)
-            assert chosen.cluster <= (8 if chip.has_clusters else 1)
+            assert chosen.cluster <= chip.largest_cluster
             assert chosen.shared_bytes + 2**14 <= chip.block_shared_bytes
 
 

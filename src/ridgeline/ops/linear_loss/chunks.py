@@ -13,6 +13,7 @@ from ...arrays.library import Library, library_of
 from ...arrays.plan import Array, Kind, Layout, Plan, dense_strides
 from ...arrays.routine import Routine
 from ...spec.dtypes import dtype_name
+from ...system import cuda
 from ..matmul.planning.heuristics import is_tuned_for
 from ..matmul.planning.signature import HALVES
 from ..rows import loss as cross_entropy
@@ -44,7 +45,9 @@ def other_batches(*args: Any) -> Iterator[Request]:
     def shaped(array: Any, *shape: int) -> Any:
         return array and replace(array, shape=shape, strides=dense_strides(shape))
 
-    for rows in {gemms.input_config(rows, width).split_k > 1: rows for rows in sizes}.values():
+    hoppers = [gpu.multiprocessors for gpu in cuda.MODELS.values() if gpu.capability == 90]
+    kinds = {(n, gemms.input_config(x, width, n).split_k > 1): x for n in hoppers for x in sizes}
+    for rows in dict.fromkeys(kinds.values()):
         target, dloss = shaped(request.target, 2 * rows), shaped(request.dloss, 2 * rows)
         x = shaped(request.x, 2 * rows, width)
         yield request._replace(x=x, target=target, dloss=dloss, loss=None, dx=None)

@@ -8,6 +8,7 @@ from ...arrays.library import library_of
 from ...arrays.plan import Array, Kind, Layout, Plan
 from ...fusion.graph import Graph
 from ...fusion.tracing import graph_of
+from ...system import cuda
 from ..matmul.config import GemmConfig
 from ..matmul.planning.signature import K_LIMIT, ROW_LIMIT
 from ..matmul.routines.gemm import Options, gemm_of, run
@@ -22,18 +23,18 @@ BIAS_COLUMNS = 8  # the fewest that TMA reads
 LOGITS_CONFIG = GemmConfig(kind="pingpong", tile_m=128, tile_n=192, cluster=(2, 1))
 WEIGHT_CONFIG = GemmConfig(kind="pingpong", tile_m=192, tile_n=128, cluster=(1, 2), band=8)
 _INPUT_CONFIG = GemmConfig(tile_m=256, tile_n=128, cluster=(1, 2), band=8, strip=2)
-_MULTIPROCESSORS, _MOST_SPLITS = 132, 64
+_MOST_SPLITS = 64
 _SPLIT_COST, _COST_OF_EACH_SPLIT = 1.03, 0.003  # blocks that split K share no loads
 
 
 @lru_cache(maxsize=1024)
-def input_config(rows: int, width: int) -> GemmConfig:
+def input_config(rows: int, width: int, multiprocessors: int) -> GemmConfig:
     """K is split where that fills the waves of SMs better."""
     down, across = -(-rows // _INPUT_CONFIG.tile_m), -(-width // _INPUT_CONFIG.tile_n)
 
     def cost(splits: int) -> float:
         tiles = down * (across if splits > 1 else across + across % 2)
-        waves = -(-tiles * splits // _MULTIPROCESSORS) / splits
+        waves = -(-tiles * splits // multiprocessors) / splits
         return waves * (_SPLIT_COST + _COST_OF_EACH_SPLIT * splits if splits > 1 else 1)
 
     splits = min(range(1, _MOST_SPLITS + 1), key=cost)
@@ -118,10 +119,12 @@ def record_logits(plan: Plan, chunk: Chunk, limit: Array) -> Array:
 
 def _record_dx(plan: Plan, chunk: Chunk, gradient: Gradient, limit: Array) -> None:
     operands = gradient.stored, chunk.linear_weight
-    options = Options(out_dtype="float32", config=input_config(*chunk.dx.shape))
+    (rows, width), device = chunk.dx.shape, plan.device
+    multiprocessors = cuda.gpu(device.ordinal).multiprocessors if device.type == "cuda" else 1
+    options = Options(out_dtype="float32", config=input_config(rows, width, multiprocessors))
     if gradient.apart:
-        factors, at_target, rows = gradient.apart
-        inputs = limit, factors, plan.view(at_target, slice(None), None), rows
+        factors, at_target, target_rows = gradient.apart
+        inputs = limit, factors, plan.view(at_target, slice(None), None), target_rows
         plan.call(gemm_of(_COMPLETED_ROWS, options).routine, *operands, *inputs, chunk.dx)
     elif chunk.uses_own_gemm:
         _own(plan, options, *operands, chunk.dx, {ROW_LIMIT: limit})

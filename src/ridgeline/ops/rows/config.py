@@ -9,17 +9,16 @@ from enum import Enum
 from typing import NamedTuple
 
 _SM_REGISTERS = 65536
-_PORTABLE_CLUSTER = 8
 _SMALLEST_RAGGED_TEAM = 8
 _LARGE_STASH_BYTES = 2**17 + 2**15  # with the static shared memory
 
 
 class Chip(NamedTuple):
-    has_clusters: bool
+    largest_cluster: int  # 1 with no clusters
     block_shared_bytes: int
 
 
-OLDER_CHIP = Chip(False, 99 * 1024)
+OLDER_CHIP = Chip(1, 99 * 1024)
 ANY_WIDTH = 2**40  # its config streams, which serves narrower rows too
 
 
@@ -110,7 +109,7 @@ def _streaming(vectors: Vectors, vecs: int, threads: int, registers: int) -> Row
 
 def _cluster(team: int, threads: int, chip: Chip) -> int:
     """Blocks of `threads` where there can be that many, and else larger ones."""
-    return max(1, min(team // threads, _PORTABLE_CLUSTER if chip.has_clusters else 1))
+    return max(1, min(team // threads, chip.largest_cluster))
 
 
 def _held(work: Work, width: int, vectors: Vectors, chip: Chip) -> RowConfig:
@@ -122,7 +121,7 @@ def _held(work: Work, width: int, vectors: Vectors, chip: Chip) -> RowConfig:
         return replace(narrow, holds_weight=is_aligned, holds_bias=is_aligned)
     # Speed follows the bytes that an SM has in flight, so a wide row leaves no registers to its
     # weight unless it fills its own.
-    has_room = work is Work.WEIGHTED and is_aligned and chip.has_clusters and count <= 16384
+    has_room = work is Work.WEIGHTED and is_aligned and chip.largest_cluster > 1 and count <= 16384
     is_roomy = work is Work.TWO or count <= 2048 or (has_room and _is_full(width, vectors))
     vecs = (4 if is_roomy else 8) // (2 if vectors.shifts else 1)
     # Small blocks, so that an SM always has some that load while others reduce or store. Large

@@ -33,7 +33,7 @@ def reducing_config(
         general = configs.general_vectors(operands.full_length)
         return configs.row_config(work, ANY_WIDTH, general, OLDER_CHIP)
     gpu = cuda.gpu(plan.device.ordinal)
-    chip = OLDER_CHIP if settings.portable() else Chip(gpu.has_clusters, gpu.block_shared_bytes)
+    chip = OLDER_CHIP if settings.portable() else Chip(gpu.largest_cluster, gpu.block_shared_bytes)
     return configs.row_config(work, width, operands.vectors(width), chip)
 
 

@@ -40,8 +40,6 @@ CLUSTER_SUM, CLUSTER_SUM_RATE = 1.7, 2.9e4
 SECOND_LAUNCH, PARTIAL_RATE = 0.52, 1.5e6
 FILTER_SPLIT = 0.1  # a filter has too few tiles to hide the latency of each of its many parts
 
-_GROUP_OF_SMS = 16
-
 
 class Workload(NamedTuple):
     """All that the choice of a config depends on."""
@@ -78,14 +76,6 @@ class Workload(NamedTuple):
         return moved / MEMORY_RATE
 
 
-def resident_clusters(gpu: Gpu, size: int) -> int:
-    """A cluster stays within one group of SMs, which leaves some over if it is larger than two."""
-    if size <= 2:
-        return max(1, gpu.multiprocessors // size)
-    whole, rest = divmod(gpu.multiprocessors * 10 // 11, _GROUP_OF_SMS)
-    return max(1, whole * (_GROUP_OF_SMS // size) + rest // size)
-
-
 def _load_costs(kind: Workload, traits: KernelTraits) -> list[float]:
     """Of a line of A and of B, beside a plain one."""
     sharing = (traits.cluster[1], traits.cluster[0])
@@ -109,7 +99,7 @@ class Candidate:
         self.config, self.traits = config, traits
         self._in_cluster = config.split_mode == "cluster"
         self._size = config.split_k if self._in_cluster else math.prod(traits.cluster)
-        self._resident = resident_clusters(gpu, self._size)
+        self._resident = gpu.resident_clusters(self._size)
         self._span = traits.cluster_rows, traits.out_tile[1] * traits.cluster[1]
         self._lines = traits.tile_m, traits.stage_rows - traits.tile_m
         self._load_costs = _load_costs(kind, traits)

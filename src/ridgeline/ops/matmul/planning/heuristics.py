@@ -13,7 +13,7 @@ from ..config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
 from ..dtypes import Math
 from ..errors import UnfitConfig
 from ..shapes import Groups
-from .cost_model import Candidate, Workload, resident_clusters
+from .cost_model import Candidate, Workload
 from .im2col import Unfolding
 from .problem import GemmProblem, Matrix
 from .repack import operand_traits
@@ -207,7 +207,7 @@ def _splits(workload: Workload, whole: Candidate, gpu: Gpu) -> Iterator[GemmConf
     for splits in sorted(counts - {0, 1}):
         yield _split(config, splits, "parallel")
     for splits in (2, 3, 4, 6, MAX_CLUSTER_SPLITS):
-        if splits <= most and tiles <= resident_clusters(gpu, splits) and traits.math_warps == 4:
+        if splits <= most and tiles <= gpu.resident_clusters(splits) and traits.math_warps == 4:
             yield _split(config, splits, "cluster")
 
 
@@ -217,7 +217,8 @@ def _on_hopper(workload: Workload, gpu: Gpu, split_k: int | None) -> list[Candid
     if split_k is None:
         splits = [split for x in splittable for split in _splits(workload, x, gpu)]
         return whole + _fitting(kind, splits, gpu)
-    modes = ("parallel", "cluster")[: 1 + (split_k <= MAX_CLUSTER_SPLITS)]
+    fits_a_cluster = split_k <= MAX_CLUSTER_SPLITS and gpu.resident_clusters(split_k) > 0
+    modes = ("parallel", "cluster")[: 1 + fits_a_cluster]
     splits = [_split(x.config, split_k, mode) for x in splittable for mode in modes]
     return _fitting(kind, splits, gpu) if split_k > 1 else whole
 

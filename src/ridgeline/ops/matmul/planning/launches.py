@@ -14,7 +14,6 @@ from ..dtypes import Math
 from ..errors import PlanningError, UnfitConfig
 from ..shapes import Groups
 from . import reduce
-from .cost_model import resident_clusters
 from .epilogue_io import epilogue_io
 from .heuristics import choose
 from .poison import check_results
@@ -24,7 +23,7 @@ from .signature import gemm_kernel
 from .traits import PARALLEL, KernelTraits, pointwise_traits, traits_of
 
 _MOST_TILES = 2**31 - 2**16
-_MOST_PROBLEMS, _MOST_ARGUMENT_BYTES = 32, 32764
+_MOST_PROBLEMS = 32
 
 
 def _clusters(problem: GemmProblem, traits: KernelTraits) -> int:
@@ -133,8 +132,10 @@ def launch_in_parts(
     problem, mode = problems[0], traits.split_mode  # a list is never split
     gpu = cuda.gpu(plan.device.ordinal)
     count, size = sum(_clusters(x, traits) for x in problems) * splits, math.prod(traits.cluster)
+    if not gpu.resident_clusters(together := splits if mode == "cluster" else size):
+        raise UnfitConfig(f"a cluster of {together} blocks is too large for this {gpu.name}")
     is_persistent = traits.source == "hopper" and mode != "cluster"
-    blocks = min(count, resident_clusters(gpu, size)) * size if is_persistent else count
+    blocks = min(count, gpu.resident_clusters(size)) * size if is_persistent else count
     if mode in (None, "cluster"):
         return _launch(plan, problems, traits, blocks, splits, band)
 
@@ -164,12 +165,12 @@ def _kind(problem: GemmProblem) -> Hashable:
     )
 
 
-def _most_in_a_launch(problem: GemmProblem) -> int:
+def _most_in_a_launch(problem: GemmProblem, gpu: cuda.Gpu) -> int:
     """A bound from the sizes of `Params` and `TensorMap` in tile.cuh."""
     maps = len(problem.operand_matrices) + len(problem.outputs)
     words = 61 + sum(5 if isinstance(x, Matrix) else 1 for x in problem.inputs)
     words += 5 * len(problem.outputs)
-    return min(_MOST_PROBLEMS, (_MOST_ARGUMENT_BYTES - 64) // (8 * words + 128 * maps))
+    return max(1, min(_MOST_PROBLEMS, (gpu.argument_bytes - 64) // (8 * words + 128 * maps)))
 
 
 def _is_left_whole(problem: GemmProblem, output: Reduction) -> bool:
@@ -195,9 +196,9 @@ def launch(
         else:
             _launch_pointwise(plan, stored, problem.partials)
     for alike in kinds.values():
-        launches = -(-len(alike) // _most_in_a_launch(alike[0]))
+        gpu = cuda.gpu(plan.device.ordinal)
+        launches = -(-len(alike) // _most_in_a_launch(alike[0], gpu))
         for share in (alike[start::launches] for start in range(launches)):
-            gpu = cuda.gpu(plan.device.ordinal)
             for chosen in [config] if config else choose(share, gpu, split_k, plan.is_listing):
                 _launch_gemm(plan, share, chosen)
     for output, whole in unfinished:

@@ -13,6 +13,7 @@ from ....errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
 from ....fusion.graph import REDUCTIONS, Graph
 from ....spec.dtypes import ELEMENTS
 from ....system import cuda
+from ....system.targets import check_supported
 from ...operands import check_array, check_number, check_out, check_out_dtype
 from ..config import MAX_SPLITS, GemmConfig
 from ..dtypes import (
@@ -316,6 +317,7 @@ class Gemm:
             return launch(plan, [problem], self.options.config, self.options.split_k)
 
     def _check_gpu(self, gpu: cuda.Gpu, request: Request) -> None:
+        check_supported(gpu.architecture)
         for array in (*request.operands, *request.results):
             if array.dtype in FLOAT8S and gpu.capability < _FIRST_WITH_FLOAT8:
                 raise UnsupportedError(
