@@ -1,4 +1,4 @@
-"""What the ops and `kernelize` make of GPUs and drivers that are older or smaller than ours."""
+"""What the ops and `kernelize` make of GPUs and drivers other than an H100."""
 
 import math
 from dataclasses import replace
@@ -8,10 +8,13 @@ import torch
 
 import ridgeline as rl
 from ridgeline.ops.linear_loss import gemms
+from ridgeline.ops.matmul.planning import heuristics
 from ridgeline.swap import devices
 from ridgeline.system import clusters, cuda
+from tests.ops.conv.test_plans import call_of
 from tests.ops.linear_loss import test_plans as loss
-from tests.ops.matmul.test_plans import GPUS, launches, plans_of
+from tests.ops.matmul.test_plans import GPUS, check_compiles, family, launches, plans_of
+from tests.support.conv import LAYERS
 from tests.support.framework_calls import CALLS, CONVOLUTIONS
 from tests.support.gemm import draw
 
@@ -81,3 +84,23 @@ def test_a_list_fits_the_arguments_of_driver_525(monkeypatch):
     assert problems() == [8]
     monkeypatch.setitem(GPUS, 90, replace(GPUS[90], argument_bytes=4096))
     assert problems() == [4, 4]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 86, 89, 100, 120])
+@pytest.mark.parametrize(
+    "name", ["conv2d", "conv2d_dgrad", "conv2d_wgrad", "depthwise", "experts", "list"]
+)
+def test_the_largest_tiles_of_each_family_compile_cleanly(name, capability, monkeypatch):
+    """The row ops, dense GEMMs, attention and all of sm_90 have such tests of their own."""
+    best = heuristics.best
+    monkeypatch.setattr(
+        heuristics, "best", lambda x, *rest: best(x._replace(m=8192, n=8192, k=8192), *rest)
+    )
+    if name in ("experts", "list"):
+        call = family(name)
+    elif name == "depthwise":
+        call = call_of(LAYERS[name], "conv2d")
+    else:
+        call = call_of(LAYERS["strided"], name)
+    check_compiles(call, capability)

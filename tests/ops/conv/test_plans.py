@@ -43,7 +43,7 @@ def test_each_loader_compiles_cleanly(op, name):
         (86, call_of(LAYERS["strided"], "conv2d_dgrad", dtype=torch.float16)),
         (89, call_of(LAYERS["dense"], "conv2d", whole)),
         (100, call_of(LAYERS["odd groups"], "conv2d_wgrad", dtype=torch.float32)),
-        (120, call_of(LAYERS["depthwise"], "conv2d")),
+        (120, call_of(LAYERS["depthwise"], "conv2d_wgrad")),
     ],
 )
 def test_other_types_and_gpus_compile_cleanly(capability, call):

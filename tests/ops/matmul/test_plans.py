@@ -212,9 +212,7 @@ def family(name):
         *((90, name) for name in ("float64", "experts", "training", "list", "partials")),
         *((80, name) for name in ("int8", "tf32", "float64", "training", "integers")),
         *((90, name) for name in ("long int8", "int32 partials", "integers")),
-        (89, "blocks"),
-        (100, "list"),
-        (120, "experts"),
+        *((capability, "blocks") for capability in (89, 100, 120)),
     ],
 )
 def test_each_type_and_kind_of_group(capability, name, monkeypatch):

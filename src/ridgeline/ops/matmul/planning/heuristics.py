@@ -139,12 +139,14 @@ def _workload(problems: Sequence[GemmProblem]) -> Workload:
     )
 
 
-def _would_spill(traits: KernelTraits, matrices: int) -> bool:
+def _would_spill(traits: KernelTraits, matrices: int, gpu: Gpu) -> bool:
     """By what ptxas reports for the menus."""
     kind, busy = traits.a.math, traits.busy_registers
     if traits.source == "portable":
         promotes = kind.is_float8 or kind is Math.TRIPLE_TF32
-        return busy > (32 if promotes else 64 if traits.groups is Groups.LIST else 128)
+        # From sm_100 on, ptxas takes more registers for an image's loader.
+        is_tight = traits.groups is Groups.LIST or (traits.unfolding and gpu.capability >= 100)
+        return busy > (32 if promotes else 64 if is_tight else 128)
     if kind.is_float8:
         has_column_scales = traits.b.scales % traits.out_tile[1] > 0
         return busy > (128 if has_column_scales else 160 if traits.gathers else 192)
@@ -166,7 +168,8 @@ def _candidate(kind: Workload, config: GemmConfig, gpu: Gpu) -> Candidate | None
         traits = traits_of(config, a, b, gpu.block_shared_bytes, kind.groups, kind.unfolding)
     except UnfitConfig:
         return None
-    return None if _would_spill(traits, kind.matrices) else Candidate(kind, config, traits, gpu)
+    spills = _would_spill(traits, kind.matrices, gpu)
+    return None if spills else Candidate(kind, config, traits, gpu)
 
 
 def _fitting(kind: Workload, configs: Iterable[GemmConfig], gpu: Gpu) -> list[Candidate]:
