@@ -112,7 +112,7 @@ def test_one_build_serves_every_pytorch(starter, version):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("gpu", "cubin"), [((8, 0), 80), ((8, 7), 86), ((9, 0), 90), ((10, 3), 100), ((11, 0), None)]
+    ("gpu", "cubin"), [((8, 0), 80), ((8, 7), None), ((9, 0), 90), ((10, 7), 100), ((11, 0), None)]
 )
 def test_the_cuda_variant_chooses_its_code_and_takes_cupys_stream(starter, driver, gpu, cubin):
     code = f"""
@@ -132,7 +132,7 @@ def test_the_cuda_variant_chooses_its_code_and_takes_cupys_stream(starter, drive
     if cubin:
         assert lines == [f"tests.support.fake_cupy (2, 3) {cubin} {stream}" for stream in (5, 7)]
     else:
-        assert lines[0].startswith("squared_relu for sm_110, T=float32 is not in")
+        assert lines[0].startswith(f"squared_relu for sm_{gpu[0]}{gpu[1]}, T=float32 is not in")
 
 
 @pytest.mark.gpu
