@@ -125,6 +125,39 @@ def test_whatever_changes_the_code_changes_the_id(folder, build, monkeypatch):
 
 
 @with_cargo
+def test_a_module_may_have_the_name_of_an_output_folder(folder, build):
+    write(folder, {"src/target/mod.rs": "pub const FACTOR: f32 = factor::FACTOR + 1.0;"})
+    edit(folder / "src/lib.rs", "factor::FACTOR", "target::FACTOR")
+    edit(folder / "src/lib.rs", "const INTEGER", "mod target;\nconst INTEGER")
+    edit(folder / "build.toml", '"src/lib.rs"', '"src"')
+    assert scaled(build(folder)) == [0, 4, 8]
+
+
+@with_cargo
+@pytest.mark.parametrize("source", ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "config"])
+def test_the_authors_flags_apply_and_no_path_is_published(folder, build, monkeypatch, source):
+    # Cargo names the files of a crate outside the workspace by their whole paths.
+    edit(folder / "Cargo.toml", "[workspace]\n", "")
+    (crate := folder / "crate").mkdir()
+    for name in ("Cargo.toml", "Cargo.lock", "src"):
+        (folder / name).rename(crate / name)
+    edit(crate / "Cargo.toml", '"factor"', '"../factor"')
+    edit(crate / "src/lib.rs", "factor::FACTOR", "factor::get()")
+    edit(folder / "build.toml", '= "Cargo.toml"', '= "crate/Cargo.toml"')
+    edit(folder / "build.toml", '"Cargo.toml", "Cargo.lock", "src/lib.rs"', '"crate"')
+    checked = "assert!(std::hint::black_box(true)); if cfg!(other) { 5.0 } else { 4.0 }"
+    write(folder, {"factor/src/lib.rs": f"pub fn get() -> f32 {{ {checked} }}"})
+    if source == "config":
+        table = "[target.'cfg(unix)']\nrustflags = ['--cfg=other']"
+        write(folder, {".cargo/config.toml": table})
+    else:
+        monkeypatch.setenv(source, "--cfg=other")
+    variant = build(folder)
+    assert scaled(variant) == [0, 5, 10]
+    assert folder.name.encode() not in variant["library"].read_bytes()
+
+
+@with_cargo
 def test_a_crate_beside_cpp(folder, build):
     write(folder, {"seven.cpp": CPP, "factor/for_build_rs.c": "#error only the crate reads this"})
     edit(folder / "build.toml", "[tvm-ffi]", '[tvm-ffi]\nsrc = ["seven.cpp"]')

@@ -11,7 +11,7 @@ from ...errors import CompileError
 from ...hub.hashing import hash_of
 from ...hub.request import Progress
 from ..architectures import number_of
-from ..contents import mirror, template
+from ..contents import mirror, template, write_if_changed
 from ..project import files_in
 from . import toolchain
 from .ninja import Step
@@ -28,6 +28,11 @@ _OPTIONAL = (
     *("posix_spawn_file_actions_addchdir", "posix_spawn_file_actions_addchdir_np"),
     *("pidfd_getpid", "pidfd_spawnp"),
 )
+# Keeps the author's paths out of the library. As rustflags, these would lose to the author's own.
+_WRAPPER = b"""#!/bin/sh
+exec ${RL_WRAPPER:+"$RL_WRAPPER"} "$@" \\
+  "--remap-path-prefix=$RL_CRATES=." "--remap-path-prefix=$RL_WORK=."
+"""
 
 
 def _sm(capability: str) -> str:
@@ -43,8 +48,6 @@ class Crate:
         self.project, self.work = toolkit.project, f"{work}/rust"
         self.folder = (self.project.folder / work).resolve() / "cargo"
         self.cargo = toolchain.cargo(self.project.folder).command
-        home = Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo")
-        self.flags = [f"--remap-path-prefix={folder}=." for folder in (home, self.folder)]
         self.capabilities = toolkit.archs([key])  # cuTile compiles for the GPU that it meets
 
     def _sources(self) -> dict[str, bytes]:
@@ -53,7 +56,9 @@ class Crate:
         self.project.require(f"{self.key}.cargo-manifest", self.table.cargo_manifest)
         for path in (self.table.cargo_manifest, *self.table.src):
             if (root / path).is_dir():
-                paths += files_in(root / path, ("build", "target"))
+                # Elsewhere, folders of these names are Rust modules.
+                has_outputs = root / path == root or (root / path / "Cargo.toml").exists()
+                paths += files_in(root / path, ("build", "target") * has_outputs)
             else:
                 self.project.require(f"{self.key}.src", path)
                 paths.append(root / path)
@@ -68,14 +73,21 @@ class Crate:
             *(*self.cargo, "rustc", "--release", "--locked", "--lib", "--crate-type=staticlib"),
             *("--quiet", "--message-format=json-render-diagnostics", f"--target-dir={target}"),
             f"--manifest-path={self.folder}/src/{self.table.cargo_manifest}",
-            f"--config=build.rustflags={json.dumps(self.flags, ensure_ascii=False)}",
         ]
         # The crate tvm-ffi-sys calls tvm-ffi-config, which pip puts beside the interpreter.
         path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+        write_if_changed(wrapper := self.folder / "rustc-wrapper", _WRAPPER)
+        wrapper.chmod(0o755)
+        wrapping = {
+            "RUSTC_WRAPPER": str(wrapper),
+            "RL_WRAPPER": os.environ.get("RUSTC_WRAPPER", ""),
+            "RL_CRATES": os.environ.get("CARGO_HOME") or str(Path.home() / ".cargo"),
+            "RL_WORK": str(self.folder),
+        }
         done = subprocess.run(
             command,
             cwd=self.project.folder,
-            env={**os.environ, "PATH": path, **variables},
+            env={**os.environ, "PATH": path, **wrapping, **variables},
             capture_output=True,
             text=True,
             errors="replace",
@@ -98,7 +110,7 @@ class Crate:
         reached = {str(n) for n in nvcc.capabilities if n <= number_of(capability)} | {sm}
         flags = [
             *os.environ.get("RUSTFLAGS", "").split(),
-            *(f"-Zcodegen-backend={backend}", *_OXIDE_FLAGS, *self.flags),
+            *(f"-Zcodegen-backend={backend}", *_OXIDE_FLAGS),
             *(f'--cfg=cuda_arch="{name}"' for name in sorted(reached)),
         ]
         variables = {
