@@ -1,5 +1,8 @@
 """Higher derivatives, batched backwards and torch.func, against PyTorch's own ops in float64."""
 
+from dataclasses import make_dataclass
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -409,6 +412,25 @@ def test_an_op_refuses_a_tensor_whose_gradient_autograd_would_drop():
     assert torch.autograd.grad(op(x, [w.detach()]).sum(), x)[0].tolist() == [3, 3]
     with pytest.raises(NotImplementedError, match="argument 1 holds a tensor that requires grad"):
         op(x, [w])
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, make_dataclass("Held", ["w"], slots=True)])
+def test_a_tensor_in_a_record_loses_no_gradient_and_cannot_change_unseen(kind):
+    op = rl.Op("times", lambda x, held: x * held.w, lambda ctx, dy: dy * ctx.saved[1].w)
+    x, w = torch.ones(2, requires_grad=True), torch.full((2,), 3.0)
+    y = op(x, kind(w=w)).sum()
+    assert torch.autograd.grad(y, x, retain_graph=True)[0].tolist() == [3, 3]
+    w += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+    with pytest.raises(NotImplementedError, match="argument 1 holds a tensor that requires grad"):
+        op(x, kind(w=w.requires_grad_()))
+
+
+@pytest.mark.parametrize("forward", [lambda x: {"y": 2 * x}, lambda x: (2 * x, [3 * x])])
+def test_an_op_refuses_an_output_that_autograd_would_not_see(forward):
+    with pytest.raises(NotImplementedError, match="expected a tensor or a flat tuple"):
+        rl.Op("nested", forward, lambda ctx, dy, *_: 2 * dy)(torch.ones(2, requires_grad=True))
 
 
 def test_an_op_of_kernels_takes_a_batched_backward_and_refuses_transforms():

@@ -1,6 +1,7 @@
 """An op under PyTorch's autograd. torch.compile traces this file and the op's own Python."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +27,32 @@ def _forward_leaving_inputs(op: Differentiable, args: tuple[Any, ...]) -> Any:
     if versions != [tensor._version for tensor in tracked]:
         raise UnsupportedError(f"{op.name} overwrote an argument that requires grad")
     return outputs_and_saved
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if isinstance(value, SimpleNamespace):
+        value = vars(value)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    items = value.values() if isinstance(value, dict) else value
+    is_container = isinstance(value, tuple | list | dict)
+    return [x for item in items for x in _tensors_in(item)] if is_container else []
+
+
+def _nested_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    """The tensors that autograd does not see, since they are inside one of these."""
+    return _tensors_in([x for x in values if not isinstance(x, torch.Tensor)])
+
+
+def _refuse_nested_outputs(op: Differentiable, outputs: Any) -> None:
+    several = isinstance(outputs, tuple | list)
+    if any(_may_vary(x) for x in _nested_in(outputs if several else [outputs])):
+        raise UnsupportedError(
+            f"forward of {op.name}: expected a tensor or a flat tuple of them, got one inside "
+            "something else, where it would get no gradient"
+        )
 
 
 def _may_vary(value: Any) -> bool:
@@ -119,9 +146,11 @@ class RidgelineOp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: Differentiable, *args: Any) -> Any:
+        nested: Sequence[torch.Tensor] = ()
         if is_dynamo_compiling():
             with torch.no_grad():  # autograd does this itself, but not while it is traced
                 outputs, saved = op.forward_and_save(args)
+            _refuse_nested_outputs(op, outputs)
         elif op.is_builtin:
             outputs, saved = op.forward_and_save(args)
             ctx.set_materialize_grads(not op.takes_none)
@@ -131,7 +160,12 @@ class RidgelineOp(torch.autograd.Function):
         else:
             outputs, saved = _forward_leaving_inputs(op, args)
             ctx.intermediate = None if saved is args else _first_intermediate(args, outputs, saved)
-        ctx.save_for_backward(*[item if isinstance(item, torch.Tensor) else None for item in saved])
+            if type(outputs) is not torch.Tensor:
+                _refuse_nested_outputs(op, outputs)
+            if not _USUAL_TYPES.issuperset(map(type, saved)):
+                nested = [x for x in _nested_in(saved) if not x.is_inference()]
+        # Those that are nested are saved too, so that autograd notices a change to them.
+        ctx.save_for_backward(*[x if isinstance(x, torch.Tensor) else None for x in saved], *nested)
         ctx.others = [None if isinstance(item, torch.Tensor) else item for item in saved]
         ctx.op = op
         return tuple(outputs) if isinstance(outputs, list) else outputs  # autograd skips a list
@@ -140,7 +174,7 @@ class RidgelineOp(torch.autograd.Function):
     def backward(ctx: Any, *incoming: torch.Tensor) -> tuple[Any, ...]:
         if not (given := [gradient for gradient in incoming if gradient is not None]):
             return (None,) * len(ctx.needs_input_grad)
-        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=False)
         saved = tuple([other if tensor is None else tensor for tensor, other in pairs])
         context = Context(saved, ctx.needs_input_grad[1:])
         if is_dynamo_compiling():
@@ -168,17 +202,9 @@ def has_own_dispatch(value: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def _holds_tracked(value: Any) -> bool:
-    if isinstance(value, tuple | list | dict):
-        return any(
-            _holds_tracked(x) for x in (value.values() if isinstance(value, dict) else value)
-        )
-    return isinstance(value, torch.Tensor) and value.requires_grad
-
-
 def _refuse_nested_gradients(op: Differentiable, args: tuple[Any, ...]) -> None:
     """Autograd sees only the arguments that are tensors, and would leave the others no gradient."""
-    tracked = [at for at, arg in enumerate(args) if _holds_tracked(arg)]
+    tracked = [at for at, arg in enumerate(args) if any(x.requires_grad for x in _tensors_in(arg))]
     nested = [at for at in tracked if not isinstance(args[at], torch.Tensor)]
     if nested and nested != tracked:  # with none beside them, autograd follows the forward itself
         raise UnsupportedError(
