@@ -75,6 +75,12 @@ def asks_on_one_side(self, x):
     return y, x
 
 
+def asks_about_three(self, x):
+    found, y = self.source(x), normed(x)
+    first, second, third = found.extra, self.source(x.abs()).extra, found.more
+    return (y + 1 if first is None and second is not None and third is None else y), x
+
+
 def asks_for_a_shape_on_one_side(self, x):
     y = normed(x)
     if self.source(x).extra is None and x.shape[0] > 2:
@@ -125,6 +131,7 @@ FUSED = (
 LEFT = (
     asks_twice,
     asks_on_one_side,
+    asks_about_three,
     asks_for_a_shape_on_one_side,
     has_a_side_that_fails_on_symbols,
 )
@@ -137,6 +144,17 @@ def test_each_call_takes_its_own_side(forward):
     ours = rl.kernelize(copy.deepcopy(layer))
     torch.testing.assert_close(results(ours, ours), results(layer, layer), rtol=1e-4, atol=1e-4)
     assert any(x.swapped for x in rl.kernel_report(ours)) == (forward in FUSED)
+
+
+@pytest.mark.filterwarnings("ignore:.*swapped nothing")
+def test_an_error_for_a_missing_result_is_still_raised():
+    def forward(self, x):
+        if self.source(x).extra is None:
+            raise ValueError("nothing came")
+        return normed(x)
+
+    with pytest.raises(ValueError, match="nothing came"):
+        rl.kernelize(layer_of(forward))(-torch.ones(2, 32))
 
 
 @pytest.mark.long

@@ -75,14 +75,9 @@ def last_identity_test(code: CodeType) -> int:
     return last
 
 
-def running(frame: FrameType) -> dis.Instruction:
-    *_, step = (x for x in instructions(frame.f_code) if x.offset <= frame.f_lasti)
-    return step
-
-
 def unpacking(frame: FrameType) -> tuple[int, int | None] | None:
     """How many names the running instruction fills before a star, and after it if it has one."""
-    step = running(frame)
+    *_, step = (x for x in instructions(frame.f_code) if x.offset <= frame.f_lasti)
     if step.opname == "UNPACK_SEQUENCE":
         return step.argval, None
     if step.opname == "UNPACK_EX":

@@ -1,18 +1,15 @@
 """Records every path that a forward can take for one kind of call."""
 
 import operator
-import traceback
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
-from . import bytecode
 from .branches import Side, joined
 from .choices import Choices, Retry
 from .graph import Graph, Node, Role, key_of
-from .namespace import Namespace
 from .recorder import Recorder
 from .symbols import Refusal, Symbol
 
@@ -118,6 +115,11 @@ class Forward(NamedTuple):
                 if is_alike is False:
                     return _Test(index, singleton)
                 harmless |= {index: singleton} if is_alike else {}
+            # With all but one replaced too, each combination of any three has been tried.
+            for spared in [*harmless][:-1] if len(harmless) > 2 else ():
+                others = choices.replaced | {x: singleton for x in harmless if x != spared}
+                if self._is_alike(recorder, replace(choices, replaced=others)) is False:
+                    return _Test(spared, singleton)
         return None
 
     def _joined(self, first: Recorder, choices: Choices, test: _Test) -> Graph | None:
@@ -192,14 +194,9 @@ class Forward(NamedTuple):
 
 
 def _is_real(error: BaseException | None) -> bool:
-    """Whether the code would raise it on real values too, and not just on symbols."""
-    if not isinstance(error, Exception):
-        return False
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_meant = (
-        type(frame.f_globals) is Namespace and bytecode.running(frame).opname == "RAISE_VARARGS"
-    )
-    return is_meant or any(name in str(error) for name in ("NoneType", "bool"))
+    """Whether it is Python's complaint about the singleton, which a program would meet too."""
+    is_misuse = isinstance(error, TypeError | AttributeError)
+    return is_misuse and any(name in str(error) for name in ("NoneType", "bool"))
 
 
 def _named(node: Node) -> str:
