@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ....arrays.library import is_array
 from ....errors import ArgumentTypeError, ArgumentValueError
 from ....fusion import functions, tracing
+from ....fusion.arguments import check_unasked
 from ....fusion.graph import Node, Result
 from ....fusion.values import TILE, Tape
 from ...operands import check_choice, check_out_dtype
@@ -110,7 +111,10 @@ def trace_call(
         sums[index] = total if activation is None else ACTIVATIONS[activation](total)
     returned = sums[0]
     if epilogue is not None:
-        returned = tracing.run(op, epilogue, [*sums, *values[3 + biases :]])
+        arguments = [*sums, *values[3 + biases :]]
+        if count:
+            check_unasked(op, epilogue, arguments)
+        returned = tracing.run(op, epilogue, arguments)
     results = tracing.results_of(op, returned, sums[0])
     names += [f"closure[{index}]" for index in range(len(tape.captured))]
     arrays = sum([is_array(value) for value in (*given, *tape.captured)])
