@@ -117,16 +117,16 @@ class _Weighing(Source):
 
 class _Weights(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: _Weighing, q: Tensor, k: Tensor, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, source: _Weighing, dtype: Any, q: Tensor, k: Tensor, *_: Any) -> Tensor:
         ctx.source = source
-        return LazyTensor(Cell(source), (*q.shape[:3], k.shape[2]), q.dtype, q.device)
+        return LazyTensor(Cell(source), (*q.shape[:3], k.shape[2]), dtype, q.device)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        return None, *ctx.source.gradients(dy)
+        return None, None, *ctx.source.gradients(dy)
 
 
-def lazy_weights(weigh: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def lazy_weights(weigh: Callable[..., Tensor], dtype: torch.dtype, *inputs: Tensor) -> Tensor:
     """`weigh(q, k, ...)`, of shape (batch, heads, tokens, keys), computed only if it is read."""
-    weights: Tensor = _Weights.apply(_Weighing(weigh, inputs), *inputs)  # type: ignore[no-untyped-call]
+    weights: Tensor = _Weights.apply(_Weighing(weigh, inputs), dtype, *inputs)  # type: ignore[no-untyped-call]
     return weights

@@ -46,6 +46,7 @@ class _Matrix(Source):
 
 class _RangedCell(Cell):
     ranges: Ranges
+    build: Callable[[], Tensor]
 
 
 class LazyMask(LazyTensor):
@@ -80,9 +81,14 @@ def lazy_mask(
 ) -> Tensor:
     """A tensor of this layout that holds `ranges`, and has the values that `build` gives."""
     cell: Any = _RangedCell(_Matrix(build))
-    cell.ranges = ranges
+    cell.ranges, cell.build = ranges, build
     with torch.inference_mode(False):  # so that it counts the writes to it
         return LazyMask(cell, shape, dtype, device)
+
+
+def builder_of(mask: Any) -> Callable[[], Tensor | None]:
+    """For a mask with ranges, or None. It gives the matrix as it is now, whatever is written."""
+    return (lambda: None) if mask is None else mask.cell.build
 
 
 @constant

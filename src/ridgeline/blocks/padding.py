@@ -95,15 +95,18 @@ class _Unpacked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor]:
-        packing, rows = ctx.packing, dy.flatten(0, 1)
-        if (rows.detach().index_select(0, packing.skipped).abs() > 0).any():  # no NaN is
+        packing, rows = ctx.packing, dy.reshape(-1, dy.shape[-1])
+        is_reached = (rows.index_select(0, packing.skipped).abs() > 0).any()  # no NaN is
+        if torch._C._functorch.is_legacy_batchedtensor(dy):  # whose values cannot be read
+            rows = rows.masked_fill(is_reached, torch.nan)
+        elif is_reached:
             raise UnsupportedError(
                 "a loss depends on the outputs at padded positions that have no label, which a "
                 f"kernelized model does not compute in training; mask them, or {_REMEDY}"
             )
         dx = rows.index_select(0, packing.sources)
         dx[packing.count :] = 0
-        return None, dx[None]
+        return None, dx.unsqueeze(0)
 
 
 def packing_of(mask: Any) -> Packing | None:

@@ -65,7 +65,7 @@ def settings_of(module: Any) -> dict[str, Any]:
 
 
 def eager_weights(function: Any, settings: Any, options: Any, mask: Any, *heads: Any) -> Any:
-    """The weights that an eager function returns for q, k and perhaps sinks."""
+    """The weights that an eager function returns for q, k and perhaps sinks, under `mask()`."""
     q, k, *sinks = heads
     module = SimpleNamespace(**settings, sinks=sinks[0] if sinks else None)
-    return function(module, q, k, k[..., :0], mask, **options)[1]
+    return function(module, q, k, k[..., :0], mask(), **options)[1]

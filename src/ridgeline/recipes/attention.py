@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..arrays.library import autocast_dtype
 from ..blocks.attention import attend, can_attend, is_faster, lazy_weights
-from ..blocks.masks import LazyMask, Ranges, ranges_of
+from ..blocks.masks import LazyMask, Ranges, builder_of, ranges_of
 from ..integrations.attention import Meaning, eager_weights, is_look_up, meaning_of, settings_of
 from ..recording.graph import Node, Role, Starred, apply, constant, map_nodes
 from ..recording.rewriting import Replacement
@@ -116,8 +117,20 @@ def _by_eager(function: Any, meaning: Meaning, call: Any, options: Any) -> Any:
     y = attend(q, k, v, ranges, scale, softcap, sinks)
     if torch.compiler.is_compiling():  # which drops them if nothing reads them
         return y, function(*call, **options)[1]
-    weigh = partial(eager_weights, function, settings_of(module), options, mask)
-    return y, lazy_weights(weigh, q, k, *([] if sinks is None else [sinks.clone()]))
+    return y, _weights_of(function, call, options, sinks)
+
+
+def _weights_of(function: Any, call: Any, options: Any, sinks: Tensor | None) -> Tensor:
+    module, q, k, v, mask = call
+    dtype = q.dtype
+    if autocast_dtype(q):  # each function has its own casts, which a batch of no items shows
+        empty = None if mask is None else q.new_empty(0, 1, 1, 1, dtype=mask.dtype)
+        with torch.no_grad():
+            dtype = function(module, q[:0], k[:0], v[:0], empty, **options)[1].dtype
+    # Before they are read, a cache may overwrite the keys, and an optimizer the sinks.
+    kept = k.to(q.dtype, copy=True), *([] if sinks is None else [sinks.clone()])
+    weigh = partial(eager_weights, function, settings_of(module), options, builder_of(mask))
+    return lazy_weights(weigh, dtype, q, *kept)
 
 
 # The probe
@@ -185,6 +198,13 @@ def _function_of(callee: Any) -> Any:
         with suppress(KeyError):
             return apply(*map_nodes((callee.target, callee.args, callee.kwargs), lambda x: x.value))
     return callee.value
+
+
+def may_return_weights(reader: Reader, node: Node) -> bool:
+    """Whether it calls an eager function. Another implementation then means another recording."""
+    for x in getattr(node.target, "inputs", ()):
+        reader.value(x)
+    return getattr(_function_of(node.target), "__name__", "") == "eager_attention_forward"
 
 
 def _function_at(reader: Reader, node: Node) -> Fusion | None:

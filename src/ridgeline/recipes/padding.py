@@ -31,6 +31,7 @@ class _Proof:
     key: Any  # the kind of call, and the model's members
     checks: list[Any]
     obstacle: str | None
+    is_retried: bool = False  # in spite of the obstacle
 
 
 _PROOFS: weakref.WeakKeyDictionary[nn.Module, _Proof] = weakref.WeakKeyDictionary()
@@ -79,7 +80,7 @@ def _proof(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor
 def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Packing) -> Any:
     x, positions = given[name], given["position_ids"]
     positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions
-    if (proof := _proof(model, given, name, positions)).obstacle:
+    if (proof := _proof(model, given, name, positions)).obstacle and not proof.is_retried:
         return None
     packing.upload()
     packed = {
@@ -93,7 +94,10 @@ def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Pa
         output = None
     if not (packing.is_masked and isinstance(output, dict) and [*output] == ["last_hidden_state"]):
         proof.obstacle = "an attention layer runs its own function, which needs the whole mask"
+        # A checkpoint around the model has counted what this try saved, and has to see it again.
+        proof.is_retried = bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
         return None
+    proof.obstacle = None
     return type(output)(last_hidden_state=packing.unpack(output["last_hidden_state"]))
 
 

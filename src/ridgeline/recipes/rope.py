@@ -12,6 +12,7 @@ from ..arrays.library import autocast_dtype
 from ..ops import rotary
 from ..recording.graph import Node, map_nodes
 from .algebra import Differs, Formula, Sum, as_sum
+from .attention import may_return_weights
 from .fusion import (
     ATTENTION,
     NARROW,
@@ -276,12 +277,15 @@ def _rotations(reader: Reader) -> Iterator[Rotation]:
 
 
 def _feeds_attention(reader: Reader, node: Node) -> bool:
-    """transformers hands the layer itself to its attention functions."""
+    """transformers hands the layer itself to its attention functions.
+
+    The weights that an eager one returns have the queries' dtype.
+    """
     return all(
         user is not None
         and (
             operation(user) == "scaled_dot_product_attention"
-            or reader.graph.module in user.args[:1]
+            or (reader.graph.module in user.args[:1] and not may_return_weights(reader, user))
         )
         for user in reader.tensor_users(node)
     )

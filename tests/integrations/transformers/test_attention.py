@@ -132,6 +132,43 @@ def test_the_weights_are_there_and_take_a_gradient(device, name, is_asked, calls
     assert len(calls) == (0 if is_asked else 2)
 
 
+def weights_kept_by_a_hook(model):
+    kept = []
+    model.model.layers[0].self_attn.register_forward_hook(lambda _, __, y: kept.append(y[1]))
+    return kept
+
+
+@pytest.mark.parametrize("written", ["cache", "mask"])
+def test_weights_that_are_read_later_are_those_of_the_forward(device, written, calls):
+    def scenario(model, kernelize):
+        kept, given = weights_kept_by_a_hook(kernelize(model)), batch_of(device, "right")
+        cache = transformers.StaticCache(model.config, 2 * LENGTH)
+        if written == "mask":
+            model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+        with torch.no_grad():
+            model(**given | {"past_key_values": cache if written == "cache" else None})
+        cache.reset()
+        return {"weights": kept[0].detach()}
+
+    compare(scenario, model_of(device, "llama eager"))
+    assert calls
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("gpt_oss", marks=pytest.mark.long)])
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_the_weights_have_stocks_dtype_under_autocast(device, name, is_asked, calls):
+    def scenario(model, kernelize):
+        kept = weights_kept_by_a_hook(kernelize(model))
+        for implementation in (model.config._attn_implementation, "eager"):
+            model.set_attn_implementation(implementation)
+            with torch.autocast(device, torch.bfloat16):
+                model(**batch_of(device, "right"), output_attentions=is_asked)
+        return kept[-1].detach()
+
+    ours, stock = (run(scenario, model_of(device, name), x) for x in (rl.kernelize, untouched))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0.03)
+
+
 @pytest.mark.parametrize(
     ("name", "cache"),
     cases([("gemma3", "dynamic"), ("gemma3", "static")], FAMILIES, ["dynamic", "static"]),

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ridgeline as rl
 from ridgeline.errors import UnsupportedError
@@ -206,3 +207,25 @@ def test_a_second_loss_on_the_logits(device, calls):
     assert rows_of(calls) == [256] * 2
     with pytest.raises(UnsupportedError, match=r'padded positions.*exclude="Padding"'):
         scenario(model.to(DTYPES[device]), rl.kernelize, 1)
+
+
+def test_a_checkpoint_around_a_model_that_turns_out_to_need_its_padding(device, calls):
+    def scenario(model, kernelize):
+        given = batch_of(device, "left")
+        checkpoint(kernelize(model), **given, use_reentrant=False).loss.backward()
+        return gradients(model)
+
+    compare(scenario, model_of(device, "llama eager"))
+
+
+@pytest.mark.long
+def test_batched_gradients(device, calls):
+    def scenario(model, kernelize, reads_padding=False):
+        output, weight = kernelize(model)(**batch_of(device)), model.model.norm.weight
+        loss = output.loss + (output.logits.mean() if reads_padding else 0)
+        factors = torch.tensor([1.0, -2.0], device=device)
+        return {"norm": torch.autograd.grad(loss, weight, factors, is_grads_batched=True)[0]}
+
+    compare(scenario, model := model_of(device))
+    assert rows_of(calls) == [256] * 2
+    assert scenario(model, rl.kernelize, True)["norm"].isnan().all()
