@@ -1,6 +1,7 @@
 """In training, a language model's decoder runs on the tokens that are no padding, as one row."""
 
 import inspect
+import operator
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,8 @@ from .patterns import Reader, operation
 from .tokenwise import BATCH, Mixes, Walk, sealed
 
 _INPUTS = ("input_ids", "inputs_embeds")
-_LABEL_STEPS = ("pad", "getitem", "contiguous", "view", "flatten", "to")
+_MOVES = {"pad": nn.functional.pad, "getitem": operator.getitem}
+_LABEL_STEPS = (*_MOVES, "contiguous", "view", "flatten", "to")
 
 
 @dataclass
@@ -101,7 +103,27 @@ def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Pa
     return type(output)(last_hidden_state=packing.unpack(output["last_hidden_state"]))
 
 
-def run_unpadded(model: nn.Module, given: dict[str, Any], labels: Any, ignored: Any) -> Any:
+def _moved(x: Tensor, moves: Any) -> Tensor:
+    for name, args, kwargs in moves:
+        x = _MOVES[name](x, *args, **kwargs)
+    return x
+
+
+def _wanted(labels: Tensor, ignored: int, of_labels: Any, of_tokens: Any) -> Any:
+    """The tokens that have a label or predict one, and any others that the loss reads."""
+    wanted = labels.numpy() != ignored
+    wanted[:, :-1] |= wanted[:, 1:]
+    numbers = torch.arange(labels.numel(), device="cpu").view(*labels.shape, 1)
+    tokens, targets = _moved(numbers, of_tokens).numpy(), _moved(labels.long(), of_labels).numpy()
+    if tokens.size == targets.size:
+        wanted.flat[tokens.ravel()[targets.ravel() != ignored]] = True
+    return wanted | (tokens.size != targets.size)
+
+
+def run_unpadded(
+    model: nn.Module, given: dict[str, Any], labels: Any, ignored: Any, *moves: Any
+) -> Any:
+    """`moves` take the labels, and the last hidden state, to the places where the loss has them."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
     mask, positions = given["attention_mask"], given["position_ids"]
@@ -117,6 +139,8 @@ def run_unpadded(model: nn.Module, given: dict[str, Any], labels: Any, ignored: 
     has_cache = any(given.get(name) is not None for name in CACHES)
     if mask.numel() < 2 * STEP or has_cache or type(ignored) is not int or is_capturing(x.device):
         return None
+    if any(isinstance(y, Tensor) for y in torch.utils._pytree.tree_leaves(moves)):
+        return None
     # DataParallel makes its replicas anew for each call, so no proof would last.
     if not decoders.has_known_masks(model) or getattr(model, "_is_replica", False):
         return None
@@ -125,10 +149,7 @@ def run_unpadded(model: nn.Module, given: dict[str, Any], labels: Any, ignored: 
         return None
 
     real, counts = on_host({}, mask, labels)
-    # A label is that of its own token or of the one before, which may be padding.
-    wanted = counts.numpy() != ignored
-    wanted[:, :-1] |= wanted[:, 1:]
-    packing = Packing(real.bool().numpy(), wanted, x.device)
+    packing = Packing(real.bool().numpy(), _wanted(counts, ignored, *moves), x.device)
     output = _packed_call(model, given, names[0], packing) if packing.pays else None
     _OBSTACLES[model] = _PROOFS[model].obstacle if packing.pays else None
     if output is None:
@@ -167,15 +188,29 @@ def _arguments(call: Node) -> dict[str, Any] | None:
     return given if given.get("attention_mask") and "position_ids" in given else None
 
 
+def _steps_to(x: Node, names: Any) -> tuple[Node, list[tuple[Any, ...]]]:
+    """What `x` is made from by operations of these names, and those in their order."""
+    if operation(x) not in names:
+        return x, []
+    source, steps = _steps_to(x.args[0], names)
+    return source, [*steps, (operation(x), x.args[1:], x.kwargs)]
+
+
 def _padding_before(reader: Reader, loss: Fusion) -> Fusion | None:
-    x, _, labels, _, options, *_ = loss.replacement.operands
-    while operation(labels) in _LABEL_STEPS:
-        labels = labels.args[0]
-    given = labels, options["ignore_index"]
+    x, _, target, _, options, settings, *_ = loss.replacement.operands
     call = _decoder_before(reader, x, loss.replacement)
-    if not (call and (arguments := _arguments(call))) or any(
-        y.role is not Role.EARLY for y in nodes_in(given)
-    ):
+    if not (call and (arguments := _arguments(call))):
+        return None
+    labels, steps = _steps_to(target, _LABEL_STEPS)
+    of_labels = [step for step in steps if step[0] in _MOVES]
+    shaping = [name for name, *_ in steps if name not in ("contiguous", "to")]
+    if not {*shaping[: len(of_labels)]} <= {*_MOVES}:  # they would count along other axes
+        return None
+    of_tokens = [step for step in _steps_to(x, ["getitem"])[1] if type(step[1][0]) is tuple]
+    of_tokens += [("getitem", ((slice(None), slice(-1)),), {})] * settings.is_shifted
+    given = labels, options["ignore_index"], of_labels, of_tokens
+    is_known = all(y.role in (Role.EARLY, Role.STATE) for y in nodes_in(given[2:]))
+    if not is_known or any(y.role is not Role.EARLY for y in nodes_in(given[:2])):
         return None
     nodes = reader.graph.nodes
     if any(y.role is Role.IN_PLACE for y in nodes[: nodes.index(loss.replacement.nodes[-1])]):

@@ -229,3 +229,32 @@ def test_batched_gradients(device, calls):
     compare(scenario, model := model_of(device))
     assert rows_of(calls) == [256] * 2
     assert scenario(model, rl.kernelize, True)["norm"].isnan().all()
+
+
+class Predicting(nn.Module):
+    """The loss pairs these hidden states with those labels."""
+
+    def __init__(self, model, states, labels):
+        super().__init__()
+        self.body, self.head, self.states, self.labels = model.model, model.lm_head, states, labels
+
+    def forward(self, labels, input_ids, attention_mask, use_cache):
+        hidden = self.body(
+            input_ids, attention_mask=attention_mask, position_ids=None, use_cache=use_cache
+        ).last_hidden_state
+        logits = self.head(hidden[:, self.states[0] : self.states[1]]).flatten(0, 1).float()
+        targets = labels[:, self.labels[0] : self.labels[1]].flatten()
+        return nn.functional.cross_entropy(logits, targets)
+
+
+@pytest.mark.parametrize(
+    ("side", "states", "labels"), [("left", (0, -2), (2, None)), ("right", (1, None), (0, -1))]
+)
+def test_a_loss_with_another_shift(device, side, states, labels, calls):
+    def scenario(model, kernelize):
+        loss = kernelize(Predicting(model, states, labels))(**batch_of(device, side))
+        loss.backward()
+        return {"loss": loss.detach(), **gradients(model)}
+
+    compare(scenario, model_of(device))
+    assert rows_of(calls) == [256] * 2
