@@ -177,3 +177,20 @@ def test_offsets_past_int32(place, where, monkeypatch, fused):
     for x, reference in zip(found, (expected, *gradients), strict=False):
         check_close(x[None, last], reference)
         assert not x[:-300].any()
+
+
+def test_a_query_that_sees_no_key_gives_zeros_whatever_it_holds(where):
+    q, k, v, options = draw(where, tokens=20, key_end=[20, 0])
+    q[1] = math.nan
+    assert not rl.attention(q, k, v, **options)[1].any()
+
+
+@pytest.mark.long
+def test_on_a_cpu_the_backward_of_packed_sequences_takes_linear_work():
+    def allocated(count):
+        q, k, v, options = draw("cpu", lengths=[128] * count, tokens=0, heads=(1, 1), causal=True)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            run(q, k, v, options)
+        return sum(max(x.self_cpu_memory_usage, 0) for x in profile.events())
+
+    assert allocated(32) < 4.5 * allocated(8)

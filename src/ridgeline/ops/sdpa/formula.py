@@ -87,8 +87,10 @@ class _Problem:
         for begin, stop in pairwise([0, *sorted(cuts), self.tokens]):
             rows, columns = slice(begin, stop), slice(0, self.keys)
             first, end = (x[:, None, None, rows, None] for x in self.ranges[:2])
-            if not self.is_traced and (sees := first < end).any():
-                columns = slice(int(first[sees].min()), int(end[sees].max()))
+            if not self.is_traced:
+                columns = slice(0, min(1, self.keys))
+                if (sees := first < end).any():
+                    columns = slice(int(first[sees].min()), int(end[sees].max()))
             key = self.library.arange(self.keys, self.q)[columns]
             yield rows, columns, (first <= key) & (key < end)
 
@@ -139,6 +141,7 @@ def forward(*args: Any, is_final: bool = False) -> list[Any]:
         k, v, is_spoilt = problem.finite(columns)
         if own and not is_spoilt.any():
             out = own(problem.q[..., rows, :], k, v, sees, call.factor)
+            out = problem.xp.where(sees.any(-1)[..., None], out, 0)  # even if the query is NaN
             pieces.append((out, out[..., :1]))  # only a GPU's backward would read the second
         else:
             weights, lse, _ = problem.softmax(rows, k, is_spoilt, sees)
@@ -148,19 +151,36 @@ def forward(*args: Any, is_final: bool = False) -> list[Any]:
     return [problem.by_token(out, dtype), problem.by_token(lse, "float32")[..., 0]]
 
 
+class _KeySums:
+    """Kept in blocks, since adding each sequence's share to all keys would take quadratic time."""
+
+    def __init__(self, problem: _Problem, like: Any) -> None:
+        self._problem, self._like = problem, like
+        cuts = () if problem.is_traced else range(_BLOCK, problem.keys, _BLOCK)
+        self._spans = [*pairwise([0, *cuts, problem.keys])]
+        self.blocks = [self._zeros(stop - begin) for begin, stop in self._spans]
+
+    def _zeros(self, keys: int) -> Any:
+        shape = self._like.shape
+        return self._problem.library.zeros((*shape[:3], keys, shape[-1]), self._like)
+
+    def add(self, x: Any, columns: slice) -> None:
+        x = x.sum(2)[:, :, None]
+        for at, (begin, stop) in enumerate(self._spans):
+            first, end = max(begin, columns.start), min(stop, columns.stop)
+            if first < end:
+                share = x[..., first - columns.start : end - columns.start, :]
+                parts = [self._zeros(first - begin), share, self._zeros(stop - end)]
+                self.blocks[at] = self.blocks[at] + self._problem.xp.concatenate(parts, -2)
+
+
 def backward(*args: Any) -> list[Any]:
     """The gradients of q, k, v and the sinks. It makes the weights again."""
     problem = _Problem(call := Call(*args))
     library, xp, dout = problem.library, problem.xp, problem.by_head(call.dout)
     dlse = None if call.dlse is None else problem.by_head(call.dlse[..., None])
-    dq, (dk, dv, dsinks) = [], [library.zeros((), dout)] * 3
-
-    def among_all_keys(x: Any, columns: slice) -> Any:
-        x = x.sum(2)[:, :, None]
-        counts = columns.start, problem.keys - columns.stop
-        before, after = (library.zeros((*x.shape[:3], n, x.shape[-1]), x) for n in counts)
-        return xp.concatenate([before, x, after], -2)
-
+    dq, dsinks = [], library.zeros((), dout)
+    dk, dv = _KeySums(problem, problem.k), _KeySums(problem, problem.v)
     for rows, columns, sees in problem.blocks():
         k, v, is_spoilt = problem.finite(columns)
         shares, _, logits = problem.softmax(rows, k, is_spoilt, sees)
@@ -172,10 +192,10 @@ def backward(*args: Any) -> list[Any]:
         if call.softcap is not None:
             dlogits = dlogits * (1 - (logits / call.softcap) ** 2)
         dq.append(dlogits @ k)
-        dk = dk + among_all_keys(dlogits.swapaxes(-1, -2) @ problem.q[..., rows, :], columns)
-        dv = dv + among_all_keys(weights.swapaxes(-1, -2) @ dout[..., rows, :], columns)
+        dk.add(dlogits.swapaxes(-1, -2) @ problem.q[..., rows, :], columns)
+        dv.add(weights.swapaxes(-1, -2) @ dout[..., rows, :], columns)
         dsinks = dsinks - (shares[..., -1:] * delta).sum((0, 3, 4)).reshape(-1)
     found = [problem.poisoned(xp.concatenate(dq, -2))]
-    found += [problem.poisoned(x, whole_items=True) for x in (dk, dv)]
+    found += [problem.poisoned(xp.concatenate(x.blocks, -2), whole_items=True) for x in (dk, dv)]
     dsinks = None if call.sinks is None else xp.where(problem.ranges.is_bad.any(), math.nan, dsinks)
     return [*(problem.by_token(x, dtype_name(call.q.dtype)) for x in found), dsinks]
