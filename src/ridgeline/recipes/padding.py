@@ -24,7 +24,7 @@ from .patterns import Reader, operation
 from .tokenwise import BATCH, Mixes, Walk, sealed
 
 _INPUTS = ("input_ids", "inputs_embeds")
-_MOVES = {"pad": nn.functional.pad, "getitem": operator.getitem}
+_MOVES: dict[Any, Any] = {"pad": nn.functional.pad, "getitem": operator.getitem}
 _LABEL_STEPS = (*_MOVES, "contiguous", "view", "flatten", "to")
 
 
