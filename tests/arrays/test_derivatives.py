@@ -414,17 +414,21 @@ def test_an_op_refuses_a_tensor_whose_gradient_autograd_would_drop():
         op(x, [w])
 
 
-@pytest.mark.parametrize("kind", [SimpleNamespace, make_dataclass("Held", ["w"], slots=True)])
+@pytest.mark.parametrize(
+    "kind", [SimpleNamespace, make_dataclass("Held", ["w", "owner"], slots=True)]
+)
 def test_a_tensor_in_a_record_loses_no_gradient_and_cannot_change_unseen(kind):
     op = rl.Op("times", lambda x, held: x * held.w, lambda ctx, dy: dy * ctx.saved[1].w)
     x, w = torch.ones(2, requires_grad=True), torch.full((2,), 3.0)
-    y = op(x, kind(w=w)).sum()
+    held = kind(w=w, owner=None)
+    held.owner = held
+    y = op(x, held).sum()
     assert torch.autograd.grad(y, x, retain_graph=True)[0].tolist() == [3, 3]
     w += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
     with pytest.raises(NotImplementedError, match="argument 1 holds a tensor that requires grad"):
-        op(x, kind(w=w.requires_grad_()))
+        op(x, kind(w=w.requires_grad_(), owner=None))
 
 
 @pytest.mark.parametrize("forward", [lambda x: {"y": 2 * x}, lambda x: (2 * x, [3 * x])])

@@ -29,16 +29,19 @@ def _forward_leaving_inputs(op: Differentiable, args: tuple[Any, ...]) -> Any:
     return outputs_and_saved
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
+def _tensors_in(value: Any, outer: tuple[Any, ...] = ()) -> list[torch.Tensor]:
+    """`outer` are the records around it, which it may refer back to."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, SimpleNamespace):
-        value = vars(value)
-    elif hasattr(type(value), "__dataclass_fields__"):
-        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
+    is_namespace = isinstance(value, SimpleNamespace)
+    if is_namespace or hasattr(type(value), "__dataclass_fields__"):
+        if any(value is x for x in outer):
+            return []
+        names = vars(value) if is_namespace else value.__dataclass_fields__
+        value, outer = [getattr(value, name, None) for name in names], (*outer, value)
     items = value.values() if isinstance(value, dict) else value
     is_container = isinstance(value, tuple | list | dict)
-    return [x for item in items for x in _tensors_in(item)] if is_container else []
+    return [x for item in items for x in _tensors_in(item, outer)] if is_container else []
 
 
 def _nested_in(values: Sequence[Any]) -> list[torch.Tensor]:
