@@ -81,11 +81,44 @@ def asks_about_three(self, x):
     return (y + 1 if first is None and second is not None and third is None else y), x
 
 
+def asks_about_two_of_four(self, x):
+    found, other, y = self.source(x), self.source(-x), normed(x)
+    a, b, c, d = found.extra, found.more, other.extra, other.more
+    return (y + 1 if [v is None for v in (a, b, c, d)] == [True, False, False, True] else y), x
+
+
+def asks_about_a_value_that_it_then_uses(self, x):
+    found, other, y = self.source(x), self.source(x * 2), normed(x)
+    a, b = found.extra, other.extra
+    if (a is None) + (b is None) == 2:
+        return y + 1, x
+    return y * a.cos() * b.cos(), x
+
+
+def asks_about_too_many(self, x):
+    missing = [self.source(x).extra is None for _ in range(8)]
+    return normed(x) * (2 if all(missing) else 3), x
+
+
+def asks_whether_a_comparison_is_true(self, x):
+    return normed(x) * (2 if (x.shape[0] > 1) is True else 3), x
+
+
+def asks_for_the_index_of_a_device(self, x):
+    return normed(x) * (2 if x.device.index is None else 3), x
+
+
 def asks_for_a_shape_on_one_side(self, x):
     y = normed(x)
     if self.source(x).extra is None and x.shape[0] > 2:
         y = y + 1
     return y, x
+
+
+def asks_in_vain(self, x):
+    found, other = self.source(x), self.source(-x)
+    count = sum(v is None for v in (found.extra, found.more, other.extra, other.more))
+    return normed(x) * (2 if count > 4 else 3), x
 
 
 def last_of(x):
@@ -126,12 +159,18 @@ FUSED = (
     has_two_sides,
     differs_in_a_number,
     returns_early,
+    asks_in_vain,
     calls_what_fails_on_symbols,
 )
 LEFT = (
     asks_twice,
     asks_on_one_side,
     asks_about_three,
+    asks_about_two_of_four,
+    asks_about_a_value_that_it_then_uses,
+    asks_about_too_many,
+    asks_whether_a_comparison_is_true,
+    asks_for_the_index_of_a_device,
     asks_for_a_shape_on_one_side,
     has_a_side_that_fails_on_symbols,
 )

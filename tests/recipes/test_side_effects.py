@@ -195,6 +195,30 @@ def test_new_keyword_defaults_are_seen():
     torch.testing.assert_close(layer(x), 2 * before)
 
 
+def test_a_keyword_default_that_changes_in_place_is_seen():
+    def forward(self, x, *, scale=1.0):
+        return self.norm(x + x) * scale
+
+    layer, x = rl.kernelize(layer_of(forward)), torch.randn(2, 32)
+    before = layer(x)
+    forward.__kwdefaults__["scale"] = 2.0
+    torch.testing.assert_close(layer(x), 2 * before)
+
+
+@pytest.mark.parametrize("new", [1.0, True])
+def test_an_equal_tuple_of_other_types_is_seen(new):
+    def forward(self, x, one=1):
+        return self.norm(x + x), f"{self.steps} {one!r}"
+
+    layer, x = rl.kernelize(layer_of(forward, steps=(2, (1,)))), torch.randn(2, 32)
+    assert layer(x)[1] == "(2, (1,)) 1"
+    assert rl.kernel_report(layer)[0].swapped
+    layer.steps = (2, (new,))
+    assert layer(x)[1] == f"{layer.steps} 1"
+    forward.__defaults__ = (new,)
+    assert layer(x)[1] == f"{layer.steps} {new!r}"
+
+
 IS_ON = False
 
 

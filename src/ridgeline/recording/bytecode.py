@@ -1,13 +1,10 @@
 """The few things that code can do without asking a symbol, found by reading its instructions."""
 
 import dis
-import inspect
-import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
 
 _UNSEEN = {
     "PUSH_EXC_INFO": "has a `try` or `with` block",
@@ -18,11 +15,6 @@ _UNSEEN = {
 }
 _OF_SYMBOLS = {"__class__", "__doc__", "__module__", "__slots__"}
 _SPREADS = ("LIST_EXTEND", "CALL_FUNCTION_EX")
-
-
-class Survey(NamedTuple):
-    obstacle: str | None  # to recording it
-    singletons: tuple[Any, ...]  # what it compares with by `is`
 
 
 @lru_cache(1024)
@@ -38,41 +30,22 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 @lru_cache(1024)
-def survey(function: CodeType) -> Survey:
-    singletons = []
+def obstacle_in(function: CodeType) -> str | None:
+    """Why it cannot be recorded."""
     for code in with_nested(function):
         if name := min(_OF_SYMBOLS & {*code.co_names}, default=None):
-            return Survey(f"reads {name}", ())
+            return f"reads {name}"
         for before, step in pairwise(instructions(code)):
             if step.opname in _UNSEEN:
-                return Survey(_UNSEEN[step.opname], ())
+                return _UNSEEN[step.opname]
             if (
                 step.opname in ("STORE_DEREF", "DELETE_DEREF")
                 and step.argval in function.co_freevars
             ):
-                return Survey(f"sets the nonlocal {step.argval}", ())
-            if step.opname == "IS_OP":
-                if before.opname != "LOAD_CONST" or step.is_jump_target:
-                    return Survey("compares two objects by `is`", ())
-                singletons.append(before.argval)
-            elif step.opname.endswith("_NONE"):
-                singletons.append(None)
-    return Survey(None, tuple(dict.fromkeys(singletons)))
-
-
-@lru_cache(1024)
-def last_identity_test(code: CodeType) -> int:
-    """The offset past which it never again asks whether something `is` a singleton."""
-    steps = instructions(code)
-    nested = (inner for inner in code.co_consts if isinstance(inner, CodeType))
-    if code.co_flags & inspect.CO_GENERATOR or any(survey(inner).singletons for inner in nested):
-        return sys.maxsize
-    tests = (x.offset for x in steps if x.opname == "IS_OP" or x.opname.endswith("_NONE"))
-    last = max(tests, default=-1)
-    for step in steps:
-        if "BACKWARD" in step.opname and step.argval <= last:
-            last = max(last, step.offset)
-    return last
+                return f"sets the nonlocal {step.argval}"
+            if step.opname == "IS_OP" and (before.opname != "LOAD_CONST" or step.is_jump_target):
+                return "compares two objects by `is`"
+    return None
 
 
 def unpacking(frame: FrameType) -> tuple[int, int | None] | None:

@@ -2,9 +2,16 @@
 
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
+
+
+class Test(NamedTuple):
+    """`value is singleton`"""
+
+    place: int  # of the value, among the run's unknowns
+    singleton: Any
 
 
 @dataclass(frozen=True)

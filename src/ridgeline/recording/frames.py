@@ -15,7 +15,7 @@ def _holds(x: Any, container: Any) -> bool:
     return x is container or any(_holds(part, container) for part in parts)
 
 
-def recorded_frames() -> Iterator[FrameType]:
+def _recorded_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
         if type(frame.f_globals) is Namespace:
@@ -24,7 +24,7 @@ def recorded_frames() -> Iterator[FrameType]:
 
 
 def check_unread(container: Any) -> None:
-    for frame in recorded_frames():
+    for frame in _recorded_frames():
         for name, x in frame.f_locals.items():
             if _holds(x, container) and not bytecode.is_only_passed_on(frame, name):
                 raise Refusal(f"reads `{name}` after a call that may have changed it")

@@ -38,6 +38,10 @@ class Namespace(dict[str, Any]):
             return own
         raise Refusal(f"uses {name}")
 
+    def note_test(self, value: Any, singleton: Any) -> None:
+        if type(value) is Symbol:
+            self._recorder.note_test(node_of(value), singleton)
+
     def _len(self, x: Any) -> Any:
         return self._recorder.operate(len, x) if type(x) is Symbol else len(x)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from .branches import Side, joined
-from .choices import Choices, Retry
+from .choices import Choices, Retry, Test
 from .graph import Graph, Node, Role, key_of
 from .recorder import Recorder
 from .symbols import Refusal, Symbol
@@ -17,6 +17,7 @@ from .symbols import Refusal, Symbol
 Call: TypeAlias = tuple[tuple[str, ...], tuple[Any, ...]]
 
 _MOST_PATHS = 16
+_MOST_COMBINATIONS = 64
 
 
 def call_of(args: Any, kwargs: dict[str, Any]) -> Call:
@@ -38,13 +39,6 @@ def _kind_of(argument: Any) -> Any:
 class Path(NamedTuple):
     graph: Graph
     choices: Choices  # that lead to it
-
-
-class _Test(NamedTuple):
-    """`value is singleton`"""
-
-    place: int  # of the value, among the run's unknowns
-    singleton: Any
 
 
 class Forward(NamedTuple):
@@ -72,8 +66,9 @@ class Forward(NamedTuple):
     def proven(self, choices: Choices) -> Graph:
         """One path, refused if the code tells apart what its symbols cannot show.
 
-        Python asks no symbol whether it `is None`, nor a starred one for its length. So the code
-        runs again with such values changed, and has to do the same, but for one branch.
+        A symbol is never None, and a starred one has no length. So the code runs again with each
+        combination of such values that it could tell apart, and has to do the same, but for one
+        branch.
         """
         while True:
             recorder, choices = self._settled(choices)
@@ -82,47 +77,60 @@ class Forward(NamedTuple):
             except Retry as retry:
                 choices = retry.applied_to(choices)
 
-    def _proven(self, recorder: Recorder, choices: Choices, branch: _Test | None = None) -> Graph:
+    def _proven(self, recorder: Recorder, choices: Choices, branch: Test | None = None) -> Graph:
         """`branch` is the test that this run is one side of. A forward may have one."""
         graph = recorder.graph
         if graph.refusal:
             return graph
-        if (asked := recorder.comparison) and not self._only_casts(recorder, choices, asked):
-            graph.refusal = "branches on the dtype of a result"
-        if recorder.has_stars and self._is_alike(recorder, replace(choices, fillers=3)) is not True:
-            graph.refusal = "depends on the length of a sequence that it unpacks"
-        if not (test := self._deciding(recorder, choices, branch)):
+        if test := self._deciding(recorder, choices, branch):
+            node = recorder.unknowns[test.place]
+            recorder.try_following(node)
+            if not branch and (both := self._joined(recorder, choices, test)):
+                return both
+            graph.refusal = f"branches on whether `{_named(node)}` is {test.singleton}"
             return graph
-        node = recorder.unknowns[test.place]
-        recorder.try_following(node)
-        refusal = f"branches on whether `{_named(node)}` is {test.singleton}"
-        if not (branch or graph.refusal) and (both := self._joined(recorder, choices, test)):
-            return both
-        graph.refusal = refusal
+        variants: dict[str, tuple[Choices, list[Node]]] = {}
+        if recorder.comparison:
+            same = replace(choices, dtypes_differ=False), _casts(graph, recorder.comparison)
+            variants["branches on the dtype of a result"] = same
+        if recorder.has_stars:
+            longer = replace(choices, fillers=3)
+            variants["depends on the length of a sequence that it unpacks"] = longer, []
+        for refusal, (variant, idle) in variants.items():
+            is_alike, second = self._again(recorder, variant, idle)
+            if not is_alike or self._deciding(recorder, variant, branch, second, idle):
+                graph.refusal = refusal
         return graph
 
-    def _deciding(self, recorder: Recorder, choices: Choices, known: _Test | None) -> _Test | None:
-        """The first test, other than the `known` one, on which the code does something else."""
-        for singleton in dict.fromkeys(recorder.singletons):
-            harmless: dict[int, Any] = {}
-            for index in range(len(recorder.unknowns[: recorder.tested])):
-                if index in choices.replaced or (index, singleton) == known:
+    def _deciding(
+        self,
+        first: Recorder,
+        choices: Choices,
+        known: Test | None,
+        start: Recorder | None = None,
+        idle: Collection[Node] = (),
+    ) -> Test | None:
+        """A test, other than the `known` one, on which the code may do something else.
+
+        None only if each combination has been run. `start` is the run with these choices.
+        """
+        runs: list[tuple[tuple[Test, ...], Recorder]] = [((), start or first)]
+        seen = set[tuple[Test, ...]]()
+        for held, run in runs:
+            for test in run.tests:
+                # Later unknowns may get other places. Their tests come up again in the new run.
+                holding = (*(x for x in held if x.place < test.place), test)
+                if test == known or holding in seen:
                     continue
-                alone = choices.replaced | {index: singleton}
-                is_alike = self._is_alike(recorder, replace(choices, replaced=alone))
-                if is_alike and harmless:
-                    is_alike = self._is_alike(recorder, replace(choices, replaced=harmless | alone))
-                if is_alike is False:
-                    return _Test(index, singleton)
-                harmless |= {index: singleton} if is_alike else {}
-            # With all but one replaced too, each combination of any three has been tried.
-            for spared in [*harmless][:-1] if len(harmless) > 2 else ():
-                others = choices.replaced | {x: singleton for x in harmless if x != spared}
-                if self._is_alike(recorder, replace(choices, replaced=others)) is False:
-                    return _Test(spared, singleton)
+                seen.add(holding)
+                changed = replace(choices, replaced=choices.replaced | dict(holding))
+                is_alike, second = self._again(first, changed, idle)
+                if is_alike is False or len(seen) > _MOST_COMBINATIONS:
+                    return test if test.place < len(first.unknowns) else held[0]
+                runs.append((holding, second))
         return None
 
-    def _joined(self, first: Recorder, choices: Choices, test: _Test) -> Graph | None:
+    def _joined(self, first: Recorder, choices: Choices, test: Test) -> Graph | None:
         """Both sides of the branch, if each can be proven."""
         assumed = replace(choices, replaced={test.place: test.singleton})
         runs = (first, choices), (self._recorded(assumed), assumed)
@@ -133,32 +141,24 @@ class Forward(NamedTuple):
         )
         return joined(other, same, test.singleton)
 
-    def _only_casts(self, first: Recorder, choices: Choices, comparison: Node) -> bool:
-        """`if x.dtype != dtype: x = x.to(dtype)` does the same whether or not it is asked."""
-        x, dtype = comparison.args[0].args[0], key_of(comparison.args[1])
-        casts = [
-            node
-            for node in first.graph.nodes
-            if node.target == "to" and node.args[0] is x and not node.kwargs
-            if [*map(key_of, node.args[1:])] == [dtype]
-        ]
-        return bool(self._is_alike(first, replace(choices, dtypes_differ=False), casts))
+    def _again(
+        self, first: Recorder, choices: Choices, idle: Collection[Node]
+    ) -> tuple[bool | None, Recorder]:
+        """Whether a run with these choices does the same, or None if it raises; and that run.
 
-    def _is_alike(
-        self, first: Recorder, choices: Choices, idle: Collection[Node] = ()
-    ) -> bool | None:
-        """None if the code raises with these choices. `idle` then pass their input on."""
+        `idle` pass their input on in it.
+        """
         second = Recorder(self.module, replace(choices, mattered=tuple(first.mattered)))
         try:
             self._run(second)
         except (Retry, Refusal) as error:
-            return None if _is_real(error.__context__) else False
+            return (None if _is_real(error.__context__) else False), second
         except Exception as error:
-            return None if _is_real(error) else False
-        if len(second.unknowns) > len(first.unknowns):
-            return False  # it reads more, as in `a.x is None and a.y is None`
+            return (None if _is_real(error) else False), second
+        if max(len(second.unknowns) - 1, *choices.replaced, -1) >= len(first.unknowns):
+            return False, second  # it reads more, as in `a.x is None and a.y is None`
         replaced = {first.unknowns[index]: x for index, x in choices.replaced.items()}
-        return _listing(first.graph, replaced, idle) == _listing(second.graph, {})
+        return _listing(first.graph, replaced, idle) == _listing(second.graph, {}), second
 
     def _settled(self, choices: Choices) -> tuple[Recorder, Choices]:
         """A run in which all calls that cannot be followed are opaque."""
@@ -191,6 +191,17 @@ class Forward(NamedTuple):
         args = Symbol(recorder, graph.module), *given[:count]
         named = dict(zip(names, given[count:], strict=True))
         recorder.finish(recorder.run(self.function, args, named))
+
+
+def _casts(graph: Graph, comparison: Node) -> list[Node]:
+    """`if x.dtype != dtype: x = x.to(dtype)` does the same whether or not it is asked."""
+    x, dtype = comparison.args[0].args[0], key_of(comparison.args[1])
+    return [
+        node
+        for node in graph.nodes
+        if node.target == "to" and node.args[0] is x and not node.kwargs
+        if [*map(key_of, node.args[1:])] == [dtype]
+    ]
 
 
 def _is_real(error: BaseException | None) -> bool:

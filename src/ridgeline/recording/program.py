@@ -55,6 +55,15 @@ def _table_of(owner: Any, name: Any) -> str | None:
     return None if is_shadowed else next((x for x in tables if name in getattr(module, x)), None)
 
 
+def _numbers_in(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """The place and type of each, since `(1,) == (1.0,)`. A shape can hold only ints."""
+    if isinstance(value, tuple) and type(value) is not torch.Size:
+        for index, item in enumerate(value):
+            if type(item) in (bool, int, float):
+                yield f"{name}[{index}]", type(item).__name__
+            yield from _numbers_in(f"{name}[{index}]", item)
+
+
 class _Writer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -70,6 +79,9 @@ class _Writer:
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
             return f"({value!r})" if kind in (int, float) and value < 0 else repr(value)
+        return self._held(value)
+
+    def _held(self, value: Any) -> str:
         name = getattr(value, "__name__", "") if callable(value) else ""
         known = (key for key, x in self.constants.items() if x is value)
         name = next(known, f"{name if _is_name(name) else 'constant'}_{len(self.constants)}")
@@ -126,7 +138,12 @@ class _Writer:
     def _fails(self, node: Node, value: str) -> str:
         expected = self._graph.guards[node]
         by_value = is_plain(expected) and expected is not None and type(expected) is not bool
-        return f"{value} {'!=' if by_value else 'is not'} {self.constant(expected)}"
+        if by_value and node in self._graph.eager_guards:
+            return f"{value} is not {self._held(expected)}"
+        if not by_value:
+            return f"{value} is not {self.constant(expected)}"
+        kinds = (f" or type({x}) is not {kind}" for x, kind in _numbers_in(value, expected))
+        return f"({value} != {self.constant(expected)}{''.join(kinds)})"
 
     def guards(self) -> Iterator[str]:
         """What is read after an opaque call is read here too, since only here can it turn back."""

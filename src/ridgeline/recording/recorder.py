@@ -1,7 +1,6 @@
 """Runs one path through a forward on symbols, and notes each thing that it does."""
 
 import operator
-import sys
 from abc import ABCMeta
 from collections.abc import Hashable
 from functools import partial
@@ -17,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from . import bytecode, callees
-from .choices import Choices, Retry
-from .frames import check_unread, recorded_frames
+from .choices import Choices, Retry, Test
+from .frames import check_unread
 from .graph import (
     MORE,
     UNKNOWN,
@@ -33,6 +32,7 @@ from .graph import (
     map_nodes,
     nodes_in,
 )
+from .identity import telling
 from .kinds import descriptor_of, identity, is_container, is_number, is_tensor, origin
 from .namespace import Namespace
 from .steps import forward_of, unpacked
@@ -47,9 +47,8 @@ class Recorder:
     def __init__(self, module: nn.Module, choices: Choices) -> None:
         self.graph, self._choices = Graph(constant(module)), choices
         self.answers: dict[Hashable, bool] = {}
-        self.singletons: list[Any] = []  # that the code compares with by `is`
-        self.unknowns: list[Node] = []  # that may be such a singleton
-        self.tested = 0  # so many of them were there when the code could last ask that
+        self.unknowns: list[Node] = []  # that may be a singleton, such as None
+        self.tests: list[Test] = []  # of those, in the order that the code made them
         self.noted: list[Node] = []  # every node, once it has finished, with those that it drops
         self.has_stars = False
         self.mattered: list[bool] = []
@@ -144,8 +143,6 @@ class Recorder:
                     self._changed.add(identity(owner))
         if kind is None and node.is_dynamic:
             self.unknowns.append(node)
-            if any(x.f_lasti <= bytecode.last_identity_test(x.f_code) for x in recorded_frames()):
-                self.tested = max(self.tested, len(self.unknowns))
             return self._choices.replaced.get(len(self.unknowns) - 1, Symbol(self, node))
         return Symbol(self, node)
 
@@ -202,6 +199,15 @@ class Recorder:
                 return self._choices.dtypes_differ == (node.target is operator.ne)
         self.try_following(node)
         raise Refusal(f"branches on the result of `{origin(node).name}`")
+
+    def note_test(self, node: Node, singleton: Any) -> None:
+        """The code is about to find that its symbol is not the singleton, which may be untrue."""
+        if node in self.unknowns:
+            self.tests.append(Test(self.unknowns.index(node), singleton))
+        elif node.kind is tuple:  # such as `n > 1`, or a device's index
+            is_field = node.target is getattr and node.args[1] not in callees.METADATA
+            if is_field or singleton is not None:
+                raise Refusal(f"branches on whether `{origin(node).name}` is {singleton}")
 
     def force(self, node: Node) -> Any:
         """Its value, where Python needs a real one."""
@@ -390,24 +396,20 @@ class Recorder:
         """Runs its code, with symbols for all that it can reach."""
         held = constant(function)
         code = self._guard(getattr, held, "__code__", is_eager=True)
-        obstacle, singletons = bytecode.survey(code)
-        if obstacle:
+        if obstacle := bytecode.obstacle_in(code):
             raise Refusal(obstacle)
-        self.singletons += singletons
-        if singletons:
-            # A generator or an inner function may ask long after its maker has returned.
-            is_deferred = bytecode.last_identity_test(code) == sys.maxsize
-            self.tested = max(self.tested, sys.maxsize if is_deferred else len(self.unknowns))
         self.graph.functions.append(function)
         cells = [self._contents(cell) for cell in function.__closure__ or ()]
         namespace = Namespace(self, function.__globals__)
-        twin = FunctionType(code, namespace, closure=tuple(map(CellType, cells)))
+        twin = FunctionType(telling(code), namespace, closure=tuple(map(CellType, cells)))
         if function.__defaults__:
             twin.__defaults__ = tuple(map(self._default, function.__defaults__))
             self._guard(getattr, held, "__defaults__", is_eager=True)
         if function.__kwdefaults__:
             twin.__kwdefaults__ = {k: self._default(x) for k, x in function.__kwdefaults__.items()}
-            self._guard(getattr, held, "__kwdefaults__", is_eager=True)
+            defaults = constant(self._guard(getattr, held, "__kwdefaults__", is_eager=True))
+            for name in function.__kwdefaults__:
+                self._guard(operator.getitem, defaults, name, is_eager=True)
         return twin(*args, **kwargs)
 
     def _contents(self, cell: CellType) -> Any:
