@@ -1,5 +1,7 @@
 """An epilogue that asks what kind of thing an argument is never takes the wrong branch."""
 
+from numbers import Number
+
 import pytest
 import torch
 
@@ -31,3 +33,57 @@ def test_only_what_arrives_as_it_is_may_be_asked_for_its_type(function, compiles
     assert torch.equal(whole(None), A @ A)
     with pytest.raises(Exception, match=r"\(k\.\.\.\)` asks about a stand-in"):
         whole(ROW)
+
+
+def add_if_tensor(acc, k):
+    return acc + k if torch.is_tensor(k) else acc
+
+
+def through_another(acc, k):
+    return add_if_tensor(acc, 2 * k)
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        *FUNCTIONS,
+        through_another,
+        lambda acc, k: acc * k if isinstance(k, Number) else acc,
+        lambda acc, k: acc * k if getattr(k, "ndim", 0) else acc,
+    ],
+)
+def test_a_helper_may_not_ask_either(helper):
+    with pytest.raises(TypeError, match="asks about a stand-in"):
+        rl.gemm(A, A, epilogue=lambda acc, k: helper(acc, k), args=(ROW,))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("epilogue", [None, through_another])
+def test_nor_under_torch_compile(epilogue):
+    def run(k):
+        return rl.gemm(A, A, epilogue=epilogue or (lambda x, k: through_another(x, k)), args=(k,))
+
+    torch.compiler.reset()
+    with pytest.raises(TypeError, match="asks about a stand-in"):
+        torch.compile(run, backend="eager")(ROW)
+
+
+def test_a_helper_may_ask_about_other_things():
+    def scaled(k, factor):
+        return factor * rl.math.abs(k) + (factor * k if isinstance(factor, torch.Tensor) else 0)
+
+    found = rl.gemm(A, A, epilogue=lambda acc, k: acc + scaled(k, ROW), args=(ROW,))
+    torch.testing.assert_close(found, A @ A + ROW * ROW.abs() + ROW * ROW)
+
+
+def halved(k, factor):
+    return k / 2 if isinstance(factor, str) else k
+
+
+@pytest.mark.long
+def test_under_torch_compile_too():
+    def run(k):
+        return rl.gemm(A, A, epilogue=lambda acc, k: acc + halved(k, "half"), args=(k,))
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(run, backend="eager")(ROW), A @ A + ROW / 2)

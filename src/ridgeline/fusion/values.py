@@ -43,12 +43,13 @@ class Tape:
         self.nodes: list[Node] = []
         self.captured: list[Any] = []
         self.trusts_numbers = trusts_numbers
+        self.outside = Value  # the class of those that depend on no accumulator
 
     def add(self, node: Node, stage: int = OUTSIDE, dtype: str | None = None) -> "Value":
         if len(self.nodes) >= MAX_NODES and not self.trusts_numbers:
             raise ArgumentValueError(f"expected at most {MAX_NODES} operations, got more")
         self.nodes.append(node)
-        return Value(self, len(self.nodes) - 1, stage, dtype)
+        return (Value if stage else self.outside)(self, len(self.nodes) - 1, stage, dtype)
 
     def constant(self, number: float) -> "Value":
         return self.add(("constant", (), float(number)))

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from ....arrays import dynamo_is_tracing
 from ....arrays.library import is_array
 from ....errors import ArgumentTypeError, ArgumentValueError
 from ....fusion import functions, tracing
-from ....fusion.arguments import check_unasked
+from ....fusion.arguments import WatchedValue, run_unasked
 from ....fusion.graph import Node, Result
 from ....fusion.values import TILE, Tape
 from ...operands import check_choice, check_out_dtype
@@ -95,6 +96,8 @@ def trace_call(
     names += [f"args[{index}]" for index in range(count)]
 
     tape = Tape()
+    if count and not dynamo_is_tracing():
+        tape.outside = WatchedValue
     sums = [tape.add(("accumulator", (), index), TILE) for index in range(accumulators)]
     values = []
     for name, value in zip(names, given, strict=True):
@@ -112,9 +115,7 @@ def trace_call(
     returned = sums[0]
     if epilogue is not None:
         arguments = [*sums, *values[3 + biases :]]
-        if count:
-            check_unasked(op, epilogue, arguments)
-        returned = tracing.run(op, epilogue, arguments)
+        returned = (run_unasked if count else tracing.run)(op, epilogue, arguments)
     results = tracing.results_of(op, returned, sums[0])
     names += [f"closure[{index}]" for index in range(len(tape.captured))]
     arrays = sum([is_array(value) for value in (*given, *tape.captured)])
