@@ -431,6 +431,25 @@ def test_a_tensor_in_a_record_loses_no_gradient_and_cannot_change_unseen(kind):
         op(x, kind(w=w.requires_grad_(), owner=None))
 
 
+def test_a_module_argument_loses_no_gradient():
+    op = rl.Op("times", lambda x, m, *_: x * m.weight, lambda ctx, dy: (dy, None, 2 * dy))
+    x, layer = torch.ones(2, requires_grad=True), torch.nn.RMSNorm(2)
+    with pytest.raises(NotImplementedError, match="argument 1 holds a tensor that requires grad"):
+        op(x, layer)
+    op(x, layer, layer.weight).sum().backward()
+    assert layer.weight.grad.tolist() == [2, 2]
+
+
+def test_a_captured_parameter_loses_no_gradient():
+    layer = torch.nn.RMSNorm(2, eps=0.5)
+    x, w = torch.ones(2, requires_grad=True), layer.weight
+    for forward in (lambda x: x * layer.weight, lambda x: x * w.T, layer, layer.forward, w.mul):
+        with pytest.raises(NotImplementedError, match=r"its forward reads `.*`, which requires"):
+            rl.Op("times", forward, lambda ctx, dy: dy)(x)
+    op = rl.Op("times", lambda x: x * w.detach() * layer.eps * w.shape[0], lambda ctx, dy: dy)
+    assert op(x).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("forward", [lambda x: {"y": 2 * x}, lambda x: (2 * x, [3 * x])])
 def test_an_op_refuses_an_output_that_autograd_would_not_see(forward):
     with pytest.raises(NotImplementedError, match="expected a tensor or a flat tuple"):

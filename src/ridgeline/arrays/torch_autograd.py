@@ -12,6 +12,7 @@ from ..errors import UnsupportedError
 from .adapter import Context, Differentiable, gradients
 from .opaque import is_exporting
 from .plan import as_result
+from .torch_captured import captured_by
 
 _MAX_LEVELS = 64  # of nested batching, in PyTorch
 _USUAL_TYPES = {torch.Tensor, torch.nn.Parameter, torch.dtype, type(None), bool, int, float, str}
@@ -33,6 +34,8 @@ def _tensors_in(value: Any, outer: tuple[Any, ...] = ()) -> list[torch.Tensor]:
     """`outer` are the records around it, which it may refer back to."""
     if isinstance(value, torch.Tensor):
         return [value]
+    if isinstance(value, torch.nn.Module):
+        return [*value.parameters()]
     is_namespace = isinstance(value, SimpleNamespace)
     if is_namespace or hasattr(type(value), "__dataclass_fields__"):
         if any(value is x for x in outer):
@@ -205,11 +208,26 @@ def has_own_dispatch(value: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def _is_lost(x: torch.Tensor, args: tuple[Any, ...]) -> bool:
+    return x.requires_grad and not any(x is arg for arg in args)
+
+
+def _refuse_captured_gradients(op: Differentiable, args: tuple[Any, ...]) -> None:
+    """Only until a call passes, since reading the forward costs more than a launch."""
+    for name, x in captured_by(op.forward):
+        if _is_lost(x, args):
+            raise UnsupportedError(
+                f"{op.name}: its forward reads `{name}`, which requires grad and would get no "
+                "gradient there. Pass it as an argument, or detach it"
+            )
+    op.is_inspected = True
+
+
 def _refuse_nested_gradients(op: Differentiable, args: tuple[Any, ...]) -> None:
     """Autograd sees only the arguments that are tensors, and would leave the others no gradient."""
-    tracked = [at for at, arg in enumerate(args) if any(x.requires_grad for x in _tensors_in(arg))]
-    nested = [at for at in tracked if not isinstance(args[at], torch.Tensor)]
-    if nested and nested != tracked:  # with none beside them, autograd follows the forward itself
+    tracked = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    nested = [at for at, arg in enumerate(args) if any(_is_lost(x, args) for x in _tensors_in(arg))]
+    if nested and tracked:  # with none beside them, autograd follows the forward itself
         raise UnsupportedError(
             f"{op.name}: argument {nested[0]} holds a tensor that requires grad, which would get "
             "no gradient there. Pass it as an argument of its own"
@@ -229,6 +247,8 @@ def call_op(op: Differentiable, args: tuple[Any, ...]) -> Any:
         _refuse_nested_gradients(op, args)
     for arg in args:
         if isinstance(arg, torch.Tensor) and arg.requires_grad:
+            if not (op.is_inspected or is_dynamo_compiling()):
+                _refuse_captured_gradients(op, args)
             inputs = _distinct(args) if is_dynamo_compiling() else args
             outputs = RidgelineOp.apply(op, *inputs)  # type: ignore[no-untyped-call]
             is_counted = op.is_builtin and type(outputs) is tuple and type(outputs[-1]) is int
