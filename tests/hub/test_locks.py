@@ -41,7 +41,7 @@ def test_kernels_writes_the_same_lock_and_reads_ours(locked):
     ours = locked.read_text()
     assert kernels.install_kernel("acme/base", version=1)
     lock_kernels(SimpleNamespace(project_dir=locked.parent))
-    assert locked.read_text() + "\n" == ours
+    assert json.loads(locked.read_text()) == json.loads(ours)
     assert rl.get_locked_kernel("acme/k", lockfile=locked).base.N == 1
 
 
@@ -86,14 +86,16 @@ def test_a_later_answer_outweighs_the_lock(hub, left_by_kernels, ridgeline, is_t
     assert loads(rl.load_kernel) == is_trusted
 
 
-@pytest.mark.parametrize("writer", ["ridgeline", "kernels 0.16"])
+@pytest.mark.parametrize("writer", ["ridgeline", "ridgeline, less its hashes", "kernels 0.16"])
 def test_locks_that_take_any_publisher_carry_no_trust(hub, cache, project, ridgeline, writer):
     kernels = pytest.importorskip("kernels")
     commit = hub.publish("upstart/k", package("raise SystemExit('it ran')"))
     folder = project({"upstart/k": 1})
-    if writer == "ridgeline":
+    if writer.startswith("ridgeline"):
         ridgeline("lock", folder, "--trust-remote-code")
         shutil.rmtree(cache)
+        if writer.endswith("hashes"):
+            (folder / "kernels.lock.hashes").unlink()
     else:
         item = {"repo_id": "upstart/k", "sha": commit, "variants": {}}
         write(folder, {"kernels.lock": json.dumps([item])})

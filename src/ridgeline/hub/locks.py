@@ -124,7 +124,7 @@ def _with_hashes(entries: list[Entry], path: Path) -> list[Entry]:
         if not (found := known.get((entry.request.repo_id.lower(), entry.commit))):
             raise PackageError(
                 f"{path} has no hashes for {entry.request.repo_id} at {entry.commit}: something "
-                f"else changed the lock. {_RELOCK}, or delete that file to pin commits alone"
+                f"else changed the lock. {_RELOCK}"
             )
         hashed.append(
             replace(entry, hashes=found.variants, hashes_every_variant=True, is_direct=found.direct)
@@ -146,7 +146,8 @@ def read(path: Path) -> Lock:
     if not path.is_file():
         raise PackageNotFoundError(f"there is no lock file {path}. {_RELOCK}")
     data = files.read(path, SIZE_LIMIT)
-    if is_old := any("repo_id" in item for item in files.parse(_ANY_ITEMS, data, path)):
+    items = files.parse(_ANY_ITEMS, data, path)
+    if is_old := any("repo_id" in item for item in items):
         entries = [_old_entry(item, path) for item in files.parse(_OLD_ITEMS, data, path)]
     else:
         entries = [
@@ -154,7 +155,8 @@ def read(path: Path) -> Lock:
         ]
     if _hashes_path(path).exists():
         entries = _with_hashes(entries, _hashes_path(path))
-    elif not is_old:  # `kernels` wrote it, which since 0.17 locks trusted publishers alone
+    elif all([*item] == ["dependency", "lock"] for item in items):
+        # `kernels` wrote it, which since 0.17 locks trusted publishers alone.
         entries = [replace(entry, was_trusted=True) for entry in entries]
     return Lock(path, tuple(entries), is_old)
 
@@ -164,7 +166,8 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
     for entry in sorted(entries, key=lambda entry: (entry.request.repo_id, entry.request.ref)):
         repo_id, version, commit = entry.request.repo_id, entry.request.version, entry.commit
         ref = {"revision": entry.request.revision} if version is None else {"version": version}
-        items.append({"dependency": {"repo-id": repo_id, **ref}, "lock": {"commit": commit}})
+        # `kernels` refuses any further key, so their order is what marks a lock as ours.
+        items.append({"lock": {"commit": commit}, "dependency": {"repo-id": repo_id, **ref}})
         package = {"repo-id": repo_id, "commit": commit, "direct": False, "variants": entry.hashes}
         packages.setdefault((repo_id, commit), package)["direct"] |= entry.is_direct
     hashes = {"format": 1, "packages": list(packages.values())}
