@@ -18,7 +18,9 @@ def kind_of(arg: object) -> str:
     """What came, for an error message."""
     if isinstance(arg, Array):
         return "an array"
-    return "None" if arg is None else (arg.type if isinstance(arg, Number) else type(arg)).__name__
+    kind = arg.type if isinstance(arg, Number) else type(arg)
+    home = "numpy." if kind.__module__ == "numpy" else ""  # which has a `bool` of its own
+    return "None" if arg is None else home + kind.__name__
 
 
 def bind_dtypes(interface: Interface, args: Sequence[Any]) -> dict[str, str]:

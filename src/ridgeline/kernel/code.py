@@ -18,7 +18,7 @@ from ..spec.names import check_name
 from ..spec.params import Stream, Tensor
 from ..system import Device, cpu, cuda, targets
 from . import recording
-from .binding import bind_dtypes
+from .binding import bind_dtypes, kind_of
 from .cuda import Cuda, geometry_of
 
 
@@ -45,7 +45,7 @@ def _checked_constants(interface: Interface, given: Mapping[str, Constant]) -> d
             raise ArgumentValueError(f"constant {name}: the kernel or a dtype has that name")
         if not isinstance(value, Constant):
             raise ArgumentTypeError(
-                f"constant {name}: expected an int, float, bool or str, got {type(value).__name__}"
+                f"constant {name}: expected an int, float, bool or str, got {kind_of(value)}"
             )
         if isinstance(value, int) and not -(2**63) < value < 2**63:
             raise ArgumentValueError(

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,6 +45,7 @@ PACKED = {"q": Q[0], "k": Q[0], "v": Q[0], "offsets": ENDS}
         ({"window": 2.0}, TypeError, "window: expected an int"),
         ({"window": (3, 0)}, TypeError, "window: expected an int"),
         ({"causal": 1}, TypeError, "causal: expected True or False"),
+        ({"causal": np.True_}, TypeError, "expected True or False, got numpy.bool"),
         ({"scale": math.nan}, ValueError, "scale: expected None or a finite number"),
         ({"scale": torch.tensor(1.0)}, TypeError, "scale: expected a Python float"),
         ({"softcap": 0.0}, ValueError, "softcap: expected None or a finite number above 0"),
