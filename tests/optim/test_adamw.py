@@ -154,6 +154,19 @@ def test_grad_scaler_skips_a_step_that_overflowed(device, unscales):
     )
 
 
+@pytest.mark.parametrize("option", [{"max_grad_norm": 1.0}, {"decoupled_weight_decay": False}])
+def test_a_group_has_no_option_that_would_be_ignored(option):
+    with pytest.raises(rl.errors.RidgelineError, match=next(iter(option))):
+        rl.optim.AdamW([{"params": [torch.ones(2, requires_grad=True)], **option}])
+
+
+def test_a_gradient_that_is_a_negated_view():
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.tensor([1j]).conj().imag
+    rl.optim.AdamW([weight], lr=0.5).step()
+    assert weight.item() == pytest.approx(0.5)
+
+
 def test_autograd_sees_the_step():
     optimizer = rl.optim.AdamW(params := weights("cpu"))
     loss = params[0].square().sum()

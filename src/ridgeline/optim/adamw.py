@@ -46,6 +46,16 @@ def _check(weight: Tensor, gradient: Tensor) -> None:
         )
 
 
+def _check_options(group: dict[str, Any]) -> None:
+    """PyTorch keeps any key of a group, and these would do nothing."""
+    if "max_grad_norm" in group:
+        raise ArgumentValueError(
+            "AdamW: max_grad_norm: expected it as the optimizer's argument, got it in a group"
+        )
+    if not group.get("decoupled_weight_decay", True):
+        raise UnsupportedError("AdamW: decoupled_weight_decay=False needs torch.optim.Adam")
+
+
 def _summed_over_ranks(squares: Tensor, layout: Any) -> Tensor:
     """Along the mesh's axes that cut these tensors. Replicas count once."""
     if layout is None:
@@ -92,6 +102,8 @@ class AdamW(torch.optim.AdamW):
         Args:
             param_group: Its "params", and any options of its own.
         """
+        if isinstance(param_group, dict):
+            _check_options(param_group)
         super().add_param_group(param_group)
         if len({*map(id, param_group["params"])}) < len(param_group["params"]):
             self.param_groups.pop()
@@ -128,7 +140,8 @@ class AdamW(torch.optim.AdamW):
                 state[name] = torch.zeros_like(weight, dtype=dtype)
             elif state[name].dtype is not dtype or state[name].device != weight.device:
                 state[name] = state[name].to(weight.device, dtype)
-        arrays = [_local(x) for x in (weight, gradient.resolve_conj(), *map(state.get, names))]
+        gradient = gradient.resolve_conj() if gradient.is_complex() else gradient.resolve_neg()
+        arrays = [_local(x) for x in (weight, gradient, *map(state.get, names))]
         if any(x.shape != arrays[0].shape for x in arrays):
             shapes = [list(x.shape) for x in arrays]
             raise ArgumentValueError(
