@@ -85,3 +85,28 @@ def test_a_loop_and_a_batch_nest_either_way(draw):
     by_row = jax.vmap(jax.vmap(rl.rms_norm, (None, 0)), (0, None), 1)
     for nested in (by_weight, by_row):
         np.testing.assert_allclose(nested(x, weights), expected, atol=1e-5)
+
+
+def scaled_and_summed(acc, k):
+    return acc * k, acc.sum(0)
+
+
+OF_OWN = rl.Op(
+    "scaled_and_summed",
+    scaled_and_summed,
+    lambda ctx, first, second: (first * ctx.saved[1] + second, None),
+)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [OF_OWN, lambda x, k: rl.gemm(x, jnp.eye(3), epilogue=scaled_and_summed, args=(k,))],
+)
+def test_a_result_that_the_items_share_has_its_gradient_counted_once(function, compiles):
+    def gradient(one):
+        every = jax.vmap(jax.vmap(jax.jit(one) if compiles else one, (None, 0)), (None, 0))
+        return jax.grad(lambda x: sum((y * y).sum() for y in every(x, factors)))(x)
+
+    x, factors = jnp.arange(6.0).reshape(2, 3), jnp.arange(12.0).reshape(2, 2, 3)
+    assert jnp.allclose(gradient(function), gradient(scaled_and_summed))

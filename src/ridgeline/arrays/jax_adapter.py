@@ -293,6 +293,27 @@ def _program(routine: Routine, *others: Any) -> Any:
     return jax.jit(partial(_traced, routine, others))
 
 
+def _mapped_with(args: Sequence[Any], op: Differentiable, outputs: Any) -> Any:
+    """The same values, which `vmap` takes to be mapped if any argument is. XLA drops the select.
+
+    The gradient of an output that is not mapped is already summed over the items, and a custom
+    backward would add it again for each of them.
+    """
+    traced = [x for x in args if isinstance(x, jax.core.Tracer)]
+    if not traced or (op.is_builtin and isinstance(outputs, jax.Array)):
+        return outputs
+    truth = jax.custom_batching.custom_vmap(lambda _: jax.numpy.ones((), bool))
+
+    def every(size: int, _: Any, arrays: Any) -> Any:
+        return jax.numpy.broadcast_to(truth(arrays), (size,)), True
+
+    truth.def_vmap(every)
+    is_true = truth(jax.lax.stop_gradient(traced))
+    return jax.tree.map(
+        lambda x: jax.numpy.where(is_true, x, x) if isinstance(x, jax.Array) else x, outputs
+    )
+
+
 class JaxAdapter(Adapter):
     name = "JAX"
 
@@ -323,7 +344,7 @@ class JaxAdapter(Adapter):
             given = _joined({at: primal.value for at, primal in primals.items()}, others)
             outputs, saved = op.forward_and_save(given)
             needs_grad = tuple(at in primals and primals[at].perturbed for at in range(len(given)))
-            return outputs, _Saved(*_split(saved), needs_grad)
+            return _mapped_with(given, op, outputs), _Saved(*_split(saved), needs_grad)
 
         def fitted(gradient: Any, kind: Any) -> Any:
             """PyTorch casts a gradient to its argument's dtype, so a backward need not."""
@@ -345,7 +366,11 @@ class JaxAdapter(Adapter):
                 return (dict.fromkeys(kinds) | left_to_xla(needed, mesh, wanted, operands),)
             return (dict.fromkeys(kinds) | needed(operands),)
 
-        function = jax.custom_vjp(lambda arrays: op.forward(*_joined(arrays, others)))
+        def forward(arrays: Arrays) -> Any:
+            given = _joined(arrays, others)
+            return _mapped_with(given, op, op.forward(*given))
+
+        function = jax.custom_vjp(forward)
         function.defvjp(forward_and_save, backward, symbolic_zeros=True)
         return function(arrays)
 
