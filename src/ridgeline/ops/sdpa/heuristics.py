@@ -81,14 +81,18 @@ def _pack(problem: Problem) -> int:
 def forward(problem: Problem) -> Config:
     """More warpgroups hide more of each other's latencies, so a tile has all that fit."""
     head, new = problem.head, partial(Config, Work.FORWARD, problem.is_hopper, pack=_pack(problem))
-    if not problem.is_hopper:
-        config = new(128, 64, warp_rows=32, blocks_per_sm=2) if head.widest <= 128 else new(128, 64)
+    if not problem.is_hopper and head.widest <= 128:
+        config = new(128, 96 if head.widest <= 64 else 64, warp_rows=32, blocks_per_sm=2)
+    elif not problem.is_hopper:
+        config = new(128, 64)
     elif head.widest <= 64:
         config = new(256, 64)
-    elif head.value_width <= 128 and head.width <= 192:
-        config = new(192, 80 if head.width <= 128 else 64, turns=True)
+    elif head.widest <= 128:
+        config = new(192, 80, turns=True)
+    elif head.widest <= 192:
+        config = new(128, 128 if head.value_width <= 128 else 96, turns=True)
     else:
-        config = new(128, 96 if head.widest <= 192 else 80, turns=True)
+        config = new(128, 80, turns=True)
     is_thin = problem.tokens * problem.group <= 64
     is_small = 2 * jobs_of(problem, config) < problem.gpu.multiprocessors
     if problem.sequences is None and (is_thin or (is_small and problem.span(problem.keys) > 1024)):
@@ -131,15 +135,16 @@ def _fuses(problem: Problem) -> bool:
     """Whether five products and sums in any order beat seven that repeat, by 5% or more."""
     width, value_width = problem.head[:2]
     length = min(problem.span(problem.keys), problem.span(problem.tokens))
-    share = 1 if problem.is_hopper else 1 / 3  # its products are slower, and its passes are not
-    return width == value_width in (64, 128) and length >= _FUSED_FROM * width * share
+    return width == value_width in (64, 128) and length >= _FUSED_FROM * width
 
 
 def of_keys(problem: Problem, repeats: bool) -> Config:
     head, work = problem.head, Work.FUSED if not repeats and _fuses(problem) else Work.KEYS
     new = partial(Config, work, problem.is_hopper)
-    if sum(head.summed) > 256:
+    if sum(head.summed) > (320 if problem.is_hopper else 256):
         config = new(64, 64, roles=True)
+    elif sum(head.summed) > 256:
+        config = new(128, 48, turns=True)
     elif not problem.is_hopper:
         config = new(128, 32, warp_rows=32, blocks_per_sm=2) if head.widest <= 64 else new(128, 64)
     elif work is Work.FUSED:

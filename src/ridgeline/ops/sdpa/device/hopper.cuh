@@ -53,9 +53,9 @@ template <int depth> class Writer {
   }
 };
 
-// It may hold several stages, and releases the oldest. A whole warp arrives as one, unless it is
-// a loader's only thread.
-template <int depth, bool is_alone = false> class Reader {
+// It may hold several stages, and releases the oldest. Unless `each_arrives`, a warp arrives as
+// one.
+template <int depth, bool each_arrives = false> class Reader {
   Ring<depth>& ring_;
   typename Ring<depth>::State next_, oldest_;
 
@@ -72,8 +72,8 @@ template <int depth, bool is_alone = false> class Reader {
   unsigned oldest() const { return oldest_.stage; }
 
   void release() {
-    if (!is_alone) __syncwarp();
-    if (is_alone || elect_sync()) ring_.consumer_release(oldest_.stage);
+    if (!each_arrives) __syncwarp();
+    if (each_arrives || elect_sync()) ring_.consumer_release(oldest_.stage);
     oldest_.advance();
   }
 };
@@ -84,7 +84,7 @@ struct Jobs {
   Ring<kDepth> ring;
   Job jobs[kDepth];
 
-  void init() { ring.init(1, kConsumerWarps + 2); }
+  void init(int loading_threads) { ring.init(1, 128 * kConsumers + loading_threads); }
 
   // It takes a job only once it has started the last one's loads, so that long ones spread evenly.
   template <class JobOf, class Load> void deal(const Params& p, JobOf job_of, Load load) {
@@ -103,7 +103,7 @@ struct Jobs {
   }
 
   template <bool is_alone, class Work> void for_each(Work work) {
-    for (Reader<kDepth, is_alone> reader(ring);; reader.release()) {
+    for (Reader<kDepth, true> reader(ring);; reader.release()) {
       const Job& job = jobs[reader.wait()];
       if ((is_alone ? job.steps : uniform(job.steps)) < 0) return;
       work(job);

@@ -27,7 +27,6 @@ struct Shared {
   Ring<2> of_shares;
 #elif ROLES
   float4 weights[2][kLogits / 4][128];
-  Ring<2> of_weights;
 #endif
   ColumnStatistics statistics[STAGES];
   Ring<ROW_STAGES> of_keys;
@@ -35,6 +34,24 @@ struct Shared {
   Jobs jobs;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Named barriers from `first` on, one for each stage that threads themselves write and read. On an
+// mbarrier a warp arrives as one, which racecheck cannot follow.
+template <int first, int depth, int threads> class Gates {
+  typename Ring<depth>::State next_;
+
+ public:
+  unsigned wait() {
+    const unsigned stage = next_.stage;
+    named_barrier_sync(first + stage, threads), next_.advance();
+    return stage;
+  }
+  void open() { named_barrier_arrive(first + next_.stage, threads), next_.advance(); }
+  void open_all() {
+    for (int stage = 0; stage < depth; ++stage) open();
+  }
+};
+using StatisticsRead = Gates<1 + kConsumers, STAGES, 128 * kConsumers + 32>;
 
 // Calls `work` with each step's first query, and with the head's number in the job.
 template <class Work> void walk(const Params& p, int first, int steps, Work work) {
@@ -62,12 +79,12 @@ inline void load_queries(const Maps& maps, const Params& p, const Schedule& sche
 }
 
 inline void load_statistics(const Params& p, Shared& shared) {
-  Writer<STAGES> writer(shared.of_queries);
+  StatisticsRead read;
   shared.jobs.for_each<false>([&](const Job& job) {
     walk(p, job.column, job.steps, [&](int column, int head) {
-      const auto stage = writer.acquire();
-      shared.statistics[stage.number].load<32>(p, job, column, job.head(p) + head, lane());
-      stage.full.cp_async_arrive_noinc();
+      const unsigned stage = read.wait();
+      shared.statistics[stage].load<32>(p, job, column, job.head(p) + head, lane());
+      shared.of_queries.full[stage].cp_async_arrive_noinc();
     });
   });
 }
@@ -89,31 +106,30 @@ inline void load_keys(const Maps& maps, const Params& p, Shared& shared) {
 // Thread i of one warpgroup has the same places in the tile as thread i of the other.
 class Handover {
   Shared& shared_;
-  Writer<2> writer_;
-  Reader<2> reader_;
+  Gates<12, 2, 256> given_;
+  Gates<14, 2, 256> taken_;
 
  public:
-  explicit Handover(Shared& shared)
-      : shared_(shared), writer_(shared.of_weights), reader_(shared.of_weights) {}
+  Handover(Shared& shared, bool takes) : shared_(shared) {
+    if (takes) taken_.open_all();
+  }
 
   void give(const Logits& x) {
-    const auto stage = writer_.acquire();
+    auto& places = shared_.weights[taken_.wait()];
 #pragma unroll
     for (int i = 0; i < kLogits; i += 4)
-      shared_.weights[stage.number][i / 4][threadIdx.x % 128] = {x[i], x[i + 1], x[i + 2],
-                                                                 x[i + 3]};
-    __syncwarp();
-    if (elect_sync()) stage.full.arrive();
+      places[i / 4][threadIdx.x % 128] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+    given_.open();
   }
 
   void take(Logits& x) {
-    const unsigned stage = reader_.wait();
+    const auto& places = shared_.weights[given_.wait()];
 #pragma unroll
     for (int i = 0; i < kLogits; i += 4) {
-      const float4 four = shared_.weights[stage][i / 4][threadIdx.x % 128];
+      const float4 four = places[i / 4][threadIdx.x % 128];
       x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
     }
-    reader_.release();
+    taken_.open();
   }
 };
 #endif
@@ -125,10 +141,12 @@ void consume(const Params& p, Shared& shared, int consumer, int warp) {
   const Turns turns(consumer);
   Reader<ROW_STAGES> keys(shared.of_keys);
   Reader<STAGES> queries(shared.of_queries);
+  StatisticsRead read;
+  read.open_all();
 #if FUSED
   QueryShares shares(shared.shares, shared.of_shares, consumer, warp);
 #elif ROLES
-  Handover handover(shared);
+  Handover handover(shared, of_k);
 #endif
   shared.jobs.for_each<false>([&](const Job& job) {
     const KeyGradient<64> rows(job, first_row + 16 * warp);
@@ -143,7 +161,7 @@ void consume(const Params& p, Shared& shared, int consumer, int warp) {
     walk(p, uniform(job.column), steps, [&](int column, int head) {
       const unsigned stage = queries.wait();
       if (!FUSED && !ROLES && rows.mask.hides_all(column)) {
-        turns.wait(), turns.pass(), queries.release();
+        turns.wait(), turns.pass(), read.open(), queries.release();
         return;
       }
       const Shared::Queries& tiles = shared.queries[stage];
@@ -182,7 +200,7 @@ void consume(const Params& p, Shared& shared, int consumer, int warp) {
 #endif
       if constexpr (of_v) finish<0>(dv, words);
       if constexpr (of_k) finish<0>(dk, dwords);
-      queries.release();
+      read.open(), queries.release();
     });
 #if FUSED
     if (steps) shares.end_job(p, own.k);
@@ -203,11 +221,9 @@ __global__ void __launch_bounds__(THREADS, 1)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < sizeof(Maps) / sizeof(TensorMap)) prefetch_tensormap((&maps.q)[threadIdx.x]);
   shared.of_keys.init(1, kConsumerWarps), shared.of_queries.init(1 + 32, kConsumerWarps);
-  shared.jobs.init();
+  shared.jobs.init(32 + 1);
 #if FUSED
   shared.of_shares.init(kConsumerWarps, kConsumerWarps);
-#elif ROLES
-  shared.of_weights.init(4, 4);
 #endif
   begin();
   const Schedule schedule(p);

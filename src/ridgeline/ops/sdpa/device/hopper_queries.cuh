@@ -79,7 +79,7 @@ using Rows = Softmax;
 
 __forceinline__ void consume(const Params& p, Shared& shared, int consumer, int warp) {
   const Turns turns(consumer);
-  Reader<Jobs::kDepth> jobs(shared.jobs.ring);
+  Reader<Jobs::kDepth, true> jobs(shared.jobs.ring);
   Reader<ROW_STAGES> queries(shared.of_queries[consumer]);
   Reader<STAGES> k(shared.of_k);
   Reader<VALUE_STAGES> v(shared.of_v);
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(THREADS, 1)
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < sizeof(Maps) / sizeof(TensorMap)) prefetch_tensormap((&maps.q)[threadIdx.x]);
   for (auto& ring : shared.of_queries) ring.init(1, 4);
-  shared.of_k.init(1, kConsumerWarps), shared.of_v.init(1, kConsumerWarps), shared.jobs.init();
+  shared.of_k.init(1, kConsumerWarps), shared.of_v.init(1, kConsumerWarps), shared.jobs.init(2);
   begin();
   const Schedule schedule(p);
   const auto load = [&](int warp) {

@@ -27,6 +27,7 @@ constexpr int kWarps = THREADS / 32 / (1 + ROLES), kRuns = ROWS / 16 / kWarps;
 inline void add_share(const Params& p, const Job& job, Shared& shared,
                       const Words (&dlogits)[kRuns], int column, int head) {
   constexpr int kAcross = kWarps / (COLUMNS / 32), kPieces = WIDTH / 8 / kAcross;
+  static_assert(kPieces % 2 == 0);
   const int warp = warp_index(), first = warp / kAcross * 32,
             first_piece = warp % kAcross * kPieces;
 #pragma unroll
