@@ -106,14 +106,15 @@ class Model(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("block", "counts"), [(GptBlock, [4, 2, 0, 2, 2, 1]), (LlamaBlock, [4, 2, 2, 2, 2, 1])]
+    ("block", "counts"), [(GptBlock, [4, 2, 0, 2, 2]), (LlamaBlock, [4, 2, 2, 2, 2])]
 )
 def test_every_kind_of_layer_is_found(device, block, counts):
     def scenario(model, kernelize):
         logits, loss = kernelize(model)(**batch(device))
         loss.backward()
         if kernelize is rl.kernelize:
-            assert [*fused_kinds(rl.kernel_report(model)).values()] == counts
+            # On a GPU, so small a step keeps PyTorch's loss of 16-bit logits.
+            assert [*fused_kinds(rl.kernel_report(model)).values()] == [*counts, device == "cpu"]
         return {"loss": loss.detach(), "logits": logits.detach(), **gradients(model)}
 
     compare(scenario, Model(block, device).to(device))
