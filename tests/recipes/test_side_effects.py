@@ -379,7 +379,9 @@ def test_a_norm_copies_no_input_that_only_the_recording_sees():
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_the_report_counts_a_loss_only_if_a_call_has_fused_it(compiles):
+def test_the_report_counts_a_loss_only_if_a_call_has_fused_it(compiles, monkeypatch):
+    monkeypatch.setattr("ridgeline.swap.judge.note_on", lambda *_: "a note")
+
     def forward(self, x, labels):
         return functional.cross_entropy(self.linear(x).float(), labels)
 
@@ -389,6 +391,7 @@ def test_the_report_counts_a_loss_only_if_a_call_has_fused_it(compiles):
     call(x, x.softmax(-1))
     assert "Loss: not fused" in str(report := rl.kernel_report(layer))
     assert report[0].reason.startswith("no LinearLoss so far")
+    assert report[0].reason.endswith("; a note")
     call(x, torch.arange(4))
     call(x, x.softmax(-1))
     assert "Loss: 1" in str(rl.kernel_report(layer))

@@ -102,7 +102,7 @@ def _outcome(module: nn.Module) -> tuple[bool, str]:
     reason = reason.replace(f" and {PADDING}", "")  # which needs it
     if reason.startswith(first := f"{LINEAR_LOSS} and "):
         return swapped, f"{reason.removeprefix(first)}; {_UNFUSED_LOSS}"
-    return False, _UNFUSED_LOSS
+    return False, "; ".join([_UNFUSED_LOSS, *reason.split("; ")[1:]])  # a note may say why
 
 
 def kernel_report(model: nn.Module) -> Report:
