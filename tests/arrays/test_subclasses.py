@@ -21,6 +21,10 @@ CALLS = {
     "rotary": (lambda x, cos, sin: rl.rotary(x, cos.detach(), sin.detach()), [(4, 4), (4, 4)]),
     "linear": (lambda x, w, b: rl.linear(x, w, b, activation="gelu"), [(6, 8), (6,)]),
     "gemm": (rl.gemm, [(8, 6)]),
+    "attention": (
+        lambda *heads: rl.attention(*(x[None, :, None] for x in heads), causal=True),
+        [(4, 8), (4, 8)],
+    ),
     "cross_entropy": (rl.cross_entropy, [TARGET]),
     "linear_cross_entropy": (rl.linear_cross_entropy, [(10, 8), TARGET]),
 }

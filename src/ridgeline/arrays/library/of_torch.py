@@ -28,6 +28,8 @@ class TorchLibrary(Library):
         return int(count) if has_values(count) else None
 
     def arange(self, count: int, example: Any) -> Any:
+        if type(example).__name__ == "DTensor":  # which refuses to meet a plain tensor
+            return example.new_ones(count, dtype=self.module.int64).cumsum(0) - 1
         return self.module.arange(count, device=example.device)
 
     def zeros(self, shape: Sequence[int], example: Any) -> Any:

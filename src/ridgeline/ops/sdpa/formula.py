@@ -39,7 +39,8 @@ class _Problem:
         if given and all(self.library.known(x.sum()) is not None for x in given):
             lists = [None if x is None else x.tolist() for x in vectors[:3]]
             check_values(self.tokens, self.keys, len(given[0]), *lists)
-        self.is_traced = not all(map(is_inspected, (call.q, *given)))
+        is_spread = type(call.q).__name__ == "DTensor"
+        self.is_traced = is_spread or not all(map(is_inspected, (call.q, *given)))
         self.ranges = self._ranges()
 
     def by_head(self, x: Any) -> Any:
