@@ -78,8 +78,8 @@ def calls(monkeypatch):
         found.matrices += 1
         return build(self)
 
-    def is_faster(q, k, causal, ranges):
-        return ranges is not None or attention.is_faster(q, k, causal, ranges)
+    def is_faster(q, ranges):
+        return ranges is not None or attention.is_faster(q, ranges)
 
     monkeypatch.setattr("ridgeline.recipes.attention.is_faster", is_faster)
     monkeypatch.setattr(attention, "attention", attend)

@@ -32,29 +32,18 @@ def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 @constant
-def _beats_framework(*call: Any) -> bool:
-    return beats_framework(*call)
+def _beats_framework(device_ordinal: int, tokens: int) -> bool:
+    return beats_framework(device_ordinal, tokens)
 
 
-def _rounded(length: int) -> int:
-    """A few guards on a symbolic length, where its value would be a graph for each."""
-    for rounded in (16384, 4096, 2048, 1024, 512, 128):
-        if length >= rounded:
-            return rounded
-    return 1
-
-
-def is_faster(q: Tensor, k: Tensor, causal: bool, ranges: Ranges | None) -> bool:
+def is_faster(q: Tensor, ranges: Ranges | None) -> bool:
     """Than PyTorch's own attention, which for `ranges` would get a matrix."""
     if not q.is_cuda:  # ours calls that, and gains only by leaving out other sequences
         return ranges is not None and ranges.offsets is not None
     if ranges is not None:
         return True
-    (_, _, tokens, width), keys = q.shape, k.shape[2]
-    if not torch.compiler.is_compiling():
-        return beats_framework(q.get_device(), tokens, keys, width, causal)
-    width = next(x for x in range(8, _WIDEST + 1, 8) if x == width)
-    return bool(_beats_framework(q.device.index, _rounded(tokens), _rounded(keys), width, causal))
+    # One guard on a symbolic length, where its value would be a graph for each.
+    return bool(_beats_framework(q.device.index, 2 if q.shape[2] > 1 else 1))
 
 
 def attend(

@@ -57,7 +57,7 @@ def _by_sdpa(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any) -> Ten
         if k.shape[2] < tokens:
             return None
         k, v = k[:, :, :tokens], v[:, :, :tokens]
-    if not (is_faster(q, k, causal, ranges) or is_probing()):
+    if not (is_faster(q, ranges) or is_probing()):
         return None
     return attend(q, k, v, _UNMASKED[causal] if ranges is None else ranges, scale)
 

@@ -4,10 +4,13 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from ridgeline.arrays.plan import Array, Copy, Launch, dense_strides
+from ridgeline.blocks.attention import is_faster
 from ridgeline.jit import build
 from ridgeline.ops.sdpa import api, reshaping
 from ridgeline.ops.sdpa.arguments import Call
@@ -72,6 +75,15 @@ def test_only_a_long_backward_adds_in_any_order_and_only_if_it_may():
     assert "backward" in names(long)
     assert names(long._replace(repeats=True))[:2] == ["dq", "dkv"]
     assert names(calls(tokens=1024)[1]) == ["dq", "dkv"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "tokens", "expected"), [(90, 300, True), (90, 1, False), (80, 300, False)]
+)
+def test_where_kernelize_takes_a_call_with_no_mask(monkeypatch, capability, tokens, expected):
+    monkeypatch.setattr(cuda, "gpu", lambda _: cuda.MODELS[ORDINALS[capability]])
+    with FakeTensorMode():
+        assert is_faster(torch.empty(1, 8, tokens, 64, device="cuda:0"), None) is expected
 
 
 def test_heads_before_tokens_cost_no_copy():

@@ -41,9 +41,9 @@ def _has_wgmma(gpu: cuda.Gpu) -> bool:
     return gpu.capability == 90 and not settings.portable()
 
 
-def beats_framework(device_ordinal: int, tokens: int, keys: int, width: int, causal: bool) -> bool:
-    """Whether this op is faster than PyTorch's own attention, for a call that needs no mask."""
-    return _has_wgmma(cuda.gpu(device_ordinal))
+def beats_framework(device_ordinal: int, tokens: int) -> bool:
+    """For a call that needs no mask. With one query, cuDNN is a few percent ahead."""
+    return tokens > 1 and _has_wgmma(cuda.gpu(device_ordinal))
 
 
 def tiles_of(problem: Problem, config: Config, has_key_start: bool) -> int:
