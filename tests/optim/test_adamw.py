@@ -64,6 +64,17 @@ def test_groups_and_a_schedule_as_in_pytorch(device, dtype, options, clip):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_second_moment_that_overflowed_gives_no_nan(device):
+    def trained(kind):
+        optimizer = kind(params := weights(device))
+        give_gradients(params, 0)
+        params[-1].grad[0] = 1e25
+        optimizer.step()
+        return train(optimizer, 2, first=2)
+
+    torch.testing.assert_close(trained(rl.optim.AdamW), trained(torch.optim.AdamW))
+
+
 def test_clipping_leaves_the_gradients_and_gives_their_norm(device):
     optimizer = rl.optim.AdamW(params := weights(device, torch.bfloat16), max_grad_norm=1.0)
     give_gradients(params, 0)

@@ -108,7 +108,8 @@ typedef struct {
 INLINE element updated(element x, real gradient, factors by, uint32_t place) {
   gradient *= by.gradient_factor;
   x.first += by.first_rate * (gradient - x.first);
-  x.second = x.second - by.second_rate * x.second + by.second_rate * gradient * gradient;
+  const real kept = x.second - by.second_rate * x.second;  // NaN for one that overflowed
+  x.second = (kept == kept ? kept : x.second) + by.second_rate * gradient * gradient;
   x.highest = AMSGRAD && x.highest > x.second ? x.highest : x.second;
   const real root = quick_sqrt(x.highest) * by.root_correction + by.eps;
   x.weight -= by.decay * x.weight + by.step_size * quick_divide(x.first, root);
