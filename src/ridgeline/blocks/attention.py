@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..arrays.opaque import constant
 from ..ops import attention
+from ..ops.sdpa.arguments import WIDEST
 from ..ops.sdpa.heuristics import beats_framework
 from .lazy import Cell, LazyTensor, Source
 from .linear import product_dtype
 from .masks import Ranges
 
 _HALVES = (torch.bfloat16, torch.float16)
-_WIDEST = 256
 
 
 def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -24,7 +24,7 @@ def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
     (batch, heads, _, width), keys, values = q.shape, k.shape, v.shape
     if keys[0] != batch or heads % keys[1] or keys[3] != width or keys[:3] != values[:3]:
         return False
-    if width % 8 or values[3] % 8 or width > _WIDEST or values[3] > _WIDEST:
+    if width % 8 or values[3] % 8 or width > WIDEST or values[3] > WIDEST:
         return False
     dtype = product_dtype(q)
     is_alike = q.dtype == k.dtype == v.dtype or dtype == product_dtype(k) == product_dtype(v)

@@ -15,6 +15,7 @@ from ..arrays.library import autocast_dtype
 from ..blocks.attention import attend, can_attend, is_faster, lazy_weights
 from ..blocks.masks import LazyMask, Ranges, builder_of, ranges_of
 from ..integrations.attention import Meaning, eager_weights, is_look_up, meaning_of, settings_of
+from ..ops.sdpa.arguments import WIDEST
 from ..recording.graph import Node, Role, Starred, apply, constant, map_nodes
 from ..recording.rewriting import Replacement
 from .fusion import SOFTMAX_ATTENTION, Draw, Fusion, Sample, fixed, is_ordinary
@@ -159,7 +160,7 @@ def _fusion(node: Node, call: Any, module: nn.Module, probed: tuple[Any, ...]) -
     """`probed` is our function, theirs, and the constants that both take before the tensors."""
     ours, theirs, *constants = probed
     width = getattr(module, "head_dim", None)
-    width = width if type(width) is int and width % 8 == 0 and width <= 256 else _USUAL_WIDTH
+    width = width if type(width) is int and width % 8 == 0 and width <= WIDEST else _USUAL_WIDTH
     like = torch.empty(width, device="meta")
     heads = [Node(None, role=Role.EARLY, value=like, kind=Tensor) for _ in range(4)]
     operands = (*constants, *heads)

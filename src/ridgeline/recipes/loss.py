@@ -62,11 +62,8 @@ def run_linear_loss(
     *parts, is_added = operand
     if not (fit(x) and x.ndim > 1 and (layer := linear_for(x, *parts))):
         return None
-    own = (
-        torch.promote_types(blocks.product_dtype(x), parts[1].dtype)
-        if is_added
-        else blocks.product_dtype(x)
-    )
+    own = blocks.product_dtype(x)
+    own = torch.promote_types(own, parts[1].dtype) if is_added else own
     ignored, is_compiling = options["ignore_index"], torch.compiler.is_compiling()
     leading = (*x.shape[:-2], x.shape[-2] - is_shifted)
     if is_turned:
