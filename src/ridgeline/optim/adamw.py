@@ -9,21 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arrays.library import is_dtensor
 from ..arrays.torch_autograd import has_own_dispatch
 from ..errors import ArgumentValueError, UnsupportedError
-from ..system.modules import imported
 from .launches import DTYPES, Entry, Table
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
-def _is_sharded(x: Tensor) -> bool:
-    return isinstance(x, getattr(imported("torch.distributed.tensor"), "DTensor", ()))
-
-
 def _local(x: Any) -> Tensor:
     """This rank's real numbers."""
-    local: Tensor = x if type(x) is Tensor or not _is_sharded(x) else x.to_local()
+    local: Tensor = x if type(x) is Tensor or not is_dtensor(x) else x.to_local()
     return torch.view_as_real(local) if local.is_complex() else local
 
 
@@ -35,7 +31,7 @@ def _moment_dtype(weight: Tensor) -> torch.dtype:
 def _check(weight: Tensor, gradient: Tensor) -> None:
     if gradient.layout != torch.strided or weight.layout != torch.strided:
         raise UnsupportedError("AdamW: expected dense gradients, got a sparse one")
-    if has_own_dispatch(weight) and not _is_sharded(weight):
+    if has_own_dispatch(weight) and not is_dtensor(weight):
         raise UnsupportedError(
             f"AdamW: expected tensors or DTensors, got a {type(weight).__name__}"
         )
@@ -128,7 +124,7 @@ class AdamW(torch.optim.AdamW):
         """`later` gets each array that had to be copied, with its copy."""
         state, gradient, dtype = self.state[weight], weight.grad, _moment_dtype(weight)
         _check(weight, gradient)
-        if _is_sharded(weight) and gradient.placements != weight.placements:
+        if is_dtensor(weight) and gradient.placements != weight.placements:
             gradient = gradient.redistribute(placements=weight.placements)
         if (step := state.get("step")) is None:
             step = state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
@@ -197,7 +193,7 @@ class AdamW(torch.optim.AdamW):
                 if weight.grad is None:
                     continue
                 entry, layout = self._entry(number, weight, group["amsgrad"], later), None
-                if _is_sharded(weight):
+                if is_dtensor(weight):
                     layout = (
                         weight.device_mesh,
                         tuple(not x.is_replicate() for x in weight.placements),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .of_numpy import Library
-from .torch_rules import has_values
+from .torch_rules import has_values, is_dtensor
 
 
 class TorchLibrary(Library):
@@ -28,7 +28,7 @@ class TorchLibrary(Library):
         return int(count) if has_values(count) else None
 
     def arange(self, count: int, example: Any) -> Any:
-        if type(example).__name__ == "DTensor":  # which refuses to meet a plain tensor
+        if is_dtensor(example):  # which refuses to meet a plain tensor
             return example.new_ones(count, dtype=self.module.int64).cumsum(0) - 1
         return self.module.arange(count, device=example.device)
 

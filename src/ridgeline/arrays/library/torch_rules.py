@@ -16,6 +16,10 @@ def allows_tf32(array: Any) -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
+def is_dtensor(array: Any) -> bool:
+    return isinstance(array, getattr(imported("torch.distributed.tensor"), "DTensor", ()))
+
+
 def must_repeat(array: Any) -> bool:
     """Whether results have to repeat bit for bit, at any cost. Only PyTorch waives that."""
     torch = imported("torch")

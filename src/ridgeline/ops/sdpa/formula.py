@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ...arrays.library import library_of
+from ...arrays.library import is_dtensor, library_of
 from ...arrays.library.assertions import is_inspected
 from ...spec.dtypes import dtype_name
 from .arguments import LONGEST, VECTORS, Call, check_values
@@ -39,8 +39,7 @@ class _Problem:
         if given and all(self.library.known(x.sum()) is not None for x in given):
             lists = [None if x is None else x.tolist() for x in vectors[:3]]
             check_values(self.tokens, self.keys, len(given[0]), *lists)
-        is_spread = type(call.q).__name__ == "DTensor"
-        self.is_traced = is_spread or not all(map(is_inspected, (call.q, *given)))
+        self.is_traced = is_dtensor(call.q) or not all(map(is_inspected, (call.q, *given)))
         self.ranges = self._ranges()
 
     def by_head(self, x: Any) -> Any:
