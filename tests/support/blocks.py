@@ -52,7 +52,7 @@ def layer(kind, outputs, inputs, like):
 
 def linear(x, layer):
     matrix = layer.format.dequantize(layer.weight, *layer.scales) if layer.format else layer.weight
-    for a, b, scale in layer.adapters:
+    for a, b, scale, _ in layer.adapters:
         matrix = matrix + scale * b @ a
     return functional.linear(x, matrix, layer.bias)
 

@@ -18,14 +18,15 @@ class Format(Protocol):
 
 
 class Adapter(NamedTuple):
-    """LoRA's `scale * x @ a.T @ b.T`, computed in the dtype of `a` and `b`."""
+    """LoRA's `scale * dropout(x) @ a.T @ b.T`, computed in the dtype of `a` and `b`."""
 
     a: Tensor  # (rank, inputs)
     b: Tensor  # (outputs, rank)
     scale: float = 1.0
+    dropout: float = 0.0  # the chance of each element, which is 0 in evaluation
 
     def reduced(self, x: Tensor) -> Tensor:
-        return x.to(self.a.dtype) @ self.a.T * self.scale
+        return functional.dropout(x.to(self.a.dtype), self.dropout) @ self.a.T * self.scale
 
     def reduced_gradient(self, dy: Tensor) -> Tensor:
         return dy.to(self.b.dtype) @ self.b * self.scale

@@ -1,44 +1,19 @@
 """Whether a fused kernel may pass over a module, and when only the original code will do."""
 
-from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as every_module
 
 from ..arrays.torch_autograd import is_transformed
+from ..integrations.calls import EXCLUDED as EXCLUDED
+from ..integrations.calls import has_original_forward as has_original_forward
+from ..integrations.calls import is_watched as is_watched
 
-# Pickles of format 1 hold the first of these attribute names.
-PATCH, EXCLUDED = "_ridgeline_patch", "_ridgeline_excluded"
+PATCH = "_ridgeline_patch"  # pickles of format 1 hold this attribute name
 
 # Their modes change no result: a default device, and selective checkpointing.
 _HARMLESS_MODES = ("torch.utils._device", "torch.utils.checkpoint")
-_CALL = getattr(nn.Module, "_wrapped_call_impl", None)
-
-
-def is_watched(module: Any) -> bool:
-    """Whether a call of it runs more than its `forward`."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-        or module._compiled_call_impl
-        or type(module).__call__ is not _CALL
-    )
-
-
-def has_original_forward(module: Any) -> bool:
-    """A wrapper that was removed may leave the class's own on the instance."""
-    forward = module.forward
-    is_own = isinstance(forward, MethodType) and forward.__self__ is module
-    return is_own and forward.__func__ is type(module).forward
 
 
 def access(module: Any) -> tuple[str, ...] | None:

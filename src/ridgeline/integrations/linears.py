@@ -1,0 +1,82 @@
+"""Reads the record of a linear layer from a module: PyTorch's, transformers' or PEFT's."""
+
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..arrays.opaque import constant
+from ..blocks import Adapter, Linear
+from . import peft
+from .calls import is_bare
+
+_PLAIN, _TRANSPOSED, _ADAPTED = "plain", "transposed", "adapted"
+_KINDS = {
+    "torch.nn.modules.linear.Linear.forward": _PLAIN,
+    "transformers.pytorch_utils.Conv1D.forward": _TRANSPOSED,
+    **dict.fromkeys(peft.FORWARDS, _ADAPTED),
+}
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+@lru_cache(1024)
+def _kind_of_code(forward: Any) -> str | None:
+    """By where the code was written, which `functools.wraps` does not copy."""
+    if not hasattr(forward, "__globals__"):
+        return None
+    code = forward.__code__
+    kind = _KINDS.get(f"{forward.__globals__.get('__name__')}.{code.co_qualname}")
+    return None if kind == _ADAPTED and not peft.NAMES.issuperset(code.co_names) else kind
+
+
+@constant
+def _kind_of(layer: type[nn.Module]) -> str | None:
+    return _kind_of_code(layer.forward)
+
+
+def _base(module: Any) -> Linear | str:
+    kind, held = _kind_of(type(module)), module._parameters
+    if not is_bare(module):
+        return "it is hooked, wrapped or excluded"
+    if kind not in (_PLAIN, _TRANSPOSED):
+        return f"it is a {type(module).__name__} of another kind"
+    if "weight" not in held or "bias" not in held:
+        return "its weight is computed"
+    weight, bias = held["weight"], held["bias"]
+    if type(weight) not in _ORDINARY or not (bias is None or type(bias) in _ORDINARY):
+        return f"its weight is a {type(weight).__name__}"
+    return Linear(weight.T if kind == _TRANSPOSED else weight, bias)
+
+
+def _read(module: Any) -> tuple[Linear, list[tuple[Adapter, Any]]] | str:
+    """The base layer, and the adapters with their biases; or why the record cannot express it."""
+    is_adapted = _kind_of(type(module)) == _ADAPTED and is_bare(module)
+    base = _base(module._modules["base_layer"] if is_adapted else module)
+    active = peft.active_in(module) if is_adapted else []
+    if isinstance(active, str):
+        return active
+    for adapter, _ in active:
+        if type(adapter.a) not in _ORDINARY or type(adapter.b) not in _ORDINARY:
+            return f"its adapter is a {type(adapter.a).__name__}"
+    return base if isinstance(base, str) else (base, active)
+
+
+def linear_of(module: nn.Module) -> Linear | None:
+    """What a call of a module computes, as things stand now.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        Its record, with the adapters that are active and not merged. It holds the module's own
+        tensors, but for a bias to which an adapter adds its own. None if the module is no linear
+        layer, is hooked or excluded, or does something that the record does not express.
+    """
+    if isinstance(found := _read(module), str):
+        return None
+    (weight, bias, format, scales, _), active = found
+    for adapter, own in active:
+        if own is not None:
+            dtype = (weight if bias is None else bias).dtype
+            bias = (own * adapter.scale + (0 if bias is None else bias)).to(dtype)
+    return Linear(weight, bias, format, scales, tuple([adapter for adapter, _ in active]))
