@@ -1,5 +1,7 @@
 """An epilogue that asks what kind of thing an argument is never takes the wrong branch."""
 
+import sys
+from functools import partial
 from numbers import Number
 
 import pytest
@@ -66,6 +68,59 @@ def test_nor_under_torch_compile(epilogue):
     torch.compiler.reset()
     with pytest.raises(TypeError, match="asks about a stand-in"):
         torch.compile(run, backend="eager")(ROW)
+
+
+def is_number(k):
+    return type(k) in (int, float)
+
+
+def scale_by_numbers(acc, *factors):
+    for factor in factors:
+        acc = acc * factor if type(factor) is float else acc
+    return acc
+
+
+class Scaler(torch.nn.Module):
+    def forward(self, acc, k):
+        return acc * k if self.applies(k) else acc
+
+    @staticmethod
+    def applies(k):
+        return is_number(k)
+
+
+TYPED = {
+    "global": lambda acc, k: acc * k if is_number(k) else acc,
+    "computed": rl.epilogue(lambda acc, k: scale_by_numbers(acc, 2 * k)),
+    "item": lambda acc, *ks: acc * ks[0] if type(ks[0]) is float else acc,
+    "partial": partial(scale_by_numbers),
+    "module": Scaler(),
+}
+
+
+@pytest.mark.parametrize("kind", TYPED)
+def test_type_is_refused_wherever_it_is_asked(kind):
+    debugger, table = sys.gettrace(), {"it": TYPED[kind]}
+    for epilogue in (TYPED[kind], lambda acc, k: table["it"](acc, k)):
+        with pytest.raises(TypeError, match=r"`type\(\w+\.\.\.\)` asks about a stand-in"):
+            rl.gemm(A, A, epilogue=epilogue, args=(3.0,))
+    assert sys.gettrace() is debugger
+
+
+def test_a_helper_may_ask_for_the_type_of_a_real_number():
+    found = rl.gemm(A, A, epilogue=lambda acc, k: scale_by_numbers(acc, 2.0) + k, args=(3.0,))
+    assert torch.equal(found, A @ A * 2 + 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", TYPED)
+def test_type_is_refused_under_torch_compile(kind):
+    torch.compiler.reset()
+    helper = TYPED[kind]
+    for epilogue in (helper, lambda acc, k: helper(acc, k)):
+        run = torch.compile(lambda f: rl.gemm(A, A, epilogue=f, args=(3.0,)), backend="eager")
+        with pytest.raises(TypeError, match="asks about a stand-in"):
+            run(epilogue)
 
 
 def test_a_helper_may_ask_about_other_things():

@@ -5,7 +5,6 @@ stand at the start of a dotted name, such as `config.scale`. Whatever is not und
 """
 
 import builtins
-import dis
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.library import is_array
 from ..spec.dtypes import ELEMENTS
+from ..system.bytecode import instructions
 from . import functions
 from .values import Value
 
@@ -40,7 +40,7 @@ class _Read(NamedTuple):
 
 def _reads_in(code: CodeType, outer: CodeType) -> Iterator[_Read | None]:
     """None stands for what cannot be followed."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = instructions(code)
     runs_once = code is outer and not any("BACKWARD" in step.opname for step in steps)
     end = 0
     for at, step in enumerate(steps):

@@ -1,10 +1,10 @@
 """The few things that code can do without asking a symbol, found by reading its instructions."""
 
-import dis
-from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
+
+from ..system.bytecode import instructions, running, with_nested
 
 _UNSEEN = {
     "PUSH_EXC_INFO": "has a `try` or `with` block",
@@ -15,18 +15,6 @@ _UNSEEN = {
 }
 _OF_SYMBOLS = {"__class__", "__doc__", "__module__", "__slots__"}
 _SPREADS = ("LIST_EXTEND", "CALL_FUNCTION_EX")
-
-
-@lru_cache(1024)
-def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    return tuple(x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
-
-
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from with_nested(inner)
 
 
 @lru_cache(1024)
@@ -50,7 +38,7 @@ def obstacle_in(function: CodeType) -> str | None:
 
 def unpacking(frame: FrameType) -> tuple[int, int | None] | None:
     """How many names the running instruction fills before a star, and after it if it has one."""
-    *_, step = (x for x in instructions(frame.f_code) if x.offset <= frame.f_lasti)
+    step = running(frame)
     if step.opname == "UNPACK_SEQUENCE":
         return step.argval, None
     if step.opname == "UNPACK_EX":

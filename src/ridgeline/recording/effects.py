@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..system.bytecode import instructions, with_nested
 from .branches import unguarded
-from .bytecode import instructions, with_nested
 from .callees import LASTING, QUESTIONS, UNFOLLOWED, home_of, is_named
 from .graph import UNKNOWN, Graph, Node, Role, ancestors, is_plain
 
