@@ -1,6 +1,7 @@
 """Higher derivatives, batched backwards and torch.func, against PyTorch's own ops in float64."""
 
 from dataclasses import make_dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -440,14 +441,74 @@ def test_a_module_argument_loses_no_gradient():
     assert layer.weight.grad.tolist() == [2, 2]
 
 
+def times(x, held):
+    return x * held["layer"].weight
+
+
 def test_a_captured_parameter_loses_no_gradient():
-    layer = torch.nn.RMSNorm(2, eps=0.5)
+    layer, kernel = torch.nn.RMSNorm(2, eps=0.5), scale_kernel()
     x, w = torch.ones(2, requires_grad=True), layer.weight
-    for forward in (lambda x: x * layer.weight, lambda x: x * w.T, layer, layer.forward, w.mul):
-        with pytest.raises(NotImplementedError, match=r"its forward reads `.*`, which requires"):
+    held, computed = {"layer": layer}, 2 * w
+    with torch.no_grad():
+        kernel(w, 3.0)  # a warm launch asks a tensor for less
+    for forward in (
+        layer,
+        w.mul,
+        lambda x: x * w.t(),
+        lambda x: x * w.to(x),
+        lambda x: x * computed,
+        lambda x: times(x, held),
+        lambda x: x * kernel(w, 3.0),
+        lambda x: rl.rms_norm(x, w),
+        lambda x: torch.stack([x, *layer.parameters()]).sum(0),
+    ):
+        with pytest.raises(NotImplementedError, match=r"its forward reads a tensor of shape \[2\]"):
             rl.Op("times", forward, lambda ctx, dy: dy)(x)
-    op = rl.Op("times", lambda x: x * w.detach() * layer.eps * w.shape[0], lambda ctx, dy: dy)
-    assert op(x).tolist() == [1, 1]
+
+    def with_autograd(x):
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad((leaf * leaf).sum() / 2, leaf)[0]
+
+    for forward in (
+        lambda x: x * w.detach() * layer.eps * w.shape[0] * w.data,
+        lambda x: x[:].to(w).view_as(w) * (w > 0) + torch.zeros_like(w) + w.new_zeros(2),
+        lambda x: rl.gemm(x[None], torch.eye(2))[0],
+        with_autograd,
+    ):
+        assert rl.Op("times", forward, lambda ctx, dy: dy)(x).tolist() == [1, 1]
+
+
+def test_nor_does_one_that_is_read_or_trained_only_later():
+    held, x = {"layer": torch.nn.RMSNorm(2)}, torch.ones(2, requires_grad=True)
+    op = rl.Op("times", lambda x, on: times(x, held) if on else 1 * x, lambda ctx, dy: dy)
+    op(x, False)
+    for change in (held["layer"].requires_grad_, lambda: held.update(layer=torch.nn.RMSNorm(2))):
+        with pytest.raises(NotImplementedError, match="its forward reads"):
+            op(x, True)
+        held["layer"].requires_grad_(False)
+        assert op(x, True).tolist() == [1, 1]
+        change()
+    with pytest.raises(NotImplementedError, match="its forward reads"):
+        op(x, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_nor_under_torch_compile(is_inside):
+    held, x = {"layer": torch.nn.RMSNorm(2)}, torch.ones(2, requires_grad=True)
+
+    def run(fullgraph):
+        torch.compiler.reset()
+        compiled = partial(torch.compile, backend="aot_eager", fullgraph=fullgraph)
+        forward = lambda x: times(x[:], held)  # noqa: E731
+        op = rl.Op("times", compiled(forward) if is_inside else forward, lambda ctx, dy: dy)
+        return op(x) if is_inside else compiled(lambda x: op(x))(x)
+
+    with pytest.raises(NotImplementedError, match="its forward reads"):
+        run(fullgraph=False)
+    held["layer"].requires_grad_(False)
+    assert run(fullgraph=True).tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("forward", [lambda x: {"y": 2 * x}, lambda x: (2 * x, [3 * x])])

@@ -25,7 +25,6 @@ class Differentiable(Protocol):
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     is_builtin: bool
-    is_inspected: bool  # its forward was found to capture nothing that needs a gradient
     takes_none: bool  # in `backward`, for an output that got no gradient
 
     def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:

@@ -12,7 +12,7 @@ from ..errors import UnsupportedError
 from .adapter import Context, Differentiable, gradients
 from .opaque import is_exporting
 from .plan import as_result
-from .torch_captured import captured_by
+from .torch_captured import watched_forward
 
 _MAX_LEVELS = 64  # of nested batching, in PyTorch
 _USUAL_TYPES = {torch.Tensor, torch.nn.Parameter, torch.dtype, type(None), bool, int, float, str}
@@ -24,7 +24,7 @@ def _forward_leaving_inputs(op: Differentiable, args: tuple[Any, ...]) -> Any:
     """Autograd would not know of a change to an input, and its gradient would be wrong."""
     tracked = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
     versions = [tensor._version for tensor in tracked]
-    outputs_and_saved = op.forward_and_save(args)
+    outputs_and_saved = watched_forward(op, args)
     if versions != [tensor._version for tensor in tracked]:
         raise UnsupportedError(f"{op.name} overwrote an argument that requires grad")
     return outputs_and_saved
@@ -155,7 +155,9 @@ class RidgelineOp(torch.autograd.Function):
         nested: Sequence[torch.Tensor] = ()
         if is_dynamo_compiling():
             with torch.no_grad():  # autograd does this itself, but not while it is traced
-                outputs, saved = op.forward_and_save(args)
+                outputs, saved = (
+                    op.forward_and_save(args) if op.is_builtin else watched_forward(op, args)
+                )
             _refuse_nested_outputs(op, outputs)
         elif op.is_builtin:
             outputs, saved = op.forward_and_save(args)
@@ -212,17 +214,6 @@ def _is_lost(x: torch.Tensor, args: tuple[Any, ...]) -> bool:
     return x.requires_grad and not any(x is arg for arg in args)
 
 
-def _refuse_captured_gradients(op: Differentiable, args: tuple[Any, ...]) -> None:
-    """Only until a call passes, since reading the forward costs more than a launch."""
-    for name, x in captured_by(op.forward):
-        if _is_lost(x, args):
-            raise UnsupportedError(
-                f"{op.name}: its forward reads `{name}`, which requires grad and would get no "
-                "gradient there. Pass it as an argument, or detach it"
-            )
-    op.is_inspected = True
-
-
 def _refuse_nested_gradients(op: Differentiable, args: tuple[Any, ...]) -> None:
     """Autograd sees only the arguments that are tensors, and would leave the others no gradient."""
     tracked = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
@@ -247,8 +238,6 @@ def call_op(op: Differentiable, args: tuple[Any, ...]) -> Any:
         _refuse_nested_gradients(op, args)
     for arg in args:
         if isinstance(arg, torch.Tensor) and arg.requires_grad:
-            if not (op.is_inspected or is_dynamo_compiling()):
-                _refuse_captured_gradients(op, args)
             inputs = _distinct(args) if is_dynamo_compiling() else args
             outputs = RidgelineOp.apply(op, *inputs)  # type: ignore[no-untyped-call]
             is_counted = op.is_builtin and type(outputs) is tuple and type(outputs[-1]) is int

@@ -1,72 +1,78 @@
-"""Finds the trainable tensors that an op's forward names without getting them as arguments."""
+"""Watches an op's forward for trainable tensors that it reads without getting them as arguments."""
 
-import dis
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache, partial
-from inspect import getattr_static
-from itertools import takewhile
-from types import CodeType, FunctionType, MethodType
+import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-_WITHOUT_GRADIENT = frozenset(
-    """data detach device dim dtype grad is_cuda ndim new_empty new_full new_ones new_zeros numel
-    requires_grad shape size""".split()  # noqa: SIM905
+from ..errors import UnsupportedError
+from .adapter import Differentiable
+
+_MAX_CALLS = 64
+# Triton asks each tensor of a launch for its address, and our own launches whether it is negated.
+_TAKING = (Tensor.data_ptr, Tensor.is_neg, Tensor.__dlpack__, Tensor.numpy, Tensor.__setitem__)
+_TAKING_NONE = (
+    *(Tensor.detach, torch.detach, Tensor.data.__get__, Tensor.grad.__get__),  # type: ignore[attr-defined, union-attr]
+    *(getattr(Tensor, f"new_{x}") for x in ("empty", "zeros", "ones", "full", "tensor")),
+    *(getattr(torch, f"{x}_like") for x in ("empty", "zeros", "ones", "full", "rand", "randn")),
 )
+_TAKING_FIRST = (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as)
+# For each op and kind of call that has passed, the frozen parameters that it read.
+_PASSED = weakref.WeakKeyDictionary[Differentiable, dict[Any, list[Any]]]()
 
 
-@lru_cache(256)
-def _dotted_names(code: CodeType) -> list[tuple[bool, list[str]]]:
-    """Whether each starts at a global, and its parts."""
-    steps = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
-    found = [x for inner in code.co_consts if type(inner) is CodeType for x in _dotted_names(inner)]
-    for at, step in enumerate(steps):
-        if step.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")):
-            rest = takewhile(lambda x: x.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :])
-            first = step.argval[-1] if type(step.argval) is tuple else step.argval
-            found.append((step.opname == "LOAD_GLOBAL", [first, *(x.argval for x in rest)]))
-    return found
+def _differentiated(function: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
+    """The operands that autograd would give a gradient."""
+    results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+    has_floats = any(x.is_floating_point() or x.is_complex() for x in results)
+    if not (has_floats or function in _TAKING) or function in _TAKING_NONE:
+        return []
+    return tree_leaves(args[:1] if function in _TAKING_FIRST else (args, kwargs))
 
 
-def _member(owner: Any, name: str) -> Any:
-    """Looking runs no code, so a property is found as itself."""
-    if isinstance(owner, nn.Module):
-        for table in (owner._parameters, owner._buffers, owner._modules):
-            if name in table:
-                return table[name]
-    return getattr_static(owner, name, None)
+class _OnlyArguments(TorchFunctionMode):
+    def __init__(self, name: str, args: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._name, self._args = name, args
+        self._made: set[int] = set()
+        self.frozen: list[Any] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # torch.compile can keep no notes here, so only a parameter is surely from outside.
+        kind = nn.Parameter if is_dynamo_compiling() else Tensor
+        for x in _differentiated(func, args, kwargs, result):
+            if isinstance(x, kind) and not any(x is arg for arg in self._args):
+                if x.requires_grad and (is_dynamo_compiling() or id(x) not in self._made):
+                    raise UnsupportedError(
+                        f"{self._name}: its forward reads a tensor of shape {list(x.shape)} that "
+                        "requires grad, and would get no gradient there. Pass it as an argument, "
+                        "or detach it"
+                    )
+                if isinstance(x, nn.Parameter) and not is_dynamo_compiling():
+                    self.frozen.append(weakref.ref(x))
+        if not is_dynamo_compiling():
+            self._made |= {id(x) for x in tree_leaves(result) if not any(x is y for y in args)}
+        return result
 
 
-def _tensors_of(name: str, value: Any) -> list[tuple[str, Tensor]]:
-    if isinstance(value, nn.Module):
-        return [*value.named_parameters(name)]
-    return [(name, value)] if isinstance(value, Tensor) else []
-
-
-def captured_by(forward: Any) -> Iterator[tuple[str, Tensor]]:
-    """By its own code, with their names. The functions that it calls are not read."""
-    yield from _tensors_of("forward", forward)
-    if isinstance(owner := getattr(forward, "__self__", None), Tensor):
-        yield "self", owner
-    if isinstance(forward, partial):
-        for name, value in (*enumerate(forward.args), *forward.keywords.items()):
-            yield from _tensors_of(f"partial's {name}", value)
-        yield from captured_by(forward.func)
-    function = forward.__func__ if type(forward) is MethodType else forward
-    if type(function) is not FunctionType:
-        return
-    code, variables = function.__code__, {}
-    if function is not forward:
-        variables[code.co_varnames[0]] = forward.__self__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it is empty
-            variables[name] = cell.cell_contents
-    for is_global, (name, *rest) in _dotted_names(code):
-        value = (function.__globals__ if is_global else variables).get(name)
-        while rest and not isinstance(value, Tensor):
-            name, value = f"{name}.{rest[0]}", _member(value, rest[0])
-            rest = rest[1:]
-        if _WITHOUT_GRADIENT.isdisjoint(rest[:1]):
-            yield from _tensors_of(name, value)
+def watched_forward(op: Differentiable, args: tuple[Any, ...]) -> Any:
+    """`op.forward_and_save(args)`. It costs more than a launch to watch, so a pass is kept."""
+    if is_dynamo_compiling():
+        with _OnlyArguments(op.name, args):
+            return op.forward_and_save(args)
+    passed = _PASSED.setdefault(op, {})
+    call = tuple([x if type(x) in (bool, str) else type(x) for x in args])
+    frozen = passed.get(call)
+    if frozen is not None and not any(getattr(x(), "requires_grad", True) for x in frozen):
+        return op.forward_and_save(args)
+    with _OnlyArguments(op.name, args) as watch:
+        outputs_and_saved = op.forward_and_save(args)
+    if len(passed) >= _MAX_CALLS:
+        passed.clear()
+    passed[call] = watch.frozen
+    return outputs_and_saved
