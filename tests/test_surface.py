@@ -35,7 +35,7 @@ BORROWED += ("ridgeline.swap.devices", "ridgeline.swap.repositories")
 # Private, with no underscore since other floors use them.
 INTERNAL_MEMBERS = {
     "rl.Kernel": {"code"},
-    "rl.Op": {"forward_and_save", "intermediates", "is_builtin", "is_inspected", "takes_none"},
+    "rl.Op": {"forward_and_save", "intermediates", "is_builtin", "takes_none"},
     "spec.Tensor": {"folds", "is_output", "is_written"},
     "spec.Var": {"is_integer"},
 }

@@ -27,7 +27,7 @@ class Op:
     """
 
     # These, `forward_and_save` and `intermediates` are for the adapters, and for built-in ops.
-    is_builtin = is_inspected = False
+    is_builtin = False
     takes_none = False  # in `backward`, in place of the zero gradient of an unused output
 
     def __init__(
@@ -77,4 +77,4 @@ class Op:
 class BuiltinOp(Op):
     """An op whose routines all have a `formula`, so that it has derivatives of every order."""
 
-    is_builtin = is_inspected = True
+    is_builtin = True
