@@ -1,0 +1,153 @@
+"""The forward: a sort, two grouped GEMMs, and each token's weighted sum."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from ...arrays.plan import Array, Inspect, Layout, Plan
+from ...arrays.resizing import with_extents
+from ...errors import ArgumentIndexError, ArgumentValueError
+from ...fusion.graph import Graph
+from ...fusion.tracing import graph_of
+from ..matmul.routines.gemm import Options, gemm_of
+from ..matmul.shapes import check_extents
+from ..operands import INDICES, check_array
+from .gate import Gate, forward_graph
+from .routing import MOST_EXPERTS, Routing, record_routing, record_sum, routing_layouts
+
+NAME = "moe"
+ALL = slice(None)
+
+
+class Forward(NamedTuple):
+    x: Any
+    gate_up_weight: Any
+    down_weight: Any
+    expert_ids: Any
+    expert_weights: Any
+    gate_up_bias: Any
+    down_bias: Any
+    gate: tuple[Any, ...]
+    precision: str | None
+    saves: bool  # the results after the first
+    out: Any = None
+    halves: Any = None  # the gate's argument, for each row
+    ends: Any = None
+    tokens: Any = None
+    shares: Any = None
+    places: Any = None
+
+
+RESULTS = Forward._fields[Forward._fields.index("out") :]
+
+
+def _check_shape(name: str, array: Any, fits: bool, expected: str) -> None:
+    if not fits:
+        raise ArgumentValueError(
+            f"{NAME}: {name}.shape: expected {expected}, got {list(array.shape)}"
+        )
+
+
+def outputs(call: Forward) -> dict[str, Layout]:
+    x, first, ids = call.x, call.gate_up_weight, call.expert_ids
+    check_array(NAME, "x", x)
+    _check_shape("x", x, len(x.shape) == 2, "[tokens, hidden]")
+    (tokens, hidden), dtypes = x.shape, [x.dtype]
+    check_array(NAME, "gate_up_weight", first, dtypes=dtypes)
+    fits = len(first.shape) == 3 and first.shape[1] % 2 == 0 and first.shape[2] == hidden
+    _check_shape(
+        "gate_up_weight", first, fits, f"[experts, 2 * inner, {hidden}]" if not fits else ""
+    )
+    experts, both, _ = first.shape
+    _check_shape(
+        "gate_up_weight", first, 0 < experts <= MOST_EXPERTS, f"1 to {MOST_EXPERTS} experts"
+    )
+    check_array(NAME, "down_weight", call.down_weight, (experts, hidden, both // 2), dtypes)
+    for name, width in (("gate_up_bias", both), ("down_bias", hidden)):
+        if (bias := getattr(call, name)) is not None:
+            check_array(NAME, name, bias, (experts, width), dtypes)
+    check_array(NAME, "expert_ids", ids, dtypes=INDICES)
+    fits = len(ids.shape) == 2 and ids.shape[0] == tokens
+    _check_shape("expert_ids", ids, fits, f"[{tokens}, k]" if not fits else "")
+    check_array(NAME, "expert_weights", call.expert_weights, ids.shape)
+    rows = tokens * ids.shape[1]
+    check_extents(NAME, {"expert_ids": rows})
+    saved = Layout((rows, both), x.dtype), *routing_layouts(experts, *ids.shape)
+    return dict(zip(RESULTS, (Layout(x.shape, x.dtype), *saved * call.saves), strict=False))
+
+
+def with_lengths(call: Any, lengths: dict[str, int]) -> Any:
+    return call._replace(**{x: with_extents(getattr(call, x), {0: n}) for x, n in lengths.items()})
+
+
+def other_batches(*args: Any) -> Iterator[Forward]:
+    """For packs. The GEMMs see to their own sizes, but not to an operand of a single row."""
+    call = Forward(*args[: -len(RESULTS)])
+    names = "x", "expert_ids", "expert_weights"
+    for tokens in (1, 3, 64):
+        yield with_lengths(call, dict.fromkeys(names, tokens))
+
+
+@cache
+def sums_plus(*names: str) -> Graph:
+    return graph_of(lambda sums, *added: [sum(added, sums)], 1, names)
+
+
+def record_gemm(
+    plan: Plan,
+    graph: Graph,
+    options: Options,
+    operands: tuple[Array, ...],
+    ends: Array,
+    *rest: Array,
+    gather: Array | None = None,
+) -> None:
+    """A grouped one. `rest` are the graph's inputs, and then its results."""
+    indices = (ends, gather) if gather else (ends,)
+    options = options._replace(extras=("offsets", "gather_a")[: len(indices)])
+    plan.call(gemm_of(graph, options).routine, *operands, *indices, *rest)
+
+
+def check_ids(rows: list[list[int]]) -> None:
+    if (least := min(map(min, rows))) < 0:
+        raise ArgumentIndexError(f"{NAME}: expert_ids: expected 0 or more, got {least}")
+
+
+def _record_linear(
+    plan: Plan, call: Forward, x: Array, weight: Array, bias: Any, *rest: Array, gather: Any = None
+) -> None:
+    """`rest` are the ends and the result."""
+    options, biases = Options("linear", precision=call.precision), filter(None, [bias])
+    added = [plan.view(x, ALL, None) for x in biases]
+    graph = sums_plus(*["bias"] * len(added))
+    record_gemm(plan, graph, options, (x, weight), rest[0], *added, rest[1], gather=gather)
+
+
+def _record_gated(plan: Plan, call: Forward, ends: Array, tokens: Array, gated: Array) -> None:
+    gate, x, weight, bias = Gate(*call.gate), call.x, call.gate_up_weight, call.gate_up_bias
+    if gate.interleaved and weight.strides[1] < weight.strides[2]:
+        # TMA cannot pick every other column, and to copy the weights would cost more than a pass.
+        halves = call.halves or plan.allocate(Layout((tokens.shape[0], weight.shape[1]), x.dtype))
+        _record_linear(plan, call, x, weight, bias, ends, halves, gather=tokens)
+        alone = gemm_of(forward_graph(gate, 0, False, False), Options(out_dtype=x.dtype))
+        plan.call(alone.routine, gated.shape, *gate.halves(plan, halves), gated)
+        return
+    biases = gate.halves(plan, bias, None) if bias else []
+    saved = gate.halves(plan, call.halves) if call.saves else []
+    graph, operands = forward_graph(gate, 2, bool(bias), call.saves), gate.halves(plan, weight)
+    options = Options("linear", precision=call.precision)
+    record_gemm(plan, graph, options, (x, *operands), ends, *biases, gated, *saved, gather=tokens)
+
+
+def record(plan: Plan, call: Forward) -> None:
+    ids, (experts, hidden, inner) = call.expert_ids, call.down_weight.shape
+    if plan.device.type == "cpu" and 0 not in ids.shape:
+        plan.steps.append(Inspect(ids, check_ids))
+    layouts = routing_layouts(experts, *ids.shape)
+    routing = Routing._make(call[-len(layouts) :] if call.saves else map(plan.allocate, layouts))
+    record_routing(plan, ids, call.expert_weights, routing)
+    ends, rows = plan.view(routing.ends, slice(experts)), routing.tokens.shape[0]
+    gated, results = (plan.allocate(Layout((rows, n), call.x.dtype)) for n in (inner, hidden))
+    _record_gated(plan, call, ends, routing.tokens, gated)
+    _record_linear(plan, call, gated, call.down_weight, call.down_bias, ends, results)
+    record_sum(plan, results, routing.places, routing.shares, call.out)
