@@ -15,6 +15,7 @@ from ..recording.graph import Graph, Node, Role, ancestors
 from ..recording.paths import Forward
 from ..recording.rewriting import scheduled
 from .attention import attentions
+from .experts import experts
 from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, PADDING, RESIDUAL, Fusion
 from .linears import projection
 from .loss import losses
@@ -109,7 +110,8 @@ class Search(NamedTuple):
         reader = Reader(graph)
         fusions: list[Fusion] = []
         taken: set[Node] = set()
-        for found in filter(self._may_fuse, _candidates(reader)):
+        mixtures, near_miss = experts(reader, self.access)
+        for found in filter(self._may_fuse, [*mixtures, *_candidates(reader)]):
             if found.name in (LINEAR_LOSS, PADDING) and not self._is_training(graph, module):
                 continue
             if taken.isdisjoint(found.replacement.removed):
@@ -118,7 +120,7 @@ class Search(NamedTuple):
         opened = _spanned(fusions)
         fusions = [x for x in fusions if opened.issuperset(x.scopes)]
         own = {y.name for x in fusions for y in (x, *x.parts) if not y.scopes}
-        return Match(graph, fusions, tuple(name for name in LAYER_NAMES if name in own))
+        return Match(graph, fusions, tuple(x for x in LAYER_NAMES if x in own), near_miss)
 
     def _is_training(self, graph: Graph, module: nn.Module) -> bool:
         """In evaluation the logits are what people want, so they are not left to be made later."""

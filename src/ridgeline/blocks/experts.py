@@ -1,0 +1,59 @@
+"""A layer of routed experts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.mixture.api import moe
+from ..ops.mixture.gate import Gate
+from .mlp import is_tuned
+
+# A CPU multiplies in float32. Below so many rows an expert, to widen its weights costs the most.
+_FEWEST_ROWS = 16
+
+
+class Experts(NamedTuple):
+    """The arguments of `moe` that have these names. The weights may be transposed views."""
+
+    gate_up_weight: Tensor
+    down_weight: Tensor
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    gate: Gate = Gate()
+
+
+def pays_to_mix(experts: Experts, ids: Tensor, dtype: torch.dtype) -> bool:
+    """Whether `mixture` in that dtype is expected to be no slower than PyTorch's own products."""
+    if ids.is_cuda:
+        return is_tuned(ids.device)
+    return bool(dtype is torch.float32 or ids.numel() >= _FEWEST_ROWS * len(experts.down_weight))
+
+
+def mixture(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:
+    """Each token's weighted sum over its experts.
+
+    Args:
+        x: (tokens, hidden).
+        experts: In the dtype of `x`, unless autocast is on.
+        ids: The experts that each token chose, (tokens, k).
+        weights: Their weights, (tokens, k).
+
+    Returns:
+        (tokens, hidden), in the dtype of `x`.
+    """
+    first, second, bias, down_bias, (activation, interleaved, limit, scale, offset) = experts
+    return moe(
+        x,
+        first,
+        second,
+        ids,
+        weights,
+        activation=activation,
+        gate_up_bias=bias,
+        down_bias=down_bias,
+        interleaved=interleaved,
+        limit=limit,
+        gate_scale=scale,
+        up_offset=offset,
+    ).to(x.dtype)
