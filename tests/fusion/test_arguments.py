@@ -1,7 +1,7 @@
 """An epilogue that asks what kind of thing an argument is never takes the wrong branch."""
 
 import sys
-from functools import partial
+from functools import partial, singledispatch
 from numbers import Number
 
 import pytest
@@ -121,6 +121,49 @@ def test_type_is_refused_under_torch_compile(kind):
         run = torch.compile(lambda f: rl.gemm(A, A, epilogue=f, args=(3.0,)), backend="eager")
         with pytest.raises(TypeError, match="asks about a stand-in"):
             run(epilogue)
+
+
+def by_pattern(acc, k):
+    match k:
+        case float():
+            return acc * k
+    return acc
+
+
+def by_trying(acc, k):
+    try:
+        return acc * float(k)
+    except TypeError:
+        return acc
+
+
+@singledispatch
+def by_dispatch(k, acc):
+    return acc
+
+
+by_dispatch.register(float, lambda k, acc: acc * k)
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        by_pattern,
+        by_trying,
+        lambda acc, k: by_dispatch(k, acc),
+        lambda acc, k: acc * k if k.__class__ is float else acc,
+        lambda acc, k: acc * k if k in {2, 3} else acc,
+        lambda acc, k: acc * {3: 3.0}.get(k, 1.0),
+    ],
+)
+def test_other_ways_to_tell_a_number_are_refused(epilogue, compiles):
+    def run():
+        return rl.gemm(A, A, epilogue=epilogue, args=(3.0,))
+
+    torch.compiler.reset()
+    with pytest.raises(TypeError, match=r"a stand-in|exists only in the kernel"):
+        (torch.compile(run, backend="eager") if compiles else run)()
 
 
 def test_a_helper_may_ask_about_other_things():

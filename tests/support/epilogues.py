@@ -36,7 +36,7 @@ _AXES = [None, 0, 1, -1, (0, 1), (0, 2), (-1, 1), ()]
 
 def rounded(x, dtype):
     """In an epilogue a cast only rounds, and lets the gradient through as it is."""
-    if not issubclass(type(x), torch.Tensor):  # a stand-in refuses `torch.is_tensor`
+    if "requires_grad" not in dir(x):  # a stand-in refuses to be asked for its type
         return m.cast(x, dtype) * 1
     return torch.where(x.isfinite(), x + (m.cast(x, dtype).double() - x).detach(), x)
 

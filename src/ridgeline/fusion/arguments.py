@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from dis import Instruction
 from functools import cache, lru_cache, partial
 from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
@@ -17,15 +18,20 @@ from .reach import LIBRARIES, OURS, reached
 from .values import OUTSIDE, Value
 
 _QUESTIONS = ("isinstance", "is_tensor", "isscalar", "hasattr", "type")
-_ANSWERING = ("abc", "dataclasses", "inspect", "numpy", "torch", "jax")
+_ANSWERING = ("abc", "dataclasses", "functools", "inspect", "numpy", "torch", "jax")
 _ADVICE = (
     "asks about a stand-in, which is neither an array nor a number. Branch on None, a bool or a "
     "string in args"
 )
 
 
+def _asks_class(step: Instruction) -> bool:
+    return step.opname == "MATCH_CLASS" or (step.opname, step.argval) == ("LOAD_ATTR", "__class__")
+
+
 def _refuse_a_question(frame: FrameType) -> None:
     """Operators and our own functions look at types too, and those know a stand-in."""
+    is_dispatch = frame.f_globals.get("__name__") == "functools"  # `singledispatch`
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _ANSWERING:
         if frame.f_globals["__name__"].startswith("torch._dynamo"):  # after a graph break
             return
@@ -33,7 +39,8 @@ def _refuse_a_question(frame: FrameType) -> None:
     code = frame.f_code
     if frame.f_globals.get("__name__", "").startswith(OURS):
         return
-    if not {*_QUESTIONS, "getattr"}.isdisjoint(code.co_names) and "CALL" in running(frame).opname:
+    step, has_question = running(frame), not {*_QUESTIONS, "getattr"}.isdisjoint(code.co_names)
+    if is_dispatch or _asks_class(step) or (has_question and "CALL" in step.opname):
         raise ArgumentTypeError(f"{code.co_name} {_ADVICE}")
 
 
@@ -107,6 +114,8 @@ def _question_behind(helper: Any) -> Any:
     """Of the epilogue's own code, `_questions` has those about parameters."""
     is_own = type(helper) is CodeType
     for code in with_nested(helper) if is_own else reached(helper):
+        if any(map(_asks_class, instructions(code))):
+            return "match "
         for ask, name, _ in _questions_in(code):
             is_parameter = name in code.co_varnames[: code.co_argcount]
             if code is not helper if is_parameter else ask == "type":

@@ -43,6 +43,8 @@ def run(op: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 
 def results_of(op: str, returned: Any, accumulator: Value) -> tuple[Result, ...]:
+    if accumulator.tape.refusal:
+        raise ArgumentTypeError(f"{op}: epilogue: it caught this: {accumulator.tape.refusal}")
     values = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not 1 <= len(values) <= MAX_RESULTS:
         raise ArgumentValueError(

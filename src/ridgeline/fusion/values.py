@@ -44,6 +44,12 @@ class Tape:
         self.captured: list[Any] = []
         self.trusts_numbers = trusts_numbers
         self.outside = Value  # the class of those that depend on no accumulator
+        self.refusal: str | None = None
+
+    def refuse(self, reason: str) -> NoReturn:
+        """It is kept, since code that catches the error goes on as it would not for a number."""
+        self.refusal = reason
+        raise ArgumentTypeError(reason)
 
     def add(self, node: Node, stage: int = OUTSIDE, dtype: str | None = None) -> "Value":
         if len(self.nodes) >= MAX_NODES and not self.trusts_numbers:
@@ -110,7 +116,6 @@ class Value:
     """
 
     __array_ufunc__ = None  # NumPy's operators then defer to ours
-    __hash__ = object.__hash__
 
     def __init__(self, tape: Tape, position: int, stage: int, stored_as: str | None) -> None:
         self.tape = tape
@@ -251,14 +256,19 @@ class Value:
 
     amax, amin = max, min
 
+    def __hash__(self) -> int:
+        self.tape.refuse(
+            "a look-up in a dict or a set needs a value that exists only in the kernel"
+        )
+
     def __bool__(self) -> NoReturn:
-        raise ArgumentTypeError(
+        self.tape.refuse(
             "an `if`, `and`, `or`, `not`, `min` or `max` needs a value that exists only in the "
             "kernel. Use rl.math.where, rl.math.clamp, & and |"
         )
 
     def __float__(self) -> NoReturn:
-        raise ArgumentTypeError("this needs a value that exists only in the kernel. Use rl.math")
+        self.tape.refuse("this needs a value that exists only in the kernel. Use rl.math")
 
     def __array__(self, *args: Any, **named: Any) -> NoReturn:
         raise ArgumentTypeError("a NumPy call cannot be fused. Use rl.math")
