@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from .ops import linear as linear
     from .ops import linear_cross_entropy as linear_cross_entropy
     from .ops import log_softmax as log_softmax
+    from .ops import moe as moe
     from .ops import rms_norm as rms_norm
     from .ops import rotary as rotary
     from .ops import silu_and_mul as silu_and_mul
@@ -108,7 +109,7 @@ _NAMES_IN = {
     ".ops": """
         GemmConfig add_layer_norm add_rms_norm attention conv2d conv2d_dgrad conv2d_wgrad
         cross_entropy geglu gelu_and_mul gemm grouped_gemm layer_norm linear linear_cross_entropy
-        log_softmax rms_norm rotary silu_and_mul softmax split_k_reduce swiglu
+        log_softmax moe rms_norm rotary silu_and_mul softmax split_k_reduce swiglu
     """,
     ".swap": "Mode kernel_report kernelize restore",
     ".swap.devices": "CUDAProperties Device ROCMProperties",

@@ -4,6 +4,7 @@ from .conv.api import conv2d, conv2d_dgrad, conv2d_wgrad
 from .linear_loss.op import linear_cross_entropy
 from .matmul.config import GemmConfig
 from .matmul.frontend.api import gemm, grouped_gemm, linear, split_k_reduce
+from .mixture.api import moe
 from .rows.gated import geglu, gelu_and_mul, silu_and_mul, swiglu
 from .rows.loss import cross_entropy
 from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -28,6 +29,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "log_softmax",
+    "moe",
     "rms_norm",
     "rotary",
     "silu_and_mul",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..integrations.experts import is_dispatcher
 from ..recipes.fusion import LAYER_NAMES, Fusion
 from ..recipes.search import Match, Search
 from ..recording.callees import function_in
@@ -47,7 +48,8 @@ def has_weights(module: nn.Module) -> bool:
 
 def _calls(function: Any) -> Iterator[Call]:
     """With every argument whose default is None, with none, and then with each."""
-    _, *parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    signature = inspect.signature(function, follow_wrapped=is_dispatcher(function))
+    _, *parameters = signature.parameters.values()
     has_star = any(x.kind is x.VAR_POSITIONAL for x in parameters)
     parameters = [x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
     required = [x for x in parameters if x.default is x.empty]

@@ -11,6 +11,7 @@ from torch import nn
 from ..errors import ArgumentTypeError
 from ..recipes.fusion import (
     ATTENTION,
+    EXPERTS,
     LINEAR_LOSS,
     MLPS,
     NORMS,
@@ -38,6 +39,7 @@ KINDS = {
     "Attention": (SOFTMAX_ATTENTION,),
     "Residual": (RESIDUAL,),
     "Loss": (LINEAR_LOSS,),
+    EXPERTS: (EXPERTS,),  # which most models lack, so it is listed only where it is fused
 }
 
 
@@ -51,7 +53,8 @@ class Entry(NamedTuple):
 def fused_kinds(entries: Iterable[Entry]) -> dict[str, int]:
     """How many of these layers run Ridgeline's own kernels, for each of `KINDS`."""
     fused = [{*x.reason.partition(",")[0].split(" and ")} for x in entries if x.swapped]
-    return {kind: sum(not x.isdisjoint(names) for x in fused) for kind, names in KINDS.items()}
+    counts = {kind: sum(not x.isdisjoint(names) for x in fused) for kind, names in KINDS.items()}
+    return {kind: count for kind, count in counts.items() if count or kind != EXPERTS}
 
 
 class Report(tuple[Entry, ...]):

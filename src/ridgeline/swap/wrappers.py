@@ -6,6 +6,7 @@ from functools import update_wrapper
 from types import CellType, FunctionType
 from typing import Any
 
+from ..integrations.experts import is_dispatcher
 from ..recording.callees import COPIES, home_of
 from .access import access
 
@@ -20,6 +21,8 @@ def wrapped_by(wrapper: Any) -> Any:
     """The function that it decorates and holds in its closure, if there is one."""
     inner, cells = getattr(wrapper, "__wrapped__", None), getattr(wrapper, "__closure__", None)
     is_plain = isinstance(wrapper, FunctionType) and isinstance(inner, FunctionType)
+    if is_dispatcher(wrapper):  # it may never call what it wraps
+        return None
     return inner if is_plain and any(_holds(cell, inner) for cell in cells or ()) else None
 
 

@@ -32,4 +32,5 @@ EVERYTHING = ("Norms", "MLP", "RoPE", "Attention", "Residual", "Loss")
 def test_a_type_is_fused_and_computes_the_same(kind, task, missing):
     result = survey(kind, task)
     assert result.difference is None
-    assert result.fused == tuple(x for x in EVERYTHING if x not in missing)
+    more = ("Experts",) * (kind == "gpt_oss")
+    assert result.fused == tuple(x for x in EVERYTHING if x not in missing) + more
