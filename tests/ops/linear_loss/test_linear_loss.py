@@ -10,8 +10,6 @@ from torch.nn import functional
 
 import ridgeline as rl
 from ridgeline.accuracy import check_no_worse
-from ridgeline.arrays.routine import forget_plans
-from ridgeline.ops.linear_loss import chunks, op
 
 OPTIONS = [
     {},
@@ -19,25 +17,6 @@ OPTIONS = [
     {"bias": True, "softcap": 5.0},
     {"weight": True, "label_smoothing": 0.2, "z_loss": 1e-2, "softcap": 8.0},
 ]
-
-
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "portable")]
-
-
-@pytest.fixture(params=["cpu", "cpu as a GPU", *ON_GPU])
-def place(request, monkeypatch):
-    """A CPU also takes the GPU's route, with the GEMM's epilogues evaluated by PyTorch."""
-    if request.param == "cpu as a GPU":
-        monkeypatch.setattr(
-            op, "record_sorted", lambda *args: chunks.record_sorted(*args[:2], True)
-        )
-        monkeypatch.setattr(chunks, "is_tuned_for", lambda _: True)
-    if request.param == "portable":
-        monkeypatch.setenv("RIDGELINE_PORTABLE", "1")
-    monkeypatch.setattr(chunks, "GPU_ROWS", (256, 256))
-    forget_plans()
-    yield request.param.split()[0].replace("portable", "cuda")
-    forget_plans()
 
 
 def operands(device, dtype, tokens=(2, 300), width=40, classes=1001, ignored=0.3, **options):
@@ -220,7 +199,7 @@ def test_each_row_has_its_own_incoming_gradient(place, dtype):
 
 
 def test_chunks_are_summed_in_float32(place, monkeypatch):
-    monkeypatch.setattr(chunks, "chunk_rows", lambda *_: 2)
+    monkeypatch.setattr("ridgeline.ops.linear_loss.tokens.chunk_rows", lambda *_: 2)
     x = torch.ones(600, 8, device=place, dtype=torch.bfloat16)
     target = torch.zeros(600, dtype=torch.long, device=place)
     found = results(rl.linear_cross_entropy, x, x[:2] * 0, target, reduction="sum")

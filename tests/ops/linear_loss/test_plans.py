@@ -80,7 +80,7 @@ def test_a_new_token_count_reuses_the_chunks_plans(monkeypatch):
 def test_arrays_with_no_framework_are_not_sorted(reduction, dtype, monkeypatch):
     describe = NumpyAdapter.describe
     monkeypatch.setattr(NumpyAdapter, "describe", lambda *x: replace(describe(*x), kind=Kind.BARE))
-    monkeypatch.setattr(chunks, "UNSORTED_ROWS", 4)
+    monkeypatch.setattr("ridgeline.ops.linear_loss.tokens.UNSORTED_ROWS", 4)
     monkeypatch.delattr(chunks, "_sort")
     forget_plans()
     random = numpy.random.default_rng(0)

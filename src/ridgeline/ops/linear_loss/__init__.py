@@ -1,1 +1,1 @@
-"""`linear_cross_entropy`: a loss over chunks of tokens, made of the GEMM and the row ops."""
+"""Losses that start from a model's last linear layer, as plans over the GEMM and the row ops."""

@@ -90,7 +90,7 @@ def record(plan: Plan, chunk: Chunk, limit: Array) -> Gradient | None:
     graph = _graph(bool(chunk.bias), bool(chunk.softcap))
     routine = gemm_of(graph, Options("linear", x.dtype, config=LOGITS_CONFIG)).routine
     rest = [*filter(None, (chunk.bias, chunk.softcap, chunk.inverse_softcap))]
-    stored = room_for_logits(plan, chunk)
+    stored = room_for_logits(plan, x.shape[0], weight.shape[0], x.dtype)
 
     def column(vector: Array) -> Array:
         return plan.view(vector, slice(None), None)

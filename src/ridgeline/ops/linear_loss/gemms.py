@@ -1,13 +1,16 @@
 """A chunk's three GEMMs: ours where that is tuned, and else the framework's."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
 from ...arrays.library import library_of
+from ...arrays.opaque import opaque
 from ...arrays.plan import Array, Kind, Layout, Plan
 from ...fusion.graph import Graph
 from ...fusion.tracing import graph_of
+from ...spec.dtypes import dtype_name
 from ...system import cuda
 from ..matmul.config import GemmConfig
 from ..matmul.planning.signature import K_LIMIT, ROW_LIMIT
@@ -60,6 +63,22 @@ def scaled(total: Any, factor: Any, dtype: str) -> Any:
     return run(_SCALED, Options(out_dtype=dtype), tuple(total.shape), total, factor)[0]
 
 
+@opaque
+def _rounded(totals: Sequence[Any], factor: Any, dtypes: Sequence[str | None]) -> tuple[Any, ...]:
+    pairs = zip(totals, dtypes, strict=True)
+    return tuple([scaled(total, factor, dtype) for total, dtype in pairs if dtype])
+
+
+def rounded(totals: Sequence[Any], factor: Any, dtypes: Sequence[str | None]) -> list[Any]:
+    """The gradients from their float32 sums. Those with no dtype are None."""
+    found = iter(_rounded(tuple(totals), factor, tuple(dtypes)))
+    return [next(found) if dtype else None for dtype in dtypes]
+
+
+def dtypes_of(args: Sequence[Any], wanted: Sequence[bool]) -> list[str | None]:
+    return [dtype_name(x.dtype) if flag else None for x, flag in zip(args, wanted, strict=False)]
+
+
 def converted(plan: Plan, x: Array, dtype: str) -> Any:
     routine = gemm_of(_SCALED, Options(out_dtype=dtype)).routine
     return x if x.dtype == dtype else plan.call(routine, x.shape, x, 1.0)
@@ -84,52 +103,71 @@ def _multiply(a: Any, b: Any, added: Any, out: Any, dtype: str, limits: str, lim
     if (count := int(limit)) and limits == K_LIMIT:
         multiply(a[:, :count], b[:count], added, out, dtype)
     elif count:
-        multiply(a[:count], b, added, out[:count], dtype)
+        rows = out[:count]
+        multiply(a[:count], b, rows if added is out else added, rows, dtype)
     return [out]
 
 
-def _by_framework(
-    plan: Plan, a: Array, b: Array, added: Any, out: Array, limits: str, limit: Array
+def record_product(
+    plan: Plan,
+    a: Array,
+    b: Array,
+    added: Array | None,
+    out: Array,
+    config: GemmConfig | None,
+    limit: Array | None,
+    limits: str = ROW_LIMIT,
 ) -> None:
-    """Only a CPU can read the limit without a wait."""
-    stops = plan.device.type == "cpu" and plan.kind is Kind.MUTABLE
+    """`a @ b + added`: by our GEMM with a config, and else by the framework's."""
+    if config:
+        options = Options(out_dtype=out.dtype, config=config)
+        return _own(plan, options, a, b, out, {limits: limit, "added": added})
+    stops = plan.device.type == "cpu" and plan.kind is Kind.MUTABLE  # elsewhere that is a wait
     plan.compute(_multiply, (a, b, added, out, out.dtype, limits, limit if stops else None), out)
+    return None
 
 
 def record_linear(plan: Plan, x: Array, weight: Array, bias: Array | None, out: Array) -> None:
     _own(plan, Options("linear", out.dtype), x, weight, out, {"bias": bias})
 
 
-def room_for_logits(plan: Plan, chunk: Chunk) -> Array:
-    classes = chunk.linear_weight.shape[0]
-    padded = Layout((chunk.x.shape[0], classes + -classes % _LINE), chunk.x.dtype)
-    return plan.view(plan.allocate(padded), slice(None), slice(classes))
+def in_lines(rows: int, classes: int, dtype: str) -> Layout:
+    return Layout((rows, classes + -classes % _LINE), dtype)
+
+
+def room_for_logits(plan: Plan, rows: int, classes: int, dtype: str) -> Array:
+    if plan.kind is Kind.IMMUTABLE:  # where a view is a copy
+        return plan.allocate(Layout((rows, classes), dtype))
+    return plan.view(plan.allocate(in_lines(rows, classes, dtype)), slice(None), slice(classes))
 
 
 def record_logits(plan: Plan, chunk: Chunk, limit: Array) -> Array:
     x, weight = chunk.x, chunk.linear_weight
-    if chunk.uses_own_gemm:
-        logits, inputs = room_for_logits(plan, chunk), {ROW_LIMIT: limit, "bias": chunk.bias}
-        _own(plan, Options("linear", x.dtype, config=LOGITS_CONFIG), x, weight, logits, inputs)
-    else:
-        logits = plan.allocate(Layout((x.shape[0], weight.shape[0]), x.dtype))
-        _by_framework(plan, x, plan.transpose(weight), chunk.bias, logits, ROW_LIMIT, limit)
+    shape, config = (x.shape[0], weight.shape[0]), LOGITS_CONFIG if chunk.uses_own_gemm else None
+    logits = (
+        room_for_logits(plan, *shape, x.dtype) if config else plan.allocate(Layout(shape, x.dtype))
+    )
+    record_product(plan, x, plan.transpose(weight), chunk.bias, logits, config, limit)
     return logits
 
 
-def _record_dx(plan: Plan, chunk: Chunk, gradient: Gradient, limit: Array) -> None:
+def config_for_input(plan: Plan, x: Array) -> GemmConfig:
+    multiprocessors = (
+        cuda.gpu(plan.device.ordinal).multiprocessors if plan.device.type == "cuda" else 1
+    )
+    return input_config(*x.shape, multiprocessors)
+
+
+def _record_dx(plan: Plan, chunk: Any, gradient: Gradient, limit: Array) -> None:
     operands = gradient.stored, chunk.linear_weight
-    (rows, width), device = chunk.dx.shape, plan.device
-    multiprocessors = cuda.gpu(device.ordinal).multiprocessors if device.type == "cuda" else 1
-    options = Options(out_dtype="float32", config=input_config(rows, width, multiprocessors))
+    config = config_for_input(plan, chunk.dx) if chunk.uses_own_gemm else None
     if gradient.apart:
         factors, at_target, target_rows = gradient.apart
         inputs = limit, factors, plan.view(at_target, slice(None), None), target_rows
-        plan.call(gemm_of(_COMPLETED_ROWS, options).routine, *operands, *inputs, chunk.dx)
-    elif chunk.uses_own_gemm:
-        _own(plan, options, *operands, chunk.dx, {ROW_LIMIT: limit})
+        routine = gemm_of(_COMPLETED_ROWS, Options(out_dtype="float32", config=config)).routine
+        plan.call(routine, *operands, *inputs, chunk.dx)
     else:
-        _by_framework(plan, *operands, None, chunk.dx, ROW_LIMIT, limit)
+        record_product(plan, *operands, None, chunk.dx, config, limit)
 
 
 def _scaled_rows(x: Any, factors: Any, dtype: str) -> list[Any]:
@@ -137,17 +175,14 @@ def _scaled_rows(x: Any, factors: Any, dtype: str) -> list[Any]:
 
 
 def _record_dweight(
-    plan: Plan, chunk: Chunk, gradient: Gradient, limit: Array, x: Array, total: Array
+    plan: Plan, chunk: Any, gradient: Gradient, limit: Array, x: Array, total: Array
 ) -> None:
     left, right, apart = plan.transpose(gradient.stored), x, gradient.apart
     earlier = None if chunk.is_first else total
     if apart:
         [right] = plan.compute(_scaled_rows, (x, apart.factors, x.dtype), Layout(x.shape, x.dtype))
-    if chunk.uses_own_gemm:
-        options = Options(out_dtype="float32", config=WEIGHT_CONFIG)
-        _own(plan, options, left, right, total, {K_LIMIT: limit, "total": earlier})
-    else:
-        _by_framework(plan, left, right, earlier, total, K_LIMIT, limit)
+    config = WEIGHT_CONFIG if chunk.uses_own_gemm else None
+    record_product(plan, left, right, earlier, total, config, limit, K_LIMIT)
     if apart:
         target_rows_kernel().code.record(plan, x, chunk.target, apart.at_target, total)
 
@@ -157,7 +192,8 @@ def _ones(x: Any, dtype: str) -> list[Any]:
     return [library.cast(library.zeros((len(x), BIAS_COLUMNS), x) + 1, dtype)]
 
 
-def record_gradients(plan: Plan, chunk: Chunk, gradient: Gradient, limit: Array) -> None:
+def record_gradients(plan: Plan, chunk: Any, gradient: Gradient, limit: Array) -> None:
+    """`chunk` has the fields of `Chunk` that concern the GEMMs."""
     x = chunk.x
     if chunk.dx:
         _record_dx(plan, chunk, gradient, limit)

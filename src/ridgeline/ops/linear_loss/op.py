@@ -10,20 +10,20 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ...arrays.adapter import Context
-from ...arrays.library import autocast_dtype, library_of, may_need_gradient, needs_formula, vjp
-from ...arrays.opaque import opaque
+from ...arrays.library import autocast_dtype, may_need_gradient, needs_formula, vjp
 from ...arrays.plan import Kind, Layout, Plan
 from ...arrays.routine import Routine
 from ...arrays.shards import by_rows
-from ...errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from ...errors import UnsupportedError
 from ...kernel import BuiltinOp
 from ...kernel.placement import takes_device
-from ...spec.dtypes import dtype_name
-from ..operands import INDICES, check_array, check_choice, check_integer, check_rows
+from ..operands import INDICES, check_array, check_choice, check_integer
 from ..rows.bounds import record_check
 from ..rows.loss import check_loss_options
-from .chunks import other_batches, record_sorted, record_unsorted
-from .gemms import scaled
+from . import tokens
+from .chunks import record_sorted, record_unsorted
+from .gemms import dtypes_of, rounded
+from .heads import check_head
 from .shards import name_of_group
 from .terms import Request
 
@@ -77,21 +77,9 @@ def linear_cross_entropy(
 
 def _outputs(request: Request) -> dict[str, Layout]:
     x, matrix = request.x, request.linear_weight
-    check_rows(_NAME, "x", x)
-    check_array(_NAME, "linear_weight", matrix)
-    if len(matrix.shape) != 2 or matrix.shape[1] != x.shape[-1] or matrix.shape[0] == 0:
-        raise ArgumentValueError(
-            f"{_NAME}: linear_weight.shape: expected [classes, {x.shape[-1]}] with at least one "
-            f"class, got {list(matrix.shape)}"
-        )
-    if not request.cast and matrix.dtype not in (x.dtype, "float32"):
-        raise ArgumentTypeError(
-            f"{_NAME}: linear_weight.dtype: expected {x.dtype}, like x, "
-            f"{'or float32, ' * (x.dtype != 'float32')}got {matrix.dtype}"
-        )
-    for name, vector in (("bias", request.bias), ("weight", request.weight)):
-        if vector is not None:
-            check_array(_NAME, name, vector, matrix.shape[:1])
+    check_head(_NAME, ("x", "linear_weight", "bias"), request[:3], request.cast)
+    if request.weight is not None:
+        check_array(_NAME, "weight", request.weight, matrix.shape[:1])
     check_array(_NAME, "target", request.target, x.shape[:-1], INDICES)
     check_integer(_NAME, "ignore_index", request.ignore_index)
     check_choice(_NAME, "reduction", request.reduction, ("mean", "sum", "none"))
@@ -101,10 +89,6 @@ def _outputs(request: Request) -> dict[str, Layout]:
     return {name: Layout(shape, "float32") for name, shape, is_wanted in wanted if is_wanted}
 
 
-def _filled(x: Any, shape: tuple[int, ...], value: float) -> list[Any]:
-    return [library_of([x]).zeros(shape, x) + value]
-
-
 def _record(plan: Plan, request: Request) -> None:
     if plan.device.type == "cpu" and not request.group:
         classes = request.linear_weight.shape[0]
@@ -112,11 +96,11 @@ def _record(plan: Plan, request: Request) -> None:
     if plan.kind is Kind.BARE:
         record_unsorted(plan, request)
     elif 0 not in request.target.shape:
-        record_sorted(plan, request, plan.device.type == "cuda")
+        record_sorted(plan, request)
     else:
         for result in filter(None, (getattr(request, name) for name in _RESULTS)):
             value = math.nan if result is request.loss and request.reduction == "mean" else 0
-            plan.compute(_filled, (request.x, result.shape, value), result)
+            tokens.record_fill(plan, request.x, result, value)
 
 
 def _formula(*args: Any) -> Any:
@@ -133,7 +117,7 @@ _routine = Routine(
     _outputs,
     _record,
     results=_RESULTS,
-    resized=other_batches,
+    resized=lambda *args: tokens.other_batches(Request(*args), ("x", "target", "dloss"), _RESULTS),
     # Its plan is made of calls and the framework's ops, so a mean still covers every shard.
     shards=lambda args: by_rows([args.x, args.dx], [args.target, args.dloss, args.loss]),
     formula=lambda *args: [_formula(*args), *[None] * (len(_RESULTS) - 1)],
@@ -151,12 +135,6 @@ def _run(args: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any 
     return _routine(*request)
 
 
-@opaque
-def _rounded(totals: Sequence[Any], factor: Any, dtypes: Sequence[str | None]) -> tuple[Any, ...]:
-    pairs = zip(totals, dtypes, strict=True)
-    return tuple([scaled(total, factor, dtype) for total, dtype in pairs if dtype])
-
-
 class LinearCrossEntropy(BuiltinOp):
     takes_none = True
 
@@ -165,11 +143,7 @@ class LinearCrossEntropy(BuiltinOp):
             return self.forward(*args), args
         wanted = [bool(may_need_gradient(arg)) for arg in args[:3]]
         loss, unit, *totals = _run(args, wanted)
-        return loss, (*args, unit, *totals, *_dtypes(args, wanted))
-
-
-def _dtypes(args: Sequence[Any], wanted: Sequence[bool]) -> list[str | None]:
-    return [dtype_name(x.dtype) if flag else None for x, flag in zip(args, wanted, strict=False)]
+        return loss, (*args, unit, *totals, *dtypes_of(args, wanted))
 
 
 def _gradients(ctx: Context, dloss: Any) -> Any:
@@ -182,9 +156,8 @@ def _gradients(ctx: Context, dloss: Any) -> Any:
         factor, totals, dtypes = saved[0] * dloss, saved[1:4], list(saved[4:])
     else:
         _, factor, *totals = _run(args, ctx.needs_grad[:3], dloss)
-        dtypes = _dtypes(args, ctx.needs_grad[:3])
-    found = iter(_rounded(tuple(totals), factor, tuple(dtypes)))
-    return [next(found) if dtype else None for dtype in dtypes]
+        dtypes = dtypes_of(args, ctx.needs_grad[:3])
+    return rounded(totals, factor, dtypes)
 
 
 _differentiable = LinearCrossEntropy(_NAME, lambda *args: _run(args)[0], _gradients)
