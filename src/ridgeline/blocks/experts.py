@@ -26,7 +26,7 @@ class Experts(NamedTuple):
 def pays_to_mix(experts: Experts, ids: Tensor, dtype: torch.dtype) -> bool:
     """Whether `mixture` in that dtype is expected to be no slower than PyTorch's own products."""
     if ids.is_cuda:
-        return is_tuned(ids.device)
+        return dtype is not torch.float32 and bool(is_tuned(ids.device))
     return bool(dtype is torch.float32 or ids.numel() >= _FEWEST_ROWS * len(experts.down_weight))
 
 

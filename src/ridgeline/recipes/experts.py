@@ -176,7 +176,7 @@ def _probed(module: Node, layout: Layout, function: Any) -> tuple[Replacement, A
 
     def samples(draw: Draw) -> Iterator[Sample]:
         # Large enough for a clamp to show, and small enough for float16.
-        sample = {x: draw((math.prod(TOKENS), NARROW), (0.3, 8))}
+        sample = {x: draw((math.prod(TOKENS), NARROW), (1, 8)).round()}
         shares, chosen = draw((len(sample[x]), _PROBED_EXPERTS)).sigmoid().topk(_PROBED_CHOICES)
         sample |= {ids: chosen, weights: shares}
         shapes = (2 * _PROBED_INNER, NARROW), (NARROW, _PROBED_INNER)
@@ -185,7 +185,8 @@ def _probed(module: Node, layout: Layout, function: Any) -> tuple[Replacement, A
             sample[node] = draw((_PROBED_EXPERTS, *own), (shape[1] ** -0.5,) * 2)
         for node, shape in zip(held[2:], shapes, strict=False):
             sample[node] = draw((_PROBED_EXPERTS, shape[0]))
-        yield sample
+        # The gate's argument is then exact, so rounding cannot move it across a clamp.
+        yield sample | {node: (4 * sample[node]).round() / 4 for node in held[::2]}
 
     operands = function, layout, x, ids, weights, *held
     return Replacement(_run_ours, operands, (theirs,), [theirs], {theirs}), samples
