@@ -209,4 +209,14 @@ def rotary_config(width: int, vec: int) -> RowConfig:
     return replace(_spread(vectors, min(128, _vector_count(width, vectors)), 1, 64), tiles=True)
 
 
+def narrow_topk_config(width: int, vectors: Vectors) -> RowConfig:
+    """For rows of up to `NARROW_WIDTH`, whose team has to lie within a warp."""
+    count = _vector_count(width, vectors)
+    return _spread(vectors, count, max(2, count // 32), 128)
+
+
+NARROW_WIDTH = 1024
+# These two kernels place their own loads, so any layout will do.
+MAXIMA_CONFIG = _spread(Vectors(1, folds=False), 1024, 4, 64)
+SELECT_CONFIG = _spread(Vectors(1, folds=False), 2048, 4, 64)
 TOTAL_CONFIG = _streaming(Vectors(4), 8, 512, 64)

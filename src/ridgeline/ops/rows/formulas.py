@@ -99,3 +99,11 @@ def rotary(whole_tables: bool, query: Any, key: Any, cos: Any, sin: Any, *rest: 
         return torch.cat([y.flatten(-2), x[..., width:]], -1)
 
     return [turned(x.float()) for x in (query, key) if x is not None]
+
+
+def topk(x: Any, k: int, *_: Any) -> list[Any]:
+    return [found[..., :k] for found in x.sort(stable=True, descending=True)]
+
+
+def topk_backward(dvalues: Any, indices: Any, width: int, *_: Any) -> list[Any]:
+    return [dvalues.new_zeros(*dvalues.shape[:-1], width).scatter(-1, indices, dvalues)]
