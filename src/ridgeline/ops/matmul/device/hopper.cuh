@@ -21,8 +21,11 @@ constexpr bool kGathers = A_GATHERED || B_GATHERED;
 // Without gathers, a whole warpgroup of producers is there only to hand over its registers.
 constexpr bool kMovesRegisters = THREADS == 384;
 
+// Further pairs of operands continue K, each from a new step. Their maps come last.
+constexpr int kMaps = (1 + FURTHER_PAIRS) * kOperands + STORED_BY_TMA;
+
 struct Maps {
-  TensorMap each[PROBLEMS][kOperands + STORED_BY_TMA];
+  TensorMap each[PROBLEMS][kMaps];
 };
 
 struct Buffers {
@@ -72,8 +75,9 @@ template <int side> class Loader {
                                      : side      ? STAGE_BYTES - TILE_M * kLineBytes
                                                  : TILE_M * kLineBytes;
 
-  Loader(const Maps& maps, const Problems& problems, const Tile& tile, unsigned rank)
-      : loader_(make(maps.each[tile.problem], problems.each[tile.problem], tile, rank)) {}
+  Loader(const Maps& maps, const Problems& problems, const Tile& tile, unsigned rank, int pair = 0)
+      : loader_(make(maps.each[tile.problem] + (pair ? STORED_BY_TMA + pair * kOperands : 0),
+                     problems.each[tile.problem], tile, rank)) {}
 
   void load_by_tma(int k, uint32_t target, Mbarrier& full) {
     if constexpr (!kIsGathered) loader_.load(k, target, full);
@@ -83,6 +87,30 @@ template <int side> class Loader {
     if constexpr (kIsGathered) loader_.template load<true>(target, 0, 1), loader_.advance();
   }
 };
+
+#if FURTHER_PAIRS
+// The consumers see only more steps.
+inline void produce_pairs(const Maps& maps, const Problems& problems, Shared& shared, Ring& ring,
+                          const Tile& tile, unsigned rank) {
+  const int64_t* first_steps = problems.each[0].first_steps;
+  const int last = tile.first_step + tile.steps;
+  int step = tile.first_step;
+  UNROLL for (int pair = 0; pair <= FURTHER_PAIRS; ++pair) {
+    Loader<0> a(maps, problems, tile, rank, pair);
+    Loader<1> b(maps, problems, tile, rank, pair);
+    const int first = pair ? int(first_steps[pair - 1]) : 0;
+    const int end = pair < FURTHER_PAIRS ? min(last, int(first_steps[pair])) : last;
+#pragma unroll 1
+    for (; step < end; ++step, ring.advance()) {
+      const uint32_t of_a = shared_address(shared.stages[ring.stage]);
+      Mbarrier& full = shared.producer_acquire(ring);
+      full.arrive_expect_tx(a.kBytesByTma + b.kBytesByTma);
+      a.load_by_tma(tile.k(step - first), of_a, full);
+      b.load_by_tma(tile.k(step - first), of_a + TILE_M * kLineBytes, full);
+    }
+  }
+}
+#endif
 
 // By one thread, or with gathers by a warpgroup, of whose warps the first `leads`.
 inline void produce(const Maps& maps, const Problems& problems, Shared& shared, bool leads) {
@@ -96,6 +124,9 @@ inline void produce(const Maps& maps, const Problems& problems, Shared& shared, 
 
   Ring ring;
   for (; job < scheduler.jobs(); tile = find(job += gridDim.x / kCluster)) {
+#if FURTHER_PAIRS
+    produce_pairs(maps, problems, shared, ring, tile, rank);
+#else
     Loader<0> a(maps, problems, tile, rank);
     Loader<1> b(maps, problems, tile, rank);
 #pragma unroll 1
@@ -109,6 +140,7 @@ inline void produce(const Maps& maps, const Problems& problems, Shared& shared, 
       }
       if constexpr (kGathers) a.gather(of_a), b.gather(of_b), full.cp_async_arrive_noinc();
     }
+#endif
   }
   rl_release_next_kernel();
   if constexpr (kGathers) cp_async_commit_group(), cp_async_wait_group<0>();
@@ -309,8 +341,7 @@ __global__ void __launch_bounds__(THREADS, 1)
   const uint32_t base = __shfl_sync(~0u, shared_address(memory), 0);
   Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(base));
   const int warp = warp_index();
-  if (warp == kMathWarps && lane() < kOperands + STORED_BY_TMA)
-    prefetch_tensormap(maps.each[0][lane()]);
+  if (warp == kMathWarps && lane() < kMaps) prefetch_tensormap(maps.each[0][lane()]);
   shared.init(1 + 128 * kGathers, kCluster * kTileWarps / 4);
   if constexpr (kCluster > 1) fence_mbarrier_init(), cluster_arrive_relaxed(), cluster_wait();
   if constexpr (kIsLimited || kHasOffsets) rl_wait_for_previous_kernel();  // for the scheduler

@@ -84,6 +84,9 @@ struct Params {
   Number numbers[NUMBERS];
   Matrix scales[3];  // of each operand, for each step
   Indices gathers[2], scatter, offsets;
+#if FURTHER_PAIRS
+  int64_t first_steps[FURTHER_PAIRS];  // `k` counts the steps of all pairs
+#endif
 #if SCATTERS
   int* owners;  // for each of a scatter's targets, a row that went there
 #endif

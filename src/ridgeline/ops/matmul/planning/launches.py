@@ -66,6 +66,10 @@ def _launch(
         args += [x.source_rows for x in (problem.a, problem.b) if x.gather]
         if problem.window:
             args += problem.window.fields(problem.shape[0], traits.cluster_rows)
+        if problem.a.further:
+            args.append(Extents(problem.first_steps[:-1]))
+            for left, right in zip(problem.a.further, problem.b.further, strict=True):
+                args += [arg for matrix in (*left, *right) for arg in matrix.args]
     io, window = epilogue_io(problems, traits, partials), problems[0].window
     kernel = gemm_kernel(traits, problems[0].graph, io, window.headers if window else None)
     kernel.code.record(plan, *args)
@@ -102,6 +106,8 @@ def _launch_gemm(plan: Plan, problems: Sequence[GemmProblem], config: GemmConfig
         raise UnfitConfig(
             f"a {config.kind} kernel needs sm_90, and {gpu.name} is {gpu.architecture}"
         )
+    if config.kind == "portable" and problems[0].a.further:
+        raise UnfitConfig("kind: expected 'cooperative' or 'pingpong' for a sum of products")
     if config.swap and not problems[0].can_swap:
         beside = "for this gradient" if problems[0].window else "beside a scatter or groups of rows"
         raise UnfitConfig(f"swap: expected False {beside}, got True")
@@ -114,6 +120,7 @@ def _launch_gemm(plan: Plan, problems: Sequence[GemmProblem], config: GemmConfig
     traits = traits_of(config, a, b, gpu.block_shared_bytes, first.groups, first.unfolding)
     problems = [x._replace(a=readable(plan, x.a, a), b=readable(plan, x.b, b)) for x in problems]
     traits = traits._replace(split=PARALLEL) if first.then else traits
+    traits = traits._replace(further_pairs=len(first.a.further))
     splits = min(config.split_k, -(-first.k // a.math.tile_k))
     launch_in_parts(plan, problems, traits, splits, config.band)
 

@@ -1,6 +1,7 @@
 """A GEMM as a kernel sees it: matrices with two batch axes."""
 
 import math
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ....arrays.plan import VECTOR_BYTES, Array, Extents, dense_strides
@@ -97,6 +98,7 @@ class Operand(NamedTuple):
     source_rows: int = 0  # that it picks among
     is_picked: bool = False  # beforehand, so that the kernel only checks the gather
     is_unfolded: bool = False  # it is an image: (image, y, x, channel)
+    further: tuple[tuple[Matrix, ...], ...] = ()  # like `matrices`; each continues K, from a step
 
     @property
     def gathers(self) -> bool:
@@ -135,6 +137,12 @@ class GemmProblem(NamedTuple):
     @property
     def operand_matrices(self) -> tuple[Matrix, ...]:
         return self.a.matrices + self.b.matrices
+
+    @property
+    def first_steps(self) -> tuple[int, ...]:
+        """Of each further pair of operands, and of what would follow the last."""
+        extents = (x[0].shape[3] for x in (self.a.matrices, *self.a.further))
+        return tuple(accumulate(-(-k // self.a.math.tile_k) for k in extents))
 
     @property
     def int8_parts(self) -> int:

@@ -96,4 +96,8 @@ def _readable(plan: Plan, matrix: Matrix, side: OperandTraits) -> Matrix:
 
 
 def readable(plan: Plan, operand: Operand, side: OperandTraits) -> Operand:
-    return operand._replace(matrices=tuple(_readable(plan, x, side) for x in operand.matrices))
+    matrices, *further = (
+        tuple(_readable(plan, x, side) for x in sources)
+        for sources in (operand.matrices, *operand.further)
+    )
+    return operand._replace(matrices=matrices, further=tuple(further))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from ....fusion.graph import Graph
 from ....kernel import Cuda, Kernel
@@ -76,7 +77,8 @@ class _ProblemSignature:
     """One of a launch's problems: its parameters, and its fields of `Params` and of `Maps`.
 
     The parameters are the sizes, the operands, their scales, the inputs, the outputs, the
-    workspaces, the indices, a scatter's owners, the gathers' bounds and a convolution's window.
+    workspaces, the indices, a scatter's owners, the gathers' bounds, a convolution's window, and
+    any further pairs of operands.
     """
 
     def __init__(self, traits: KernelTraits, graph: Graph, io: EpilogueIO, suffix: str) -> None:
@@ -133,7 +135,8 @@ class _ProblemSignature:
                 if index
                 else [None] * 4
             )
-        self.fields += owners
+        first_steps = [Var(f"first_step{at}", "int64") for at in range(traits.further_pairs)]
+        self.fields += *first_steps, *owners
         window, corners = _window()
         if traits.unfolding:
             self.params += window
@@ -150,9 +153,17 @@ class _ProblemSignature:
                 if writer.uses_tma
             ),
         ]
+        self.params += [Shape("first_steps", first_steps)] if first_steps else []
+        for pair in range(traits.further_pairs):
+            left = self._operands(f"further{pair}_left", traits.a, self._m, left[0].dtype)
+            right = self._operands(f"further{pair}_right", traits.b, self._n, right[0].dtype)
+            self.params += [param for x in (*left, *right) for param in (x.layout, x)]
+            self.maps += _operand_maps(left, traits.a, traits.tile_m, traits.cluster[1], ())
+            self.maps += _operand_maps(right, traits.b, traits.tile_n, traits.cluster[0], ())
 
-    def _operands(self, name: str, side: OperandTraits, rows: Var, dtype: DType) -> list[View]:
-        shape = [self._outer, self._inner, None if side.gathered else rows, self._k]
+    def _operands(self, name: str, side: OperandTraits, rows: Var, dtype: Any) -> list[View]:
+        k = None if self._traits.further_pairs else self._k
+        shape = [self._outer, self._inner, None if side.gathered else rows, k]
         if side.unfolded or self._traits.unfolding in (Unfolding.OF_ROWS, Unfolding.OF_PHASES):
             shape = [None] * 4  # an image or a filter
         count = side.sources * (self._traits.source != "pointwise")

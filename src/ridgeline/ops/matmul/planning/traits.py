@@ -43,6 +43,7 @@ class KernelTraits(NamedTuple):
     strip: int = 1
     groups: Groups = Groups.NONE
     unfolding: Unfolding = Unfolding.NONE
+    further_pairs: int = 0
 
     @property
     def split_mode(self) -> str | None:

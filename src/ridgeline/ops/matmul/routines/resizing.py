@@ -10,6 +10,7 @@ from ....arrays.plan import Array
 from ....arrays.resizing import with_extents
 from ..planning.indices import MANY_USES
 
+FURTHER_A = "further a"  # how the names of the left operands after the first begin
 _EXTENTS = (1, 2, 3, 8, 10, 11, 16, 18, 19, 32, 64, 66, 67)
 
 
@@ -36,6 +37,7 @@ def other_gemms(
     for old, in_a, in_b, in_result in axes:
         of_rows = -1 if in_result == -2 else None
         own = {"gather_a": of_rows, "scatter": of_rows, "scale_a": in_a}
+        own |= {name: in_a for name in extras if name.startswith(FURTHER_A)}
         places = [in_a, *[in_b] * (operands - 1), *map(own.get, extras)]
         leading = len(places)
         places += [in_result] * (len(args) - leading)
