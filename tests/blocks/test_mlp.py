@@ -3,7 +3,7 @@ import torch
 
 import ridgeline as rl
 from ridgeline import blocks
-from ridgeline.blocks import mlp
+from ridgeline.blocks import mlp, products
 from tests.support.blocks import ACTIVATIONS, KINDS, assert_agrees, draw, layer, linear
 
 
@@ -16,7 +16,8 @@ def like(device):
 def fused(request, monkeypatch, device):
     if request.param and device == "cuda" and not blocks.is_tuned(torch.device(device)):
         pytest.skip("the fused GEMM needs Hopper")
-    monkeypatch.setattr(mlp, "pays_to_fuse", lambda *_: request.param)
+    for module in (mlp, products):
+        monkeypatch.setattr(module, "pays_to_fuse", lambda *_: request.param)
     return request.param
 
 
@@ -61,7 +62,7 @@ def test_each_kind_of_layer(like, fused, kind, joined):
 
 
 @pytest.mark.parametrize("order", ["second", "batched"])
-@pytest.mark.parametrize("kind", ["biased", "packed", "adapted"])
+@pytest.mark.parametrize("kind", ["biased", "packed", "adapted", "frozen"])
 @only_fused
 def test_higher_derivatives(like, fused, kind, order):
     check_both(arguments(like, kind=kind), order=order)

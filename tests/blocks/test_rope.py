@@ -47,9 +47,12 @@ def test_each_kind_of_layer_is_one_node(device, kind):
 
 
 @pytest.mark.parametrize("order", ["first", "second", "batched"])
-@pytest.mark.parametrize("norms", [None, "heads", "tokens"])
-def test_norms_and_higher_derivatives(device, norms, order):
-    args = arguments(device, norms=norms, interleaved=norms == "tokens", width=8)
+@pytest.mark.parametrize(
+    ("kind", "norms"),
+    [("biased", None), ("biased", "heads"), ("biased", "tokens"), ("frozen", "heads")],
+)
+def test_norms_and_higher_derivatives(device, kind, norms, order):
+    args = arguments(device, kind, norms, interleaved=norms == "tokens", width=8)
     assert_agrees(blocks.rotated_heads, reference, *args, order=order)
 
 

@@ -14,7 +14,7 @@ ACTIVATIONS = {
     "relu2": lambda x: functional.relu(x) ** 2,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
-KINDS = ("plain", "biased", "transposed", "packed", "adapted", "scaled")
+KINDS = ("plain", "biased", "transposed", "packed", "adapted", "scaled", "frozen", "two adapters")
 
 
 class Nibbles:
@@ -44,6 +44,12 @@ def layer(kind, outputs, inputs, like):
         codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=like.device)
         scale = draw(outputs, 1, like=like.float(), scale=inputs**-0.5 / 4, trained=False)
         return Linear(codes, bias, Nibbles(), (scale,))
+    if kind == "frozen":
+        return Linear(weight.detach(), bias)
+    if kind == "two adapters":
+        first, second = (layer(x, outputs, inputs, like) for x in ("packed", "adapted"))
+        a, b = draw(40, inputs, like=like, scale=0.2), draw(outputs, 40, like=like, scale=0.1)
+        return first._replace(adapters=(*second.adapters, Adapter(a, b)))
     if kind == "adapted":
         a, b = draw(4, inputs, like=like.float(), scale=0.2), draw(outputs, 4, like=like.float())
         return Linear(weight.detach(), bias, adapters=(Adapter(a, b, 0.5),))
@@ -52,7 +58,7 @@ def layer(kind, outputs, inputs, like):
 
 def linear(x, layer):
     matrix = layer.format.dequantize(layer.weight, *layer.scales) if layer.format else layer.weight
-    for a, b, scale, _ in layer.adapters:
+    for a, b, scale, *_ in layer.adapters:
         matrix = matrix + scale * b @ a
     return functional.linear(x, matrix, layer.bias)
 

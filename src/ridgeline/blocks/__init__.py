@@ -2,10 +2,13 @@
 
 from .activations import ACTIVATIONS, gated_activation
 from .backward import takes_own_backward
+from .formats import FourBits
 from .linear import Adapter, Format, Linear, product_dtype
 from .loss import PendingLogits, linear_loss
-from .mlp import FEWEST_RESULTS, activated_linear, gated_mlp, is_tuned, pays_to_fuse
+from .mlp import activated_linear, gated_mlp
 from .norms import KERNEL_DTYPES, Norm, add_norm, can_add, norm, norm_beside_input
+from .products import FEWEST_RESULTS, is_tuned, pays_to_fuse
+from .projections import projected
 from .rope import rotate, rotated_heads
 
 __all__ = [
@@ -14,6 +17,7 @@ __all__ = [
     "KERNEL_DTYPES",
     "Adapter",
     "Format",
+    "FourBits",
     "Linear",
     "Norm",
     "PendingLogits",
@@ -28,6 +32,7 @@ __all__ = [
     "norm_beside_input",
     "pays_to_fuse",
     "product_dtype",
+    "projected",
     "rotate",
     "rotated_heads",
     "takes_own_backward",

@@ -20,6 +20,33 @@ def takes_own_backward(x: Tensor) -> bool:
     return is_tracked and not (torch.compiler.is_compiling() or is_transformed())
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for x in tensors:
+            if x is not None and x.requires_grad:
+                return True
+    return False
+
+
+class _Blank(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.new_zeros(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return dy
+
+
+def blank(x: Tensor) -> Tensor:
+    """Zeros that take no memory, and pass their gradient to `x`.
+
+    A node that saves them in its place can still be differentiated twice.
+    """
+    zeros: Tensor = _Blank.apply(x)  # type: ignore[no-untyped-call]
+    return zeros
+
+
 def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
     """A backward computes in the dtypes of its forward, whatever autocast says."""
 

@@ -18,18 +18,23 @@ class Format(Protocol):
 
 
 class Adapter(NamedTuple):
-    """LoRA's `scale * dropout(x) @ a.T @ b.T`, computed in the dtype of `a` and `b`."""
+    """LoRA's `scale * dropout(x) @ a.T @ b.T`."""
 
     a: Tensor  # (rank, inputs)
     b: Tensor  # (outputs, rank)
     scale: float = 1.0
     dropout: float = 0.0  # the chance of each element, which is 0 in evaluation
+    mask: Tensor | None = None  # what an earlier draw has kept of the rows, to use in its place
 
     def reduced(self, x: Tensor) -> Tensor:
-        return functional.dropout(x.to(self.a.dtype), self.dropout) @ self.a.T * self.scale
+        """In the dtype of the factors."""
+        x = x.to(self.a.dtype)
+        if self.mask is not None:
+            return x * self.mask.view(x.shape) @ self.a.T
+        return functional.dropout(x, self.dropout) @ self.a.T
 
-    def reduced_gradient(self, dy: Tensor) -> Tensor:
-        return dy.to(self.b.dtype) @ self.b * self.scale
+    def term(self, x: Tensor) -> Tensor:
+        return self.reduced(x) @ self.b.T * self.scale
 
 
 class Linear(NamedTuple):
@@ -55,40 +60,27 @@ class Linear(NamedTuple):
             return self.weight
         return self.format.dequantize(self.weight, *self.scales).to(dtype)
 
-    def addend(self, x: Tensor) -> Tensor | None:
-        """What `forward` adds to the product with the matrix."""
-        total = self.bias
-        for adapter in self.adapters:
-            total = _plus(total, adapter.reduced(x) @ adapter.b.T)
-        return total
-
-    def dgrad_addend(self, dy: Tensor) -> Tensor | None:
-        """What `dgrad` adds to the product with the matrix."""
-        total = None
-        for adapter in self.adapters:
-            total = _plus(total, adapter.reduced_gradient(dy) @ adapter.a)
-        return total
-
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """In ops that autograd can follow. With a residual, `x` has two axes."""
         matrix, bias, format, _, adapters = self
         if format is not None:
             matrix = self.matrix(x.dtype)
-        if residual is None and len(adapters) == 0:
-            return functional.linear(x, matrix, bias)
-        y = functional.linear(x, matrix) if residual is None else residual.addmm(x, matrix.t())
-        addend = self.addend(x)
-        return y if addend is None else y.add_(addend)
+        if residual is None:
+            y = functional.linear(x, matrix, bias)
+        else:
+            y = residual.addmm(x, matrix.t())
+            y = y if bias is None else y.add_(bias)
+        for adapter in adapters:
+            y = (y + adapter.term(x)).to(y.dtype)
+        return y
 
     def dgrad(self, dy: Tensor, total: Tensor | None = None) -> Tensor:
-        """The gradient of the input's rows. It is added into `total`, if there is one."""
+        """The matrix's part of the gradient of the input's rows, added into any `total`."""
         matrix = self.matrix(dy.dtype)
-        dx = dy.mm(matrix) if total is None else total.addmm_(dy, matrix)
-        addend = self.dgrad_addend(dy)
-        return dx if addend is None else dx.add_(addend)
+        return dy.mm(matrix) if total is None else total.addmm_(dy, matrix)
 
     def wgrad(self, dy: Tensor, x: Tensor, wanted: Iterator[bool]) -> list[Tensor | None]:
-        """For each tensor that `flatten` lists, it takes a flag and gives a gradient or None."""
+        """For the weight, the bias and each scale, it takes a flag and gives a gradient or None."""
         dweight = None
         if next(wanted):  # in the weight's own layout, or autograd would copy it
             dweight = dy.t().mm(x) if self.weight.stride(1) == 1 else x.t().mm(dy).t()
@@ -96,10 +88,6 @@ class Linear(NamedTuple):
         for _ in self.scales:  # `flatten` has left only frozen ones
             next(wanted)
             found.append(None)
-        for adapter in self.adapters:
-            dtype = adapter.a.dtype
-            found.append(adapter.reduced_gradient(dy).T @ x.to(dtype) if next(wanted) else None)
-            found.append(dy.to(dtype).T @ adapter.reduced(x) if next(wanted) else None)
         return found
 
 
@@ -109,19 +97,24 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return getattr(torch, cast) if cast else x.dtype
 
 
-def _plus(total: Tensor | None, term: Tensor) -> Tensor:
-    return term if total is None else total + term
+def needs_input(layers: Sequence[Linear]) -> bool:
+    """Whether a gradient of theirs depends on the values of their input."""
+    for weight, _, _, scales, adapters in layers:
+        for x in (weight, *scales, *[factor for adapter in adapters for factor in adapter[:2]]):
+            if x.requires_grad:
+                return True
+    return False
 
 
-# A layer less its tensors: the format, the count of scales, and each adapter's scale.
-Outline: TypeAlias = tuple[Format | None, int, list[float]] | None
+# A layer less its tensors: the format, the count of scales, and each adapter's scale and dropout.
+Outline: TypeAlias = tuple[Format | None, int, list[tuple[float, float]]] | None
 
 
 def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[Any]]:
     """Lists `x` and the layers' tensors, since autograd follows only arguments that are tensors.
 
     What no block differentiates is done here, in autograd's sight: autocast's casts, and the
-    dequantising of a weight that is trained.
+    dequantising of a weight that is trained. The adapters' factors stay as they are.
     """
     cast = autocast_dtype(x)
     outlines: list[Outline] = []
@@ -135,9 +128,10 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
             weight = matrix if format is None else weight
         tensors += weight, bias, *scales
         for adapter in adapters:
-            tensors += autocast(adapter[:2])
+            tensors += adapter.a, adapter.b
         is_plain = format is None and len(adapters) == 0
-        outlines.append(None if is_plain else (format, len(scales), [a.scale for a in adapters]))
+        settings = [(adapter.scale, adapter.dropout) for adapter in adapters]
+        outlines.append(None if is_plain else (format, len(scales), settings))
     return outlines, tensors
 
 
@@ -147,9 +141,9 @@ def unflatten(outlines: Sequence[Outline], tensors: Sequence[Any]) -> list[Linea
     for outline in outlines:
         layer = Linear(next(rest), next(rest))
         if outline is not None:
-            format, count, factors = outline
+            format, count, settings = outline
             scales = tuple([next(rest) for _ in range(count)])
-            adapters = tuple([Adapter(next(rest), next(rest), scale) for scale in factors])
+            adapters = tuple([Adapter(next(rest), next(rest), *own) for own in settings])
             layer = Linear(layer.weight, layer.bias, format, scales, adapters)
         layers.append(layer)
     return layers

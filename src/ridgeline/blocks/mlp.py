@@ -1,58 +1,33 @@
 """Linear layers with their activation in the GEMM's epilogue, forward and backward.
 
-Only the products that have something to fuse run our GEMM, each with one pinned config. The others
-stay the framework's, which are as fast, so no batch size has anything new to compile.
+Only the products that have something to fuse run our GEMM, each with one pinned config. Unless
+they have adapters, the others stay the framework's, which are as fast.
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..arrays.library import autocast_dtype, needs_formula, vjp
-from ..arrays.opaque import constant, opaque
+from ..arrays.library import needs_formula, vjp
+from ..arrays.opaque import opaque
 from ..arrays.routine import Routine
-from ..arrays.torch_autograd import is_transformed
 from ..fusion.tracing import graph_of
 from ..ops import GemmConfig
-from ..ops.matmul.planning.heuristics import is_tuned_for
-from ..ops.matmul.planning.signature import HALVES
-from ..ops.matmul.routines.gemm import Options, gemm_of
-from ..spec.dtypes import dtype_name
-from ..system import Device
+from ..ops.matmul.routines.sums import sum_of_products
+from . import adapters, products
 from .activations import gated_activation, named
-from .backward import without_autocast
-from .linear import Linear, Outline, flatten, unflatten
+from .adapters import Backward, Stack, can_stack, stacked, with_masks
+from .backward import needs_gradient, without_autocast
+from .linear import Linear, flatten, needs_input, unflatten
+from .products import is_tuned as is_tuned
+from .products import pays_to_fuse
+from .projections import projected, rows_of, shaped_like, values_and_place, with_values
 
-# Smaller results do not fill the SMs a few times over, and then the framework's tiles fit better.
-FEWEST_ROWS, FEWEST_RESULTS = 256, 2**22
-
-_FORWARD = Options("linear", config=GemmConfig(kind="pingpong", tile_n=192, cluster=(2, 1)))
-_BACKWARD = Options("gemm", config=GemmConfig(kind="pingpong", cluster=(2, 1)))
-
-
-@constant
-def is_tuned(device: torch.device) -> bool:
-    """Whether our GEMM is tuned for it. Tensors with no data count, so that a pack lists it."""
-    return device.type == "meta" or is_tuned_for(Device(device.type, device.index or 0))
-
-
-def pays_to_fuse(x: Tensor, weight: Tensor, width: int) -> bool:
-    """Whether a product of `x` and `weight`, with rows of `width` results, runs our GEMM."""
-    rows = x.numel() // max(1, x.shape[-1])
-    if rows < FEWEST_ROWS or rows * width < FEWEST_RESULTS:
-        return False
-    cast = autocast_dtype(x)
-    return bool(
-        (cast or dtype_name(x.dtype)) in HALVES
-        and (cast or x.dtype == weight.dtype)
-        and x.shape[-1] % 8 == width % 8 == 0
-        and type(x) is Tensor
-        and is_tuned(x.device)
-        and not is_transformed()
-    )
+_FORWARD = GemmConfig(kind="pingpong", tile_n=192, cluster=(2, 1))
+_BACKWARD = GemmConfig(kind="pingpong", cluster=(2, 1))
 
 
 def _fuses(x: Tensor, layers: Sequence[Linear], width: int) -> bool:
@@ -63,145 +38,163 @@ def _fuses(x: Tensor, layers: Sequence[Linear], width: int) -> bool:
 
 
 @cache
-def _forward_gemm(activation: str, saves: bool, has_addend: tuple[bool, ...]) -> Routine:
+def _forward_gemm(activation: str, saves: bool, has_bias: tuple[bool, ...], pairs: int) -> Routine:
     """Of one product, or of the gate's and the up projection's."""
-    count = len(has_addend)
+    count = len(has_bias)
 
     def epilogue(*values: Any) -> Any:
-        pairs, rest = zip(values[:count], has_addend, strict=True), iter(values[count:])
-        sums = [acc + next(rest) if has else acc for acc, has in pairs]
+        given, rest = zip(values[:count], has_bias, strict=True), iter(values[count:])
+        sums = [acc + next(rest) if has else acc for acc, has in given]
         y = named(activation).fused_forward(sums[0])
         return [y * sums[1] if count == 2 else y, *sums * saves]
 
-    names = [name for name, has in zip(("bias", "up_bias"), has_addend, strict=False) if has]
-    return gemm_of(graph_of(epilogue, count, names), _FORWARD).routine
+    names = [name for name, has in zip(("bias", "up_bias"), has_bias, strict=False) if has]
+    return sum_of_products(graph_of(epilogue, count, names), pairs, _FORWARD)
 
 
 @cache
-def _backward_gemm(activation: str, has_addend: bool) -> Routine:
+def _backward_gemm(activation: str, redoes: bool, has_addend: bool, pairs: int) -> Routine:
     def epilogue(acc: Any, gate: Any, up: Any, addend: Any = None) -> Any:
         dgated, function = acc + addend if has_addend else acc, named(activation)
         opened = function.fused_forward(gate)
-        return opened * up, function.fused_backward(dgated * up, gate), dgated * opened
+        gated = [opened * up] if redoes else []
+        return *gated, function.fused_backward(dgated * up, gate), dgated * opened
 
     names = ["gate", "up", *["addend"] * has_addend]
-    return gemm_of(graph_of(epilogue, 1, names), _BACKWARD).routine
+    return sum_of_products(graph_of(epilogue, 1, names), pairs, _BACKWARD)
 
 
 @opaque
-def _run_forward(activation: str, saves: bool, has_addend: tuple[bool, ...], *arrays: Any) -> Any:
-    outputs = [None] * (1 + saves * len(has_addend))
-    return _forward_gemm(activation, saves, has_addend)(*arrays, *outputs)
+def _run_forward(
+    activation: str, saves: bool, has_bias: tuple[bool, ...], pairs: int, *arrays: Any
+) -> Any:
+    outputs = [None] * (1 + saves * len(has_bias))
+    return _forward_gemm(activation, saves, has_bias, pairs)(*arrays, *outputs)
 
 
 @opaque
-def _run_backward(activation: str, addend: Tensor | None, *arrays: Tensor) -> Any:
-    addends = [] if addend is None else [addend]
-    return _backward_gemm(activation, bool(addends))(*arrays, *addends, None, None, None)
+def _run_backward(activation: str, redoes: bool, has_addend: bool, pairs: int, *arrays: Any) -> Any:
+    return _backward_gemm(activation, redoes, has_addend, pairs)(*arrays)
 
 
-def _rows(x: Any) -> Any:
-    return None if x is None else x.flatten(0, -2)
+def _activated(
+    activation: str, saves: bool, x: Tensor, layers: Sequence[Linear], count: int
+) -> tuple[Any, Stack]:
+    """The activated product of `count` matrices, gated if there are two. One layer may hold both.
+
+    With `saves`, their outputs follow it.
+    """
+    stack = stacked(x := rows_of(x), layers)
+    matrices: Any = [layer.matrix(x.dtype) for layer in layers]
+    biases: Any = [layer.bias for layer in layers]
+    if len(layers) < count:
+        matrices, biases = (
+            matrices[0].chunk(2),
+            biases * 2 if biases[0] is None else biases[0].chunk(2),
+        )
+    # The pinned tile has room for two matrices only if their rows are contiguous.
+    arrays = [x, *[matrix if count == 1 else matrix.contiguous() for matrix in matrices]]
+    if stack.b is not None and not products.SUMS_IN_ONE_KERNEL:
+        terms = zip(stack.b.chunk(count), biases, strict=True)
+        biases = [products.summed([(stack.reduced, b)], bias) for b, bias in terms]  # type: ignore[list-item]
+    elif stack.b is not None:
+        arrays += stack.reduced, *stack.b.chunk(count)
+    pairs, has_bias = len(arrays) // (1 + count), tuple([bias is not None for bias in biases])
+    arrays += [bias for bias in biases if bias is not None]
+    return _run_forward(activation, saves, has_bias, pairs, *arrays), stack
 
 
-def _like(x: Tensor, rows: Tensor) -> Tensor:
-    """With the leading axes of `x`."""
-    return rows.view(*x.shape[:-1], rows.shape[1])
+def _redone(x: Tensor, layers: Sequence[Linear], seed: Any, known: Sequence[Tensor]) -> Any:
+    """The layers' outputs in autograd's sight, with the `known` values."""
+    ys = torch.cat([layer.forward(x) for layer in with_masks(layers, seed, len(known[0]))], -1)
+    return with_values(ys, torch.cat([*known], 1)).chunk(len(known), -1)
 
 
-def _activated(activation: str, saves: bool, x: Tensor, layers: Sequence[Linear]) -> Any:
-    """The activated product, gated if there are two layers. With `saves`, their outputs follow."""
-    x, matrices, addends, has_addend = _rows(x), [], [], []
-    for layer in layers:
-        matrix = layer.matrix(x.dtype)
-        # The pinned tile has room for two matrices only if their rows are contiguous.
-        matrices.append(matrix if len(layers) == 1 else matrix.contiguous())
-        has_addend.append((addend := layer.addend(x)) is not None)
-        if addend is not None:
-            addends.append(addend)
-    return _run_forward(activation, saves, tuple(has_addend), x, *matrices, *addends)
-
-
-def _formula(activation: str, outlines: list[Outline], x: Tensor, *parts: Any) -> Tensor:
-    layers, function = unflatten(outlines, parts), named(activation).forward
-    if len(layers) == 1:
-        return function(layers[0].forward(x))
-    down, gate, up = layers
-    return down.forward(function(gate.forward(x)) * up.forward(x))
+def _gated_gradients(
+    activation: str, of_down: Backward, redoes: bool, joins: bool, gate: Tensor, up: Tensor
+) -> tuple[Any, list[Tensor]]:
+    """The gated product if it is to be redone, and the gradients of the inward layers' outputs."""
+    pairs, addend = of_down.terms()
+    if len(pairs) > 1 and not products.SUMS_IN_ONE_KERNEL:
+        addend = products.summed([pairs.pop()])
+    arrays = [*[y for pair in pairs for y in pair], gate, up, *([] if addend is None else [addend])]
+    is_direct = joins and not torch.compiler.is_compiling()
+    whole = gate.new_empty(len(gate), 2 * gate.shape[1]) if is_direct else None
+    outputs = [None] * redoes + ([None, None] if whole is None else [*whole.chunk(2, 1)])
+    found = _run_backward(activation, redoes, addend is not None, len(pairs), *arrays, *outputs)
+    gated, halves = found[0] if redoes else None, [*found[-2:]]
+    return gated, [torch.cat(halves, 1) if whole is None else whole] if joins else halves
 
 
 class _GatedMlp(torch.autograd.Function):
     """The gated product is not kept: the backward's epilogue has all that it takes to redo it."""
 
     @staticmethod
-    def forward(ctx: Any, settings: Any, residual: Any, x: Tensor, *parts: Any) -> Tensor:
-        activation, outlines = ctx.settings = settings
+    def forward(ctx: Any, settings: Any, residual: Any, values: Any, x: Any, *parts: Any) -> Tensor:
+        activation, outlines, _ = ctx.settings = settings
         down, *inward = unflatten(outlines, parts)
         with torch.no_grad():  # autograd does this itself, but not while it is traced
-            gated, gate, up = _activated(activation, True, x, inward)
-            ctx.save_for_backward(gate, up, x, *parts)
+            given = x if values is None else values
+            (gated, gate, up), stack = _activated(activation, True, given, inward, 2)
+            of_down = stacked(gated, [down])
+            (y,) = adapters.outputs(gated, [down], of_down, rows_of(residual))
+            ctx.save_for_backward(*stack, *of_down, gate, up, x, *parts)
             # Autograd would refuse a later write to an output that is a view.
-            return _like(x, down.forward(gated, _rows(residual))).detach()
+            return shaped_like(x, y).detach()
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        (activation, outlines), (gate, up, x, *parts) = ctx.settings, ctx.saved_tensors
+        (activation, outlines, redoes), saved = ctx.settings, ctx.saved_tensors
+        stack, last, (gate, up, x, *parts) = Stack(*saved[:4]), Stack(*saved[4:8]), saved[8:]
         wants = ctx.needs_input_grad
         dresidual = dy if wants[1] else None
         if needs_formula(dy):
-            formula = partial(_formula, activation, outlines)
-            return None, dresidual, *vjp(formula, (x, *parts), [dy])
-        down, to_gate, to_up = unflatten(outlines, parts)
-        dy, rows = _rows(dy.contiguous()), _rows(x)
-        gated, dgate, dup = _run_backward(
-            activation, down.dgrad_addend(dy), dy, down.matrix(dy.dtype), gate, up
-        )
-        wanted = iter(wants[3:])
-        found = down.wgrad(dy, gated, wanted)
+
+            def formula(x: Tensor, *parts: Any) -> Tensor:
+                down, *inward = unflatten(outlines, parts)
+                opening, factor = _redone(x, inward, stack.seed, (gate, up))
+                (down,) = with_masks([down], last.seed, len(gate))
+                return down.forward(named(activation).forward(opening) * factor)
+
+            return None, dresidual, None, *vjp(formula, (x, *parts), [dy])
+        down, *inward = unflatten(outlines, parts)
+        of_down, wanted = Backward([down], last, [rows_of(dy.contiguous())]), iter(wants[4:])
+        gated, dys = _gated_gradients(activation, of_down, redoes, len(inward) == 1, gate, up)
+        found = of_down.of_layers(gated, wanted)
         del gated
-        dx = to_up.dgrad(dup, to_gate.dgrad(dgate)).view(x.shape) if wants[2] else None
-        found += to_gate.wgrad(dgate, rows, wanted) + to_up.wgrad(dup, rows, wanted)
-        return None, dresidual, dx, *found
+        of_inward = Backward(inward, stack, dys)
+        dx = of_inward.of_input().view(x.shape) if wants[3] else None
+        return None, dresidual, None, dx, *found, *of_inward.of_layers(rows_of(x), wanted)
 
 
 class _ActivatedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Any, x: Tensor, *parts: Any) -> Any:
+    def forward(ctx: Any, settings: Any, values: Any, x: Tensor, *parts: Any) -> Any:
         activation, outlines = ctx.settings = settings
         with torch.no_grad():
-            y, total = _activated(activation, True, x, unflatten(outlines, parts))
-        ctx.save_for_backward(total, x, *parts)
-        return _like(x, y).detach()
+            given = x if values is None else values
+            (y, total), stack = _activated(activation, True, given, unflatten(outlines, parts), 1)
+        ctx.save_for_backward(*stack, total, x, *parts)
+        return shaped_like(x, y).detach()
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        (activation, outlines), (total, x, *parts) = ctx.settings, ctx.saved_tensors
-        wants = ctx.needs_input_grad
+        (activation, outlines), saved, wants = ctx.settings, ctx.saved_tensors, ctx.needs_input_grad
+        stack, (total, x, *parts), function = Stack(*saved[:4]), saved[4:], named(activation)
         if needs_formula(dy):
-            formula = partial(_formula, activation, outlines)
-            return None, *vjp(formula, (x, *parts), [dy])
-        (layer,), dtotal = unflatten(outlines, parts), named(activation).backward(_rows(dy), total)
-        dx = layer.dgrad(dtotal).view(x.shape) if wants[1] else None
-        return None, dx, *layer.wgrad(dtotal, _rows(x), iter(wants[2:]))
 
+            def formula(x: Tensor, *parts: Any) -> Tensor:
+                return function.forward(
+                    *_redone(x, unflatten(outlines, parts), stack.seed, [total])
+                )
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for x in tensors:
-            if x is not None and x.requires_grad:
-                return True
-    return False
-
-
-def _gate_and_up(inward: tuple[Linear, ...]) -> tuple[Linear, ...]:
-    """Only a format knows where its rows lie, so a joined layer is cut only if it has none."""
-    weight, bias, format, _, adapters = inward[0]
-    if len(inward) == 2 or format is not None or len(adapters) > 0:
-        return inward
-    biases = (None, None) if bias is None else bias.chunk(2)
-    return tuple([Linear(*half) for half in zip(weight.chunk(2), biases, strict=True)])
+            return None, None, *vjp(formula, (x, *parts), [dy])
+        dtotal = function.backward(rows_of(dy), total)
+        gradients = Backward(unflatten(outlines, parts), stack, [dtotal])
+        dx = gradients.of_input().view(x.shape) if wants[2] else None
+        return None, None, dx, *gradients.of_layers(rows_of(x), iter(wants[3:]))
 
 
 def gated_mlp(
@@ -224,21 +217,24 @@ def gated_mlp(
         (..., outputs of `down`).
     """
     width = inward[0].weight.shape[0] // (2 if len(inward) == 1 else 1)
-    fuses = _fuses(x, (*inward, down), width)
-    if fuses and len(pair := _gate_and_up(inward)) == 2 and pair[1].weight.shape[0] == width:
-        outlines, tensors = flatten(x, (down, *pair))
+    is_paired = sum([layer.weight.shape[0] for layer in inward]) == 2 * width
+    stacks = can_stack(x, inward) and can_stack(x, [down])
+    if is_paired and stacks and _fuses(x, (*inward, down), width):
+        outlines, (x, *parts) = flatten(x, (down, *inward))
         shape, addend = (*x.shape[:-1], down.weight.shape[0]), None
-        if residual is not None and (residual.shape, residual.dtype) == (shape, tensors[0].dtype):
+        if residual is not None and (residual.shape, residual.dtype) == (shape, x.dtype):
             # torch.compile cannot trace an autograd function that gets one tensor twice.
             addend, residual = residual.view_as(x) if residual is x else residual, None
-        if _needs_gradient(addend, *tensors):
-            y = _GatedMlp.apply((activation, outlines), addend, *tensors)  # type: ignore[no-untyped-call]
+        if needs_gradient(addend, x, *parts):
+            settings = activation, outlines, needs_input([down])
+            y = _GatedMlp.apply(settings, addend, *values_and_place(x, inward), *parts)  # type: ignore[no-untyped-call]
         else:
-            down, *layers = unflatten(outlines, tensors[1:])
-            gated = _activated(activation, False, tensors[0], layers)
-            y = _like(x, down.forward(gated, _rows(addend)))
+            down, *layers = unflatten(outlines, parts)
+            gated = _activated(activation, False, x, layers, 2)[0]
+            (y,) = adapters.outputs(gated, [down], stacked(gated, [down]), rows_of(addend))
+            y = shaped_like(x, y)
     else:
-        y = down.forward(gated_activation(activation, *[layer.forward(x) for layer in inward]))
+        (y,) = projected(gated_activation(activation, *projected(x, inward)), [down])
     result: Tensor = y if residual is None else residual + y
     return result
 
@@ -254,10 +250,12 @@ def activated_linear(x: Tensor, activation: str, linear: Linear) -> Tensor:
     Returns:
         (..., outputs), in the dtype of the product.
     """
-    if not _fuses(x, (linear,), linear.weight.shape[0]):
-        return named(activation).forward(linear.forward(x))
-    outlines, tensors = flatten(x, (linear,))
-    if _needs_gradient(*tensors):
-        y: Tensor = _ActivatedLinear.apply((activation, outlines), *tensors)  # type: ignore[no-untyped-call]
+    if not (_fuses(x, (linear,), linear.weight.shape[0]) and can_stack(x, [linear])):
+        return named(activation).forward(*projected(x, [linear]))
+    outlines, (x, *parts) = flatten(x, (linear,))
+    if needs_gradient(x, *parts):
+        y: Tensor = _ActivatedLinear.apply(
+            (activation, outlines), *values_and_place(x, [linear]), *parts
+        )  # type: ignore[no-untyped-call]
         return y
-    return _like(x, _activated(activation, False, tensors[0], unflatten(outlines, tensors[1:])))
+    return shaped_like(x, _activated(activation, False, x, unflatten(outlines, parts), 1)[0])

@@ -14,9 +14,11 @@ from ..arrays.library import needs_formula, vjp
 from ..ops.rows import formulas
 from ..ops.rows.norm import rms_norm_gradients
 from ..ops.rows.rotary import rotate_halves, rotate_halves_gradients
+from .adapters import Backward, Stack, can_stack, with_masks
 from .backward import takes_own_backward, without_autocast
 from .linear import Linear, flatten, unflatten
 from .norms import Norm, is_plain_rms, norm
+from .projections import project, projected, rows_of, values_and_place, with_values
 
 
 def _trains(cos: Tensor, sin: Tensor) -> bool:
@@ -58,17 +60,12 @@ class _Settings(NamedTuple):
 
 
 def _heads(
-    settings: _Settings,
-    x: Tensor,
-    layers: Sequence[Linear],
-    norms: Sequence[Norm],
-    cos: Tensor,
-    sin: Tensor,
+    settings: _Settings, projections: Sequence[Tensor], norms: Sequence[Norm], *tables: Tensor
 ) -> tuple[tuple[Tensor, Tensor, Tensor], list[Tensor], tuple[torch.dtype, torch.dtype]]:
     """The results, the inputs of the norms, and the dtypes of the rotation's inputs."""
-    head_dim, norms_tokens, interleaved, dtype = settings
-    shape, (to_q, to_k, to_v) = (*x.shape[:-1], -1, head_dim), layers
-    q, k, v = to_q.forward(x), to_k.forward(x), to_v.forward(x).view(shape)
+    (head_dim, norms_tokens, interleaved, dtype), (q, k, v) = settings, projections
+    shape, (cos, sin) = (*q.shape[:-1], -1, head_dim), tables
+    v = v.view(shape)
     if not norms_tokens:
         q, k = q.view(shape), k.view(shape)
     given = [q, k] if norms else []
@@ -81,31 +78,38 @@ def _heads(
     return (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)), given, dtypes
 
 
-def _from_parts(form: Any, cos: Tensor, sin: Tensor, x: Tensor, *parts: Any) -> Any:
-    settings, outlines, options = form
-    norms = [Norm(parts[-2], *options[0]), Norm(parts[-1], *options[1])] if options else []
-    return _heads(settings, x, unflatten(outlines, parts), norms, cos, sin)
+def _norms(options: Any, parts: Sequence[Any]) -> list[Norm]:
+    return [Norm(parts[-2], *options[0]), Norm(parts[-1], *options[1])] if options else []
 
 
 class _Heads(torch.autograd.Function):
     """`inputs` are the tables, what `flatten` lists, and the weights of the norms, if any."""
 
     @staticmethod
-    def forward(ctx: Any, form: Any, *inputs: Any) -> Any:
-        (q, k, v), given, ctx.dtypes = _from_parts(form, *inputs)
-        ctx.save_for_backward(*inputs, *given)
-        ctx.form = form
+    def forward(ctx: Any, form: Any, values: Any, *inputs: Any) -> Any:
+        (settings, outlines, options), (cos, sin, x, *parts), ctx.form = form, inputs, form
+        projections, stack = project(x if values is None else values, unflatten(outlines, parts))
+        heads, given, ctx.dtypes = _heads(settings, projections, _norms(options, parts), cos, sin)
+        ctx.save_for_backward(*stack, *inputs, *given)
         # Autograd would refuse a later write to an output that is a view.
-        return q.detach(), k.detach(), v.detach()
+        return tuple([y.detach() for y in heads])
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:
-        form, saved, wants = ctx.form, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        (settings, outlines, options), saved = ctx.form, ctx.saved_tensors
+        stack, (cos, sin, x, *parts), wants = Stack(*saved[:4]), saved[4:], ctx.needs_input_grad[2:]
+        rows = rows_of(x)
         if needs_formula(dq, dk, dv):
-            inputs = saved[: len(wants)]
-            return None, *vjp(lambda *given: _from_parts(form, *given)[0], inputs, (dq, dk, dv))
-        (settings, outlines, options), (cos, sin, x, *parts) = form, saved
+
+            def formula(cos: Tensor, sin: Tensor, x: Tensor, *parts: Any) -> Any:
+                layers = with_masks(unflatten(outlines, parts), stack.seed, len(rows))
+                projections = [layer.forward(x) for layer in layers]
+                for i in range(len(options)):
+                    projections[i] = with_values(projections[i], saved[i - 2])
+                return _heads(settings, projections, _norms(options, parts), cos, sin)[0]
+
+            return None, None, *vjp(formula, saved[4:][: len(wants)], (dq, dk, dv))
         turned = dq.transpose(1, 2), dk.transpose(1, 2)
         dtypes: tuple[torch.dtype, torch.dtype] = ctx.dtypes
         dq, dk = rotate_halves_gradients(*turned, cos, sin, *dtypes, settings.interleaved)
@@ -117,13 +121,12 @@ class _Heads(torch.autograd.Function):
             )
             of_norms.append(dweight)
 
-        rows, wanted, found = x.flatten(0, -2), iter(wants[3:]), []
-        dx: Any = None
-        for layer, dheads in zip(unflatten(outlines, parts), incoming, strict=True):
-            dy = dheads.reshape(rows.shape[0], layer.weight.shape[0])
-            dx = layer.dgrad(dy, dx)
-            found += layer.wgrad(dy, rows, wanted)
-        return None, None, None, dx.view(x.shape), *found, *of_norms
+        layers = unflatten(outlines, parts)
+        pairs = zip(incoming, layers, strict=True)
+        dys = [dheads.reshape(len(rows), layer.weight.shape[0]) for dheads, layer in pairs]
+        gradients = Backward(layers, stack, dys)
+        dx = gradients.of_input().view(x.shape)
+        return *[None] * 4, dx, *gradients.of_layers(rows, iter(wants[3:])), *of_norms
 
 
 def rotated_heads(
@@ -151,12 +154,14 @@ def rotated_heads(
         Queries, keys and values, each (batch, head, token, head_dim).
     """
     settings = _Settings(head_dim, norms_tokens, interleaved, dtype)
-    if not takes_own_backward(x) or _trains(cos, sin) or not all(map(is_plain_rms, norms)):
-        return _heads(settings, x, projections, norms, cos, sin)[0]
-    outlines, tensors = flatten(x, projections)
+    is_one_node = takes_own_backward(x) and not _trains(cos, sin) and all(map(is_plain_rms, norms))
+    if not (is_one_node and can_stack(x, projections)):
+        return _heads(settings, projected(x, projections), norms, cos, sin)[0]
+    outlines, (x, *tensors) = flatten(x, projections)
     options = []
     for n in norms:
         tensors.append(n.weight)
         options.append(n[1:])
-    q, k, v = _Heads.apply((settings, outlines, options), cos, sin, *tensors)  # type: ignore[no-untyped-call]
+    values, x = values_and_place(x, projections)
+    q, k, v = _Heads.apply((settings, outlines, options), values, cos, sin, x, *tensors)  # type: ignore[no-untyped-call]
     return q, k, v

@@ -1,4 +1,4 @@
-"""Reads the record of a linear layer from a module: PyTorch's, transformers' or PEFT's."""
+"""Reads the record of a linear layer from a module: PyTorch's own, or a library's."""
 
 from functools import lru_cache
 from typing import Any
@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from ..arrays.opaque import constant
 from ..blocks import Adapter, Linear
-from . import peft
+from . import bitsandbytes, peft
 from .calls import is_bare
 
-_PLAIN, _TRANSPOSED, _ADAPTED = "plain", "transposed", "adapted"
+_PLAIN, _TRANSPOSED, _ADAPTED, _FOUR_BITS = "plain", "transposed", "adapted", "four bits"
 _KINDS = {
     "torch.nn.modules.linear.Linear.forward": _PLAIN,
     "transformers.pytorch_utils.Conv1D.forward": _TRANSPOSED,
+    bitsandbytes.FORWARD: _FOUR_BITS,
     **dict.fromkeys(peft.FORWARDS, _ADAPTED),
 }
 _ORDINARY = (Tensor, nn.Parameter)
@@ -38,10 +39,12 @@ def _base(module: Any) -> Linear | str:
     kind, held = _kind_of(type(module)), module._parameters
     if not is_bare(module):
         return "it is hooked, wrapped or excluded"
-    if kind not in (_PLAIN, _TRANSPOSED):
-        return f"it is a {type(module).__name__} of another kind"
+    if kind in (None, _ADAPTED):
+        return f"it is a {type(module).__module__}.{type(module).__name__}"
     if "weight" not in held or "bias" not in held:
         return "its weight is computed"
+    if kind == _FOUR_BITS:
+        return bitsandbytes.four_bit_layer(module)
     weight, bias = held["weight"], held["bias"]
     if type(weight) not in _ORDINARY or not (bias is None or type(bias) in _ORDINARY):
         return f"its weight is a {type(weight).__name__}"
@@ -61,6 +64,16 @@ def _read(module: Any) -> tuple[Linear, list[tuple[Adapter, Any]]] | str:
     return base if isinstance(base, str) else (base, active)
 
 
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether its class is one of those that add adapters or a format to a linear layer."""
+    return _kind_of(type(module)) in (_ADAPTED, _FOUR_BITS)
+
+
+def obstacle_to_record(module: nn.Module) -> str | None:
+    """Why `linear_of` gives None for it."""
+    return found if isinstance(found := _read(module), str) else None
+
+
 def linear_of(module: nn.Module) -> Linear | None:
     """What a call of a module computes, as things stand now.
 
@@ -77,6 +90,6 @@ def linear_of(module: nn.Module) -> Linear | None:
     (weight, bias, format, scales, _), active = found
     for adapter, own in active:
         if own is not None:
-            dtype = (weight if bias is None else bias).dtype
+            dtype = getattr(format, "dtype", (weight if bias is None else bias).dtype)
             bias = (own * adapter.scale + (0 if bias is None else bias)).to(dtype)
     return Linear(weight, bias, format, scales, tuple([adapter for adapter, _ in active]))

@@ -16,6 +16,11 @@ NAMES = frozenset(
 )
 
 
+def is_theirs(module: nn.Module) -> bool:
+    """Whether it is a layer of any of PEFT's methods."""
+    return type(module).__module__.startswith("peft.") and "base_layer" in module._modules
+
+
 def _is_factor(module: Any) -> bool:
     return type(module) is nn.Linear and "weight" in module._parameters and is_bare(module)
 

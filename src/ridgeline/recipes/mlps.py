@@ -1,7 +1,9 @@
-"""Gated and plain MLPs. Where a projection is not a plain one, the activation alone is fused."""
+"""Gated and plain MLPs. Where a projection has no record, the activation alone is fused."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import torch
 
 from .. import blocks
 from ..recording.graph import Node, Role
@@ -22,7 +24,7 @@ from .fusion import (
     fusion,
     result_dtype,
 )
-from .linears import Projection, linear_for, projection
+from .linears import Projection, layer_for, linear_for, output_dtype, projection
 from .patterns import Reader, bound, operation
 
 _GATED_NAMES = {"silu": SWIGLU_MLP, "gelu": GEGLU_MLP, "gelu_tanh": GEGLU_MLP}
@@ -35,15 +37,19 @@ def run_gated_mlp(x: Any, activation: str, operands: Any, half: Any, residual: A
     """`operands` are those of the gate and up projections, or of a joined one, and of the last."""
     if not fit(x, residual) or not x.ndim:
         return None
-    layers: list[Any] = [linear_for(x, *operand) for operand in operands]
+    layers: list[Any] = [layer_for(x, *operand) for operand in operands]
     down = layers.pop()
     if down is None or layers[0] is None or layers[-1] is None:
         return None
-    width = down.weight.shape[1]
+    width = layers[0].weight.shape[0] * len(layers) // 2
+    dtype = output_dtype(x, down)
     for layer in layers:
         if layer.weight.shape[0] * len(layers) != 2 * width or half not in (None, width):
             return None
-    return (blocks.gated_mlp(x, activation, tuple(layers), down, residual),)
+        if down.format is not None and output_dtype(x, layer) is not dtype:
+            return None
+    y = blocks.gated_mlp(x, activation, tuple(layers), down, residual)
+    return (y if y.dtype is dtype else y.to(torch.promote_types(y.dtype, dtype)),)
 
 
 def run_gated(activation: str, gate: Any, up: Any, half: Any, sources: Any) -> Any:

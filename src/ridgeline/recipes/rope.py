@@ -27,7 +27,7 @@ from .fusion import (
     result_dtype,
     warn,
 )
-from .linears import Projection, linear_for, projection
+from .linears import Projection, layer_for, output_dtype, projection
 from .norms import norm_for, sample_of, width_of
 from .patterns import Reader, bound, is_same, operation
 
@@ -111,7 +111,7 @@ def run_heads(
         return None
     (batch, tokens, _), width, layers = x.shape, shapes[0][-1], []
     for given, shape in zip(projections, shapes, strict=True):
-        layer = linear_for(x, *given)
+        layer = layer_for(x, *given)
         if layer is None or not isinstance(shape, (tuple, list)) or len(shape) != 4 or width < 1:
             return None
         outputs = layer.weight.shape[0]
@@ -120,7 +120,9 @@ def run_heads(
         if shape[0] != batch or shape[1] != tokens or shape[3] != width:
             return None
         layers.append(layer)
-    own = blocks.product_dtype(x)
+    own, of_keys, of_values = [output_dtype(x, layer) for layer in layers]
+    if own is not of_keys:
+        return None
     made: list[Any] = []
     for given, layer in zip(norms, layers, strict=False):
         made.append(norm_for(x, own, (layer.weight.shape[0] if of_tokens else width,), *given))
@@ -131,9 +133,10 @@ def run_heads(
     if not dtype or cos.shape[:-1] not in ((batch, 1, tokens), (1, 1, tokens)):
         return None
     cos, sin = cos.transpose(1, 2), sin.transpose(1, 2)
-    return blocks.rotated_heads(
+    q, k, v = blocks.rotated_heads(
         x, tuple(layers), width, tuple(made), of_tokens, cos, sin, style.is_interleaved, dtype
     )
+    return q, k, v if style.feeds_attention or v.dtype is of_values else v.to(of_values)
 
 
 # Recognising

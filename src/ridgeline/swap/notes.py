@@ -1,19 +1,22 @@
-"""What the report adds where a swapped layer will, as things stand, fuse less than it can."""
+"""What the report adds about a swapped layer: what it will fuse, as things stand."""
 
 import torch
 from torch import nn
 
 from .. import blocks
+from ..integrations import linears, peft
 from ..recipes import small_steps
 from ..recipes.fusion import LINEAR_LOSS, MLPS, is_ordinary
+from ..recipes.linears import operation_for
 from ..recipes.patterns import operation
 from ..recording.callees import PRODUCTS
 from .recognition import Finding
 
 
 def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | None:
+    read = {name for name, member in module.named_children() if operation_for(member)}
     for name, weight in module.named_parameters():
-        if not is_ordinary(weight) and name.count(".") < 2:
+        if not is_ordinary(weight) and name.count(".") < 2 and name.partition(".")[0] not in read:
             return f"{name} is a {type(weight).__name__}, so the original code runs on it"
     if device.type == "cuda" and any(fusion.skips_small_steps for fusion in finding.fusions):
         return small_steps.NOTE
@@ -23,3 +26,23 @@ def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | 
     if not any(operation(node) in PRODUCTS for node in fused):
         return "a projection is wrapped, hooked or quantised, so it is called as it is"
     return None if blocks.is_tuned(device) else "the products stay PyTorch's on this device"
+
+
+def _note_on_projection(member: nn.Module) -> str | None:
+    """With `{}` for the names of those that it is true of."""
+    if not (linears.is_wrapper(member) or peft.is_theirs(member)):
+        return None
+    if layer := linears.linear_of(member):
+        kinds = ["LoRA"] * bool(layer.adapters) + ["4-bit weights"] * bool(layer.format)
+        return f"{' and '.join(kinds)} fused in {{}}" if kinds else None
+    owner = "PEFT's" if peft.is_theirs(member) else "bitsandbytes'"
+    return f"{owner} own code runs {{}}, since {linears.obstacle_to_record(member)}"
+
+
+def notes_on_projections(module: nn.Module) -> list[str]:
+    """Adapters come and go after `kernelize`, so the report asks each time."""
+    names: dict[str, list[str]] = {}
+    for name, member in module.named_children():
+        if note := _note_on_projection(member):
+            names.setdefault(note, []).append(name)
+    return [note.replace("{}", ", ".join(listed), 1) for note, listed in names.items()]

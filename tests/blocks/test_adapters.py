@@ -1,0 +1,102 @@
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ridgeline import blocks
+from ridgeline.blocks import Adapter, Linear, adapters, mlp, products
+from ridgeline.ops.matmul.routines import dropped
+from tests.support.blocks import KINDS, assert_agrees, draw, layer, linear
+
+SEED, CHANCE = 2**50 + 7, 0.25
+
+
+@pytest.fixture
+def like(device, monkeypatch):
+    """A CPU takes the paths that a GPU does."""
+    is_fused = device == "cpu" or blocks.is_tuned(torch.device(device))
+    for module in (mlp, products):
+        monkeypatch.setattr(module, "pays_to_fuse", lambda *_: is_fused)
+    monkeypatch.setattr(adapters, "drops_in_kernels", lambda _: True)
+    return torch.empty(0, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+
+
+def each(x, layers):
+    return [linear(x, part) for part in layers]
+
+
+@pytest.mark.parametrize("order", ["first", "second", "batched"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_layers_that_share_an_input(like, kind, order):
+    layers = [layer(name, n, 32, like) for name, n in ((kind, 24), ("frozen", 8), ("adapted", 16))]
+    assert_agrees(blocks.projected, each, draw(2, 5, 32, like=like), layers, order=order)
+
+
+def dropping(outputs, inputs, like):
+    part = layer("adapted", outputs, inputs, like)
+    return part._replace(adapters=(part.adapters[0]._replace(dropout=CHANCE),))
+
+
+def each_dropping(x, layers):
+    seed, found = torch.tensor([SEED], device=x.device), []
+    for number, part in enumerate(layers):
+        (a, b, scale, *_), rows = part.adapters[0], x[..., 0].numel()
+        mask = dropped.kept(seed, number, rows, x.shape[-1], int(CHANCE * dropped.LEVELS))
+        term = x * mask.view(x.shape) @ a.T @ b.T * scale / (1 - CHANCE)
+        found.append(x @ part.weight.T + part.bias + term)
+    return found
+
+
+def dropping_mlp(x, _, inward, down):
+    gate, up = torch.cat(each_dropping(x, inward), -1).chunk(2, -1)
+    return each_dropping(torch.nn.functional.silu(gate) * up, [down])
+
+
+@pytest.mark.parametrize("order", ["first", "second"])
+def test_each_pass_meets_the_same_masks(like, monkeypatch, order):
+    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.tensor([SEED], device=device))
+    x, down = draw(2, 20, 32, like=like), dropping(24, 48, like)
+    for inward in ([dropping(48, 32, like) for _ in range(2)], [dropping(96, 32, like)]):
+        assert_agrees(blocks.projected, each_dropping, x, inward, order=order)
+        assert_agrees(blocks.gated_mlp, dropping_mlp, x, "silu", tuple(inward), down, order=order)
+
+
+def test_masks_follow_the_generator(like):
+    x, layers = draw(40, 32, like=like), [dropping(24, 32, like)] * 2
+    torch.manual_seed(3)
+    first, second = blocks.projected(x, layers)
+    later, _ = blocks.projected(x, layers)
+    torch.manual_seed(3)
+    assert torch.equal(blocks.projected(x, layers)[0], first)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, later)
+
+
+def saved_bytes(block, *args):
+    """Of what autograd keeps, beside the layers' own tensors."""
+    given = {x.untyped_storage().data_ptr() for x in tree_leaves(args[1:]) if torch.is_tensor(x)}
+    sizes = {}
+
+    def note(x):
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        result = block(*args)
+    del result
+    return sum(size for address, size in sizes.items() if address not in given)
+
+
+def test_only_what_a_gradient_needs_is_saved(like):
+    x = draw(4096, 64, like=like)
+    frozen = [layer(kind, 64, 64, like) for kind in ("packed", "frozen", "packed")]
+    assert saved_bytes(blocks.projected, x, frozen) < 100
+    assert saved_bytes(blocks.gated_mlp, x, "silu", frozen[:2], frozen[2]) < 2.01 * x.nbytes
+    # The input, and a quarter of its size for each adapter: no mask, and no wider copy.
+    assert saved_bytes(blocks.projected, x, [dropping(64, 64, like)] * 3) < 1.8 * x.nbytes
+
+
+def test_float16_leaves_float32_factors_as_they_are(device):
+    x = draw(8, 32, like=torch.empty(0, device=device).half(), scale=100, trained=False)
+    a, b = draw(4, 32, like=x.float(), scale=1e4), draw(16, 4, like=x.float(), scale=1e-9)
+    part = Linear(x.new_zeros(16, 32), adapters=(Adapter(a, b),))
+    torch.testing.assert_close(*blocks.projected(x, [part]), (x.float() @ a.T @ b.T).half())
