@@ -1,0 +1,280 @@
+"""Puts our ops under TRL's trainers, which read a model's head themselves. It never imports TRL.
+
+TRL has no hook for this, so two of its private names are bound anew. Each stand-in looks at the
+model whose code calls it, and hands the call to the original unless that model is kernelized and
+every argument is known. What a trainer makes of the per-token results stays TRL's.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..arrays.library import autocast_dtype
+from ..blocks import KERNEL_DTYPES
+from ..ops.linear_loss import divergence, log_probs
+from ..ops.linear_loss.heads import scaling
+from ..ops.linear_loss.log_probs_forward import STATISTICS
+from ..system import cuda
+from ..system.modules import imported
+from ..system.targets import OLDEST_GPU
+from .imports import when_imported
+
+VERSIONS = ("1.20", "1.21")
+LOG_PROBS, DIVERGENCE = "linear_log_probs", "linear_divergence"
+# A model keeps what its calls have run: one of those two names, or why TRL's own code did.
+RAN = "_ridgeline_trl_calls"
+TRAINS_ENTROPY = "_ridgeline_trains_entropy"
+
+_UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
+_BASE = "trl.trainer.base_trainer"
+_RESULTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # after the log-probabilities
+_MOST_FRAMES = 8
+
+
+class _Declined(Exception):
+    """Its text is why."""
+
+
+def unknown_version() -> str | None:
+    """That of the TRL which has been imported, if its private names may mean other things."""
+    version = str(getattr(imported("trl"), "__version__", ""))
+    return None if ".".join(version.split(".")[:2]) in ("", *VERSIONS) else version
+
+
+def model_in(wrapped: nn.Module) -> nn.Module:
+    """Past PEFT, DDP and the like."""
+    kind = getattr(imported("transformers.modeling_utils"), "PreTrainedModel", ())
+    return next((module for module in wrapped.modules() if isinstance(module, kind)), wrapped)
+
+
+def has_its_forward(model: nn.Module) -> bool:
+    """Whether a trainer has replaced the model's forward. Accelerate may have wrapped that."""
+    function = vars(model).get("forward")
+    while function := getattr(function, "__func__", function):
+        if getattr(function, "__globals__", {}).get("__name__") == _UTILS:
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
+
+
+# What runs in TRL's place. The arguments have TRL's names.
+
+
+def _head(x: Tensor, weight: Tensor, bias: Tensor | None, classes: int | None) -> tuple[Any, ...]:
+    for tensor in (x, weight) if bias is None else (x, weight, bias):
+        if hasattr(tensor, "ds_id"):
+            raise _Declined("ZeRO-3 has partitioned the head")
+        if type(tensor) not in (Tensor, nn.Parameter):
+            raise _Declined(f"it was given a {type(tensor).__name__}")
+        if tensor.dtype not in KERNEL_DTYPES or not (tensor.is_cuda or tensor.is_cpu):
+            raise _Declined(f"there is no kernel for {tensor.dtype} on {tensor.device.type}")
+    if x.is_cuda and cuda.gpu(x.device.index).capability < OLDEST_GPU:
+        raise _Declined(f"the kernels need sm_{OLDEST_GPU} or later")
+    if classes is not None and classes < len(weight):
+        weight, bias = weight[:classes], None if bias is None else bias[:classes]
+    is_taken = autocast_dtype(x) or weight.dtype == torch.float32
+    return x, weight if is_taken else weight.to(x.dtype), bias
+
+
+def _scaling(temperature: Any, softcap: Any, factor: Any) -> tuple[float, Any]:
+    numbers = temperature, 1 if softcap is None else softcap, factor
+    if not all(isinstance(x, int | float) and x > 0 for x in numbers):
+        raise _Declined("a temperature, soft cap or scale is no positive number")
+    return scaling(temperature, softcap, factor)
+
+
+def _note_entropy(state: dict[str, Any], gradient: Tensor | None) -> None:
+    state[TRAINS_ENTROPY] = gradient is not None
+
+
+def _log_probs(
+    model: nn.Module,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None,
+    logit_scale: float,
+    outputs: tuple[str, ...],
+    support_ids: Tensor | None,
+    score_ids: Tensor | None,
+    vocab_size: int | None = None,
+) -> tuple[Tensor | None, ...]:
+    if support_ids is not None or score_ids is not None:
+        raise _Declined("the call has support_ids or score_ids")
+    if unknown := {*outputs} - {"log_probs", *_RESULTS}:
+        raise _Declined(f"the call asks for {min(unknown)}")
+    head, state = _head(hidden, weight, bias, vocab_size), vars(model)
+    names = tuple(name for name in STATISTICS if name in outputs)
+    options = _scaling(temperature, final_logit_softcapping, logit_scale), -100, names
+    first, *rest = log_probs.with_statistics(
+        head, targets, *options, state.get(TRAINS_ENTROPY, False)
+    )
+    found = {
+        name: x if name == "entropy" else x.detach() for name, x in zip(names, rest, strict=True)
+    }
+    if "entropy" in found and found["entropy"].requires_grad:
+        # Most trainers only log it. After one step with an entropy bonus, the forward knows.
+        found["entropy"].register_hook(partial(_note_entropy, state))
+    if "is_top1" in found:
+        found["is_top1"] = found["is_top1"] == 1
+    return first, *map(found.get, _RESULTS), None
+
+
+def _divergence(
+    model: nn.Module,
+    student_hidden_states: Tensor,
+    teacher_hidden_states: Tensor,
+    student_lm_head_weight: Tensor,
+    teacher_lm_head_weight: Tensor,
+    completion_mask: Tensor,
+    beta: float,
+    num_items_in_batch: Any,
+    student_lm_head_bias: Tensor | None,
+    teacher_lm_head_bias: Tensor | None,
+    student_logit_scale: float,
+    teacher_logit_scale: float,
+    student_final_logit_softcapping: float | None,
+    teacher_final_logit_softcapping: float | None,
+    temperature: float,
+    vocab_size: int | None = None,
+) -> tuple[Tensor, ...]:
+    """It stands for the sum and not for each token's term, so that the forward takes gradients."""
+    heads = (
+        *_head(student_hidden_states, student_lm_head_weight, student_lm_head_bias, vocab_size),
+        *_head(teacher_hidden_states, teacher_lm_head_weight, teacher_lm_head_bias, vocab_size),
+    )
+    scalings = (
+        *_scaling(temperature, student_final_logit_softcapping, student_logit_scale),
+        *_scaling(temperature, teacher_final_logit_softcapping, teacher_logit_scale),
+    )
+    if len(heads[1]) != len(heads[4]):
+        raise _Declined("the two heads have different numbers of classes")
+    mask = completion_mask.reshape(student_hidden_states.shape[:-1]) != 0
+    total, entropies = divergence.with_entropy(heads, scalings, beta, mask, "sum")
+    count = mask.sum()
+    divisor = count.clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+    divisor = divisor.to(total.device) if isinstance(divisor, Tensor) else divisor
+    return total / divisor, entropies.detach().sum(), count
+
+
+# Standing in
+
+
+def _calling_model(home: str, name: str) -> nn.Module | None:
+    """TRL passes only tensors, so the model is found among the variables of its code."""
+    frame: Any = sys._getframe()
+    for _ in range(_MOST_FRAMES):
+        if frame and frame.f_globals.get("__name__") == home:
+            model = frame.f_locals.get(name)
+            return model_in(model) if isinstance(model, nn.Module) else None
+        frame = frame and frame.f_back
+    return None
+
+
+class _StandIn:
+    """For a function, or for an autograd function, of which TRL calls only `apply`."""
+
+    def __init__(
+        self,
+        original: Any,
+        ours: Any,
+        name: str,
+        caller: tuple[str, str],
+        serves: Callable[..., bool],
+    ) -> None:
+        update_wrapper(self, original, updated=())
+        self._ours, self._name, self._caller, self._serves = ours, name, caller, serves
+        is_class = isinstance(original, type)
+        self._original = original.apply if is_class else original
+        function = partial(original.forward, None) if is_class else original
+        self._signature = inspect.signature(function)
+        self._obstacle = None
+        try:
+            inspect.signature(ours).bind(None, **self._signature.parameters)
+        except TypeError:
+            self._obstacle = f"TRL's {original.__name__} takes other arguments"
+        if not original.__module__.startswith("trl."):
+            self._obstacle = f"{original.__module__} has replaced TRL's own"
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = _calling_model(*self._caller)
+        if model is None or not self._serves(model):
+            return self._original(*args, **kwargs)
+        ran = vars(model).setdefault(RAN, {})
+        try:
+            if self._obstacle:
+                raise _Declined(self._obstacle)
+            given = self._signature.bind(*args, **kwargs)
+            given.apply_defaults()
+            result = self._ours(model, **given.arguments)
+        except _Declined as reason:
+            ran[str(reason)] = False
+        else:
+            ran[self._name] = True
+            return result
+        return self._original(*args, **kwargs)
+
+    apply = __call__
+
+
+class _Reference:
+    """`trainer.ref_model`. Each read shows it to `prepare`, since `kernelize` may come later."""
+
+    def __init__(self, prepare: Callable[[nn.Module, nn.Module], None]) -> None:
+        self._prepare = prepare
+
+    def __get__(self, trainer: Any, _: Any = None) -> Any:
+        if trainer is None or "ref_model" not in vars(trainer):
+            raise AttributeError("ref_model")
+        models = vars(trainer).get("model"), vars(trainer)["ref_model"]
+        if all(isinstance(model, nn.Module) for model in models):
+            self._prepare(*models)
+        return models[1]
+
+    def __set__(self, trainer: Any, model: Any) -> None:
+        vars(trainer)["ref_model"] = model
+
+    def __delete__(self, trainer: Any) -> None:
+        del vars(trainer)["ref_model"]
+
+
+def _rebind(attribute: str, options: tuple[Any, ...], module: ModuleType) -> None:
+    original = getattr(module, attribute, None)
+    if callable(original) and not (unknown_version() or isinstance(original, _StandIn)):
+        setattr(module, attribute, _StandIn(original, *options))
+
+
+def install(
+    serves: Callable[[nn.Module], bool], prepare: Callable[[nn.Module, nn.Module], None]
+) -> None:
+    """Now, or when TRL is imported.
+
+    Args:
+        serves: Whether a model's loss may be ours.
+        prepare: Takes a trainer's model and its reference model, each time that is read.
+    """
+
+    def watch_references(module: ModuleType) -> None:
+        base = getattr(module, "_BaseTrainer", None)
+        if base and not any("ref_model" in vars(kind) for kind in base.__mro__):
+            base.ref_model = _Reference(prepare)
+
+    if not (imported("trl") or find_spec("trl")):
+        return
+    when_imported(_BASE, watch_references)
+    for home, attribute, ours, name, model in (
+        (_UTILS, "_ChunkedLogProbFunction", _log_probs, LOG_PROBS, "self"),
+        (_DISTILLATION, "_chunked_divergence_loss", _divergence, DIVERGENCE, "unwrapped_student"),
+    ):
+        when_imported(home, partial(_rebind, attribute, (ours, name, (home, model), serves)))
