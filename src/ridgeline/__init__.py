@@ -53,6 +53,8 @@ if TYPE_CHECKING:
     from .ops import layer_norm as layer_norm
     from .ops import linear as linear
     from .ops import linear_cross_entropy as linear_cross_entropy
+    from .ops import linear_divergence as linear_divergence
+    from .ops import linear_log_probs as linear_log_probs
     from .ops import log_softmax as log_softmax
     from .ops import moe as moe
     from .ops import rms_norm as rms_norm
@@ -108,8 +110,9 @@ _NAMES_IN = {
     ".kernel.raw": "DeviceArray MemoryPool",
     ".ops": """
         GemmConfig add_layer_norm add_rms_norm attention conv2d conv2d_dgrad conv2d_wgrad
-        cross_entropy geglu gelu_and_mul gemm grouped_gemm layer_norm linear linear_cross_entropy
-        log_softmax moe rms_norm rotary silu_and_mul softmax split_k_reduce swiglu
+        cross_entropy geglu gelu_and_mul gemm grouped_gemm layer_norm linear
+        linear_cross_entropy linear_divergence linear_log_probs log_softmax moe rms_norm rotary
+        silu_and_mul softmax split_k_reduce swiglu
     """,
     ".swap": "Mode kernel_report kernelize restore",
     ".swap.devices": "CUDAProperties Device ROCMProperties",

@@ -36,6 +36,12 @@ CALLS = {
     "gelu_and_mul": lambda make, _, **on: rl.gelu_and_mul(make(6, 128), **on),
     "linear_cross_entropy": _loss("mean"),
     "unreduced_linear_cross_entropy": _loss("none"),
+    "linear_log_probs": lambda make, given, **on: rl.linear_log_probs(
+        make(6, 64), make(64, 64), given(TARGETS), temperature=2.0, entropy=True, **on
+    ),
+    "linear_divergence": lambda make, given, **on: rl.linear_divergence(
+        make(6, 64), make(64, 64), make(6, 32), make(64, 32), mask=given(TARGETS >= 0), **on
+    ),
     "attention": lambda make, given, **on: rl.attention(
         *(make(2, 6, 4, 64), make(2, 9, 2, 64), make(2, 9, 2, 64)),
         causal=True,

@@ -1,6 +1,8 @@
 """The built-in ops. Each is written once, with no framework in it."""
 
 from .conv.api import conv2d, conv2d_dgrad, conv2d_wgrad
+from .linear_loss.divergence import linear_divergence
+from .linear_loss.log_probs import linear_log_probs
 from .linear_loss.op import linear_cross_entropy
 from .matmul.config import GemmConfig
 from .matmul.frontend.api import gemm, grouped_gemm, linear, split_k_reduce
@@ -28,6 +30,8 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "log_softmax",
     "moe",
     "rms_norm",
