@@ -180,3 +180,23 @@ def test_a_norm_with_numpys_names_and_a_cast_to_its_input():
 
     x = torch.randn(4, 32, dtype=torch.bfloat16)
     torch.testing.assert_close(rl.kernelize(Norm(), use_fallback=False)(x), Norm()(x))
+
+
+def test_a_layer_that_is_only_the_residual_around_an_mlp():
+    class Sublayer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.mlp = RootNorm(32), Gated(32, 48)
+
+        def forward(self, x):
+            return x + self.mlp(self.norm(x))
+
+    layer, x = Sublayer(), torch.randn(4, 32, requires_grad=True)
+
+    def results():
+        y = layer(x)
+        return y, torch.autograd.grad(y.square().mean(), (x, *layer.parameters()))
+
+    expected = results()
+    assert rl.kernel_report(rl.kernelize(layer, use_fallback=False))[0].swapped
+    torch.testing.assert_close(results(), expected)

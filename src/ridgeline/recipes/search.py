@@ -54,7 +54,8 @@ def _is_small(module: nn.Module) -> bool:
 def _candidates(reader: Reader) -> list[Fusion]:
     """Of two that share an operation, the first is taken."""
     alone = norms(reader)
-    summed = (x for norm in alone if (x := around_residual(reader, norm)))
+    # It may give a sum another operand, so it comes before the MLPs that take that sum in.
+    summed = [x for norm in alone if (x := around_residual(reader, norm))]
     return [
         *(fused := losses(reader)),
         *paddings(reader, fused),
