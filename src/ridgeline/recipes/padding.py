@@ -149,7 +149,9 @@ def run_unpadded(
         return None
 
     real, counts = on_host({}, mask, labels)
-    packing = Packing(real.bool().numpy(), _wanted(counts, ignored, *moves), x.device)
+    is_real, wanted = real.bool().numpy(), _wanted(counts, ignored, *moves)
+    wanted[:, :-1] |= is_real[:, 1:]  # a second loss is often masked by `attention_mask[:, 1:]`
+    packing = Packing(is_real, wanted, x.device)
     output = _packed_call(model, given, names[0], packing) if packing.pays else None
     _OBSTACLES[model] = _PROOFS[model].obstacle if packing.pays else None
     if output is None:

@@ -258,3 +258,17 @@ def test_a_loss_with_another_shift(device, side, states, labels, calls):
 
     compare(scenario, model_of(device))
     assert rows_of(calls) == [256] * 2
+
+
+def test_a_second_loss_on_each_real_tokens_prediction(device, calls):
+    given = batch_of(device, "left")
+    given["labels"][:, :-3] = -100
+
+    def scenario(model, kernelize):
+        output = kernelize(model)(**given)
+        each = output.logits[:, :-1].float().square().mean(-1)
+        (output.loss + (each * given["attention_mask"][:, 1:]).mean()).backward()
+        return gradients(model)
+
+    compare(scenario, model_of(device))
+    assert rows_of(calls) == [256] * 2
