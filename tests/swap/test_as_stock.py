@@ -209,3 +209,14 @@ def test_flops_are_counted_as_for_stock():
         return {"flops": torch.tensor(float(counter.get_total_flops()))}
 
     compare(scenario, tiny())
+
+
+def test_a_model_may_outlive_our_globals_as_it_does_at_exit(monkeypatch):
+    model, errors = rl.kernelize(nn.RMSNorm(32)), []
+    monkeypatch.setattr("sys.unraisablehook", errors.append)
+    monkeypatch.setattr("ridgeline.swap.patch._METHODS", None)
+    monkeypatch.setattr("ridgeline.swap.patch.Patch", None)
+    attributes = vars(model)
+    del model
+    assert not errors
+    assert "forward" not in attributes

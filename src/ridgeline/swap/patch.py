@@ -173,10 +173,13 @@ def _same(module: nn.Module) -> nn.Module:
     return module
 
 
-def _leave(attributes: dict[str, Any], _: object = None) -> None:
-    for name in (PATCH, *_METHODS):
+def _leave(
+    attributes: dict[str, Any], _: object = None, ours: Any = (PATCH, *_METHODS), kind: type = Patch
+) -> None:
+    """It reads no global, since at exit those may be gone before the module."""
+    for name in ours:
         attributes.pop(name, None)
-    if isinstance(attributes.get("forward"), Patch):
+    if isinstance(attributes.get("forward"), kind):
         del attributes["forward"]
 
 
