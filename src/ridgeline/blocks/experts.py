@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops.mixture.api import moe
 from ..ops.mixture.gate import Gate
-from .mlp import is_tuned
+from .products import is_tuned
 
 # A CPU multiplies in float32. Below so many rows an expert, to widen its weights costs the most.
 _FEWEST_ROWS = 16

@@ -17,6 +17,7 @@ from ..ops import cross_entropy, linear_cross_entropy
 from .backward import without_autocast
 from .lazy import Cell, LazyTensor, Source, is_capturing
 from .linear import Linear, product_dtype
+from .projections import as_one_product
 
 
 def _finished(y: Tensor, scale: float | None, cap: float | None) -> Tensor:
@@ -205,7 +206,7 @@ def linear_loss(
 
     Returns:
         The float32 loss, and the logits, (..., classes), which are computed when first read.
-        Under torch.compile they are `PendingLogits`. With adapters they are an ordinary tensor.
+        Under torch.compile they are `PendingLogits`.
     """
     options: Any = {
         "ignore_index": ignore_index,
@@ -213,6 +214,7 @@ def linear_loss(
         "label_smoothing": label_smoothing,
     }
     target = target.to(x.device, torch.promote_types(target.dtype, torch.long), copy=True)
+    x, linear = as_one_product(x, linear)
     if linear.adapters or is_transformed():
         logits = _finished(linear.forward(x), scale, softcap)
         return cross_entropy(logits.reshape(-1, logits.shape[-1]), target, **options), logits

@@ -57,7 +57,8 @@ def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tenso
         if given["position_ids"] is None:
             walk.check_counting(model, arguments)
         # Rotary tables may keep state that follows the highest position.
-        with torch.no_grad():
+        # An adapter's dropout draws, and a checkpoint's replay would not draw again.
+        with torch.no_grad(), torch.random.fork_rng([positions.device] * positions.is_cuda):
             walk.call(model, (), arguments | {"position_ids": positions.max().repeat(BATCH)})
     except Exception as error:  # the code is not ours, and may raise anything
         return walk.checks, str(error) if type(error) is Mixes else f"it raised {error!r}"

@@ -17,7 +17,7 @@ from ..recording.rewriting import scheduled
 from .attention import attentions
 from .experts import experts
 from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, PADDING, RESIDUAL, Fusion
-from .linears import projection
+from .linears import operation_for, parts_of, projection
 from .loss import losses
 from .masks import masks
 from .mlps import mlps
@@ -48,7 +48,7 @@ class Match(NamedTuple):
 
 
 def _is_small(module: nn.Module) -> bool:
-    return not [*islice(module.modules(), _MOST_PARTS, _MOST_PARTS + 1)]
+    return not [*islice(parts_of(module), _MOST_PARTS, _MOST_PARTS + 1)]
 
 
 def _candidates(reader: Reader) -> list[Fusion]:
@@ -74,7 +74,7 @@ class Search(NamedTuple):
     training: bool | None = None  # to pretend that every module is in this mode
 
     def matches(self, forward: Forward) -> Iterator[Match]:
-        first = Choices(self.access, _is_small, self.training, pure_callees())
+        first = Choices(self.access, _is_small, self.training, pure_callees(), operation_for)
         for graph, choices in forward.paths(first):
             try:
                 match = self._narrowed(forward, graph, choices)

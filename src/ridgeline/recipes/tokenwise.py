@@ -23,6 +23,7 @@ from ..recording.paths import Forward, call_of
 from ..recording.program import Program, program_of, state_check
 from ..recording.steps import unpacked
 from .fusion import is_ordinary
+from .linears import operation_for
 from .masks import first_position
 from .patterns import Reader, operation
 
@@ -122,7 +123,8 @@ class Walk:
         found = next((x for x in known if x[1](module, args, kwargs, True) is None), None)
         if found is None:
             recorded = Forward(inspect.unwrap(forward), module, call)
-            first = Choices(lambda _: (), _is_plain_layer, None, transformers.pure_callees())
+            pure = transformers.pure_callees()
+            first = Choices(lambda _: (), _is_plain_layer, None, pure, operation_for)
             for path in recorded.paths(first):
                 if program_of(path.graph, (), _nothing)(module, args, kwargs, True) is None:
                     break

@@ -23,6 +23,9 @@ class Choices:
     opens: Callable[[nn.Module], bool]  # whether to follow a call into this member
     training: bool | None = None  # to pretend that every module is in this mode
     pure: Collection[Any] = ()  # callees that are known to change nothing
+    # A pure `function(x, module)` to note in place of a call of that module. It gives False if
+    # there is none as things stand, and None if there never is.
+    operation_for: Callable[[nn.Module], Any] = lambda _: None
     answers: dict[Hashable, bool] = field(default_factory=dict)  # to questions on the arguments
     followed: dict[Hashable, bool] = field(default_factory=dict)  # calls that go the other way
     replaced: dict[int, Any] = field(default_factory=dict)  # singletons in place of unknown values

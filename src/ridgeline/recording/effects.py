@@ -23,7 +23,7 @@ _STORES_ANY = frozenset(("setattr", "delattr", "__setattr__", "__dict__", "vars"
 # Python and PyTorch use these members of an object without the code's naming them.
 _IMPLIED = """__call__ __enter__ __exit__ __getattr__ __getitem__ __setitem__ __iadd__ __next__
     forward _modules _forward_hooks _forward_pre_hooks""".split()  # noqa: SIM905
-_LIBRARIES = {*UNFOLLOWED, "transformers"}
+_LIBRARIES = {*UNFOLLOWED, "transformers", "peft", "bitsandbytes"}
 
 
 class _Names(NamedTuple):

@@ -370,6 +370,10 @@ class Recorder:
         is_member = id(module) in self._members
         if (function := callees.function_in(module)) and self._is_unswapped(callee):
             return self.call(constant(function), args, kwargs)
+        is_known = len(args) == 1 and not kwargs and choices.operation_for(module) is not None
+        function = is_known and self._guard(choices.operation_for, callee)
+        if function and self._guard(choices.access, callee) is not None:
+            return self.add(function, (*args, callee), {}, Role.PURE, Tensor)
         if choices.followed.get(module, not is_member or choices.opens(module)):
             if self._guard(choices.access, callee) is None:
                 self.graph.closed.append(module)

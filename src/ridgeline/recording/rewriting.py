@@ -61,7 +61,7 @@ def replacement(
 def _may_change(call: Node, read: set[Node]) -> bool:
     """A layer may write to its inputs and to the state. A function may also switch a mode."""
     is_layer = call.target is getattr or isinstance(getattr(call.target, "value", None), nn.Module)
-    if not is_layer or any(isinstance(x.value, Tensor) for x in read):
+    if not is_layer or any(isinstance(x.value, Tensor | nn.Module) for x in read):
         return True
     return not _memory(call.inputs).isdisjoint(_memory([*read]))
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from ..accuracy import check_no_worse, random_rows
 from ..errors import AccuracyError
@@ -56,11 +58,16 @@ def _in_float64(target: Any, args: Any, kwargs: Any) -> Any:
 def _run(fusion: Fusion, sample: Sample, is_ours: bool, dtype: Any, dys: list[Any]) -> Any:
     """Each result and gradient, with its name."""
     function, operands, outputs, *_ = fusion.probed or fusion.replacement
-    values, leaves = dict(sample), dict[Node, Tensor]()
-    for node, x in sample.items():
+    leaves: list[tuple[Node, Tensor]] = []
+
+    def own(node: Node, x: Any) -> Any:
         if isinstance(x, Tensor) and x.is_floating_point():
-            values[node] = x.detach().to(dtype).requires_grad_(not isinstance(x, nn.Parameter))
-            leaves |= {node: values[node]} if values[node].requires_grad else {}
+            x = x.detach().to(dtype).requires_grad_(not isinstance(x, nn.Parameter))
+            leaves.extend([(node, x)] * x.requires_grad)
+        return x
+
+    # A value may be a record, such as that of a layer with adapters.
+    values = {node: tree_map(partial(own, node), x) for node, x in sample.items()}
     run = _in_float64 if dtype is torch.float64 else apply
     results = function(*evaluate(operands, values)) if is_ours else evaluate(outputs, values, run)
     if results is None:
@@ -71,10 +78,10 @@ def _run(fusion: Fusion, sample: Sample, is_ours: bool, dtype: Any, dys: list[An
     # The gradient of the logits would drown that of the loss.
     tracked = results[:1] if fusion.name == LINEAR_LOSS else results
     incoming = [dy.to(y.dtype) for dy, y in zip(dys, tracked, strict=False)]
-    found = torch.autograd.grad(tracked, [*leaves.values()], incoming, materialize_grads=True)
+    found = torch.autograd.grad(tracked, [x for _, x in leaves], incoming, materialize_grads=True)
     return named + [
         (f"{_label(node)} gradient", x.flatten() if node.role is Role.STATE else x)
-        for node, x in zip(leaves, found, strict=True)
+        for (node, _), x in zip(leaves, found, strict=True)
     ]
 
 

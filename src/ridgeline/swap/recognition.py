@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..integrations.experts import is_dispatcher
+from ..integrations.linears import is_wrapper
 from ..recipes.fusion import LAYER_NAMES, Fusion
 from ..recipes.search import Match, Search
 from ..recording.callees import function_in
@@ -72,7 +73,8 @@ def recognise(module: nn.Module, search: Search) -> Finding:
     function, tried = innermost(type(module).forward), list[Match]()
     if not inspect.isfunction(function) or function is nn.Module.forward:
         return Finding([])
-    if function_in(module):  # its callers look through it, and fuse more than it holds
+    # Its callers look through such a module, and fuse more than it holds.
+    if function_in(module) or is_wrapper(module):
         return Finding([])
     for index, call in enumerate(_calls(function)):
         if index > 1 and not any(str(x.graph.refusal).startswith("raises") for x in tried[:2]):

@@ -21,6 +21,7 @@ from ..recipes.fusion import (
 )
 from ..recipes.padding import obstacle_in
 from .functions import functions_of, modules_and_functions
+from .notes import notes_on_projections
 from .patch import Patch, patch_of
 from .repositories import Repository
 
@@ -98,6 +99,8 @@ def _outcome(module: nn.Module) -> tuple[bool, str]:
     """What `kernelize` decided, less a fused loss that no call has run."""
     swapped, reason = vars(module)[OUTCOME]
     patch = patch_of(module)
+    if swapped:
+        reason = "; ".join([reason, *notes_on_projections(module)])
     if swapped and (obstacle := obstacle_in(module)):
         reason += f"; padding is computed, since {obstacle}"
     if not (patch and patch.stand_in and patch.stand_in.has_fused_loss is False):

@@ -1,8 +1,16 @@
+import copy
+from collections import Counter
+
 import peft
 import pytest
 import torch
+import transformers
 
-from tests.support.twins import batch, compare, distance, step, tiny
+import ridgeline as rl
+from ridgeline import blocks
+from ridgeline.blocks import adapters, mlp, products
+from ridgeline.blocks.padding import Packing
+from tests.support.twins import batch, check_alike, compare, distance, gradients, step, tiny
 
 ADAPTERS = {
     "attention": {"target_modules": ["q_proj", "v_proj"]},
@@ -10,6 +18,13 @@ ADAPTERS = {
     "half of the MLP": {"target_modules": ["up_proj"]},
     "every Linear": {"target_modules": "all-linear"},
     "lm_head": {"target_modules": ["lm_head"]},
+    "ranks and scales": {
+        "target_modules": "all-linear",
+        "rank_pattern": {"k_proj": 3, "up_proj": 256},
+        "alpha_pattern": {"v_proj": 20},
+        "use_rslora": True,
+    },
+    "DoRA": {"target_modules": ["q_proj", "up_proj"], "use_dora": True},
     "modules_to_save": {
         "target_modules": ["gate_proj"],
         "modules_to_save": ["lm_head", "post_attention_layernorm", "model.norm"],
@@ -27,6 +42,35 @@ def with_lora(model, kernelize, when, **options):
         if "modules_to_save" in name:
             weight.data += 0.5 * weight.data.roll(1, -1)
     return kernelize(model) if when == "before kernelize" else model
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    """A CPU runs the fused MLP too."""
+    pays = products.pays_to_fuse
+    for module in (mlp, products):
+        monkeypatch.setattr(module, "pays_to_fuse", lambda x, *rest: x.is_cpu or pays(x, *rest))
+
+
+def nodes_of(loss):
+    """How often each kind of node is in its graph."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [x for x, _ in node.next_functions]
+    return Counter(type(node).__name__.removesuffix("Backward") for node in seen)
+
+
+def check_fused(model, device):
+    """No projection is left to PyTorch's or a library's own products."""
+    nodes = nodes_of(model(**batch(device), use_cache=False).loss)
+    if device == "cpu" or blocks.is_tuned(torch.device(device)):
+        assert nodes["_GatedMlp"] == 2
+    assert nodes["_Heads"] > 0
+    assert nodes["_Loss"] == 1
+    assert nodes["MmBackward0"] <= 1  # which reduces the input of an adapter on the head
+    assert not {"AddmmBackward0", "MatMul4Bit"} & {*nodes}
 
 
 @pytest.fixture(params=["before kernelize", "after kernelize"])
@@ -69,3 +113,193 @@ def test_disabling_and_merging(device, when):
     ours = compare(scenario, tiny(device))
     assert distance(ours["merged"], ours["adapted"]) < 0.05
     assert distance(ours["disabled"], ours["adapted"]) > 0.2
+
+
+def test_every_block_stays_fused(device, when):
+    model = with_lora(
+        tiny(device).bfloat16(), rl.kernelize, when, target_modules=".*(proj|lm_head)"
+    )
+    check_fused(model, device)
+    assert "LoRA fused in gate_proj, up_proj, down_proj" in str(rl.kernel_report(model))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (peft.LoraConfig(target_modules=["v_proj"], use_dora=True), "DoraLinearVariant"),
+        (peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]), "peft.tuners.ia3"),
+    ],
+    ids=["DoRA", "IA3"],
+)
+def test_the_report_names_what_runs_pefts_code(config, cause):
+    report = rl.kernel_report(peft.get_peft_model(rl.kernelize(tiny()), config))
+    reason = next(x.reason for x in report if x.path.endswith("self_attn"))
+    assert "PEFT's own code runs v_proj" in reason
+    assert cause in reason
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "phi3", "gpt2"])
+def test_other_families_with_biases_and_dropout(family):
+    """A CPU draws PyTorch's masks, and in stock's order."""
+    options = {"target_modules": "all-linear", "bias": "all", "fan_in_fan_out": family == "gpt2"}
+    options |= {"lora_bias": family == "gpt2", "lora_dropout": 0.2 * (family == "qwen3")}
+
+    def scenario(model, kernelize):
+        model = with_lora(model, kernelize, "before kernelize", **options).train()
+        torch.manual_seed(2)
+        return step(model)
+
+    compare(scenario, tiny(family=family))
+
+
+@pytest.mark.long
+def test_each_call_follows_the_adapters_as_they_are(device, when):
+    def scenario(model, kernelize):
+        model = with_lora(model, kernelize, when, target_modules="all-linear")
+        tuner, results = model.base_model, {}
+        other = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        layer, doubled = tuner.model.model.layers[1].mlp.up_proj, lambda _, __, y: 2 * y
+        changes = {
+            "added": lambda: model.add_adapter("other", other),
+            "switched": lambda: model.set_adapter("other"),
+            "both": lambda: tuner.set_adapter(["default", "other"]),
+            "rescaled": lambda: layer.scale_layer(3.0),
+            "merged": tuner.merge_adapter,
+            "disabled while merged": tuner.disable_adapter_layers,
+            "enabled": tuner.enable_adapter_layers,
+            "hooked": lambda: layer.lora_B["other"].register_forward_hook(doubled),
+        }
+        for name, change in changes.items():
+            change()
+            results[name] = model(**batch(device)).logits.detach()
+        results |= step(model, device)
+        inputs, names = batch(device)["input_ids"][:2], ["other", "__base__"]
+        return results | {"mixed": model.eval()(inputs, adapter_names=names).logits.detach()}
+
+    ours = compare(scenario, tiny(device))
+    for first, second in (("added", "switched"), ("both", "rescaled"), ("enabled", "hooked")):
+        assert distance(ours[first], ours[second]) > 0.05
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_float32_adapters_on_bfloat16_weights(device, autocasts):
+    def scenario(model, kernelize):
+        model = with_lora(model, kernelize, "before kernelize", target_modules="all-linear")
+        with torch.autocast(device, torch.bfloat16, autocasts and model.dtype != torch.float32):
+            return step(model, device)
+
+    compare(scenario, tiny(device), torch.bfloat16)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("reenters", [False, True])
+def test_a_checkpoint_draws_the_same_masks_again(device, monkeypatch, reenters):
+    monkeypatch.setattr(adapters, "drops_in_kernels", lambda _: True)
+    model, options = tiny(device).bfloat16(), {"target_modules": "all-linear", "lora_dropout": 0.5}
+    model.enable_input_require_grads()
+    model = with_lora(model, rl.kernelize, "before kernelize", **options).train()
+    check_fused(model, device)
+    runs = []
+    for seed, is_checkpointed in ((1, False), (2, False), (1, True)):
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reenters})
+        torch.manual_seed(seed)
+        runs.append(torch.cat([x.flatten() for x in step(model, device).values()]))
+    assert distance(runs[2], runs[0]) < 0.02 < 0.2 < distance(runs[1], runs[0])
+
+
+def padded_step(model, device):
+    tokens = torch.randint(1, 131, (4, 256), generator=torch.Generator().manual_seed(0)).to(device)
+    is_real = torch.arange(256, device=device) < tokens.new_tensor([[256], [40], [9], [77]])
+    labels = tokens.where(is_real, -100)
+    loss = model(tokens, attention_mask=is_real.long(), labels=labels, use_cache=False).loss
+    loss.backward()
+    return {"loss": loss.detach(), **gradients(model)}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_padding_is_still_skipped(device, monkeypatch, dropout):
+    packed, unpack = [], Packing.unpack
+    monkeypatch.setattr(Packing, "unpack", lambda *args: packed.append(1) or unpack(*args))
+    options = {
+        "target_modules": ["q_proj", "o_proj", "up_proj", "lm_head"],
+        "lora_dropout": dropout,
+    }
+
+    def scenario(model, kernelize):
+        return padded_step(
+            with_lora(model, kernelize, "after kernelize", **options).train(), device
+        )
+
+    compare(scenario, tiny(device))
+    assert packed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+def test_compiled_on_top(device, compiled, monkeypatch, dropout):
+    monkeypatch.setattr(adapters, "drops_in_kernels", lambda _: True)
+
+    def scenario(model, kernelize):
+        options = {"target_modules": "all-linear", "lora_dropout": dropout}
+        model = with_lora(model, kernelize, "before kernelize", **options).train()
+        if kernelize is rl.kernelize:
+            model.forward = compiled(model.forward, backend="aot_eager")
+        return step(model, device)
+
+    compare(scenario, tiny(device))
+
+
+def in_four_bits(device, folder, dtype, **options):
+    """As users load it."""
+    pytest.importorskip("bitsandbytes")
+    tiny(device, attention_bias=True).save_pretrained(folder)
+    options = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype} | options
+    named = {f"bnb_4bit_{name}": value for name, value in options.items()}
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **named)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, dtype=dtype, device_map=device
+    ).train()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quant_type": "fp4", "use_double_quant": False, "quant_storage": torch.float32}],
+    ids=["nf4", "fp4"],
+)
+def test_qlora(device, when, tmp_path, options):
+    model, runs = in_four_bits(device, tmp_path, torch.float32, **options), []
+    for kernelize in (lambda model: model, rl.kernelize):
+        torch.manual_seed(1)
+        twin = copy.deepcopy(model).requires_grad_(False)
+        twin.enable_input_require_grads()
+        twin = with_lora(twin, kernelize, when, target_modules=["q_proj", "up_proj", "down_proj"])
+        runs.append(step(twin, device))
+    check_alike(runs[1], runs[0])
+    assert "MatMul4Bit" not in nodes_of(twin(**batch(device)).loss)
+    assert "LoRA and 4-bit weights fused in up_proj" in str(rl.kernel_report(twin))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_qlora_in_bfloat16(device, tmp_path, is_prepared):
+    """PEFT's preparation leaves float32 hidden states, for autocast to lower."""
+    model, runs = in_four_bits(device, tmp_path, torch.bfloat16), []
+    for kernelize in (lambda model: model, rl.kernelize):
+        torch.manual_seed(1)
+        twin = copy.deepcopy(model)
+        if is_prepared:
+            twin = peft.prepare_model_for_kbit_training(twin, use_gradient_checkpointing=False)
+        twin = with_lora(twin, kernelize, "before kernelize", target_modules="all-linear")
+        with torch.autocast(device, torch.bfloat16, is_prepared):
+            hidden = twin(**batch(device), output_hidden_states=True).hidden_states[1]
+            runs.append(step(twin, device) | {"hidden": hidden})
+            if kernelize is rl.kernelize:
+                check_fused(twin, device)
+    for name, theirs in runs[0].items():
+        assert runs[1][name].dtype == theirs.dtype
+        assert distance(runs[1][name], theirs) < 0.08, name
