@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from .ops import softmax as softmax
     from .ops import split_k_reduce as split_k_reduce
     from .ops import swiglu as swiglu
+    from .ops import topk as topk
     from .swap import Mode as Mode
     from .swap import kernel_report as kernel_report
     from .swap import kernelize as kernelize
@@ -112,7 +113,7 @@ _NAMES_IN = {
         GemmConfig add_layer_norm add_rms_norm attention conv2d conv2d_dgrad conv2d_wgrad
         cross_entropy geglu gelu_and_mul gemm grouped_gemm layer_norm linear
         linear_cross_entropy linear_divergence linear_log_probs log_softmax moe rms_norm rotary
-        silu_and_mul softmax split_k_reduce swiglu
+        silu_and_mul softmax split_k_reduce swiglu topk
     """,
     ".swap": "Mode kernel_report kernelize restore",
     ".swap.devices": "CUDAProperties Device ROCMProperties",

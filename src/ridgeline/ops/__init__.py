@@ -12,6 +12,7 @@ from .rows.loss import cross_entropy
 from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .rows.rotary import rotary
 from .rows.softmax import log_softmax, softmax
+from .rows.topk import topk
 from .sdpa.api import attention
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "softmax",
     "split_k_reduce",
     "swiglu",
+    "topk",
 ]
