@@ -11,13 +11,14 @@ from .. import settings
 from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineWarning, SwapError
 from ..recording.garbage import leaving_no_cycles
 from ..system import torch_private
-from . import patch
+from . import patch, trainers
 from .access import EXCLUDED
 from .devices import as_target
 from .functions import modules_and_functions
 from .judge import UNMET_CONDITION, Judge, Verdict, Wishes
 from .mode import KernelizeFallback, Mode, needs_of
-from .report import OUTCOME, check_model
+from .patch import OUTCOME
+from .report import check_model
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
@@ -70,6 +71,7 @@ def kernelize(
 
     for _, module, verdict in verdicts:
         _apply(module, verdict)
+    trainers.note_change(model)
     for message in [*slips, *([problem] if problem else [])]:
         warnings.warn(f"{message}. See rl.kernel_report(model)", RidgelineWarning, stacklevel=2)
     return model
@@ -89,6 +91,7 @@ def restore(model: ModelT) -> ModelT:
         patch.remove(module)
         vars(module).pop(OUTCOME, None)
         vars(module).pop(EXCLUDED, None)
+    trainers.note_change(model)
     return model
 
 

@@ -47,7 +47,6 @@ from .wrappers import innermost
 _COVERED_BY = {SOFTMAX_ATTENTION: ATTENTION}  # to exclude the one is to exclude both
 _UNCHECKABLE = "it cannot be probed"
 UNMET_CONDITION = "the condition of its mark does not hold"
-_FOREIGN = "something else has replaced its forward; call kernelize before that"
 
 
 class Verdict(NamedTuple):
@@ -273,7 +272,7 @@ class Judge:
 
     def _built_in_verdict(self, module: nn.Module, finding: Finding, insists: bool) -> Verdict:
         if patch.has_foreign_forward(module):
-            return Verdict(_FOREIGN, declined=insists)
+            return Verdict(patch.FOREIGN, declined=insists)
         for name, function in functions_of(module).items():
             if self._access(function) is None:
                 return Verdict(f"the mapping has a {name}, which a fused kernel would skip")
@@ -313,7 +312,7 @@ class Judge:
         if marked is not nn.Module.forward and innermost(forward) is not innermost(marked):
             return _declined(f"it overrides the forward of {mark.base.__name__}")
         if patch.has_foreign_forward(module):
-            return _declined(_FOREIGN)
+            return _declined(patch.FOREIGN)
         if path := skipped_member(module):
             return _declined(f"its {path} has hooks or another forward, which the package may skip")
         if isinstance(kernel := self._load(repository), Exception):

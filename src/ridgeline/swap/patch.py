@@ -20,6 +20,10 @@ from .forwards import BuiltIn, Packaged, StandIn, warn_of
 from .functions import modules_and_functions
 from .wrappers import innermost, rewrapped
 
+# A module keeps its own (swapped, reason), so the report follows copies and pickles.
+OUTCOME = "_ridgeline_outcome"
+FOREIGN = "something else has replaced its forward; call kernelize before that"
+
 # Python and PyTorch look these up on the instance, and each gets the patch's method of that name.
 _METHODS = {
     "_replicate_for_data_parallel": "replicate",

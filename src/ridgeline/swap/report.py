@@ -22,11 +22,10 @@ from ..recipes.fusion import (
 from ..recipes.padding import obstacle_in
 from .functions import functions_of, modules_and_functions
 from .notes import notes_on_projections
-from .patch import Patch, patch_of
+from .patch import OUTCOME, Patch, patch_of
 from .repositories import Repository
+from .trainers import outcome_under_trl
 
-# A module keeps its own (swapped, reason), so the report follows copies and pickles.
-OUTCOME = "_ridgeline_outcome"
 NO_KERNEL = "no kernel for this layer"
 _UNFUSED_LOSS = (
     f"no {LINEAR_LOSS} so far: every training call has run the original code, as one does with no "
@@ -97,6 +96,8 @@ def check_model(function: str, model: object) -> None:
 
 def _outcome(module: nn.Module) -> tuple[bool, str]:
     """What `kernelize` decided, less a fused loss that no call has run."""
+    if under_trl := outcome_under_trl(module):
+        return under_trl
     swapped, reason = vars(module)[OUTCOME]
     patch = patch_of(module)
     if swapped:
