@@ -48,6 +48,13 @@ CALLS = {
         key_end=given(numpy.int32([9, 7])),
         **on,
     ),
+    "topk": lambda make, _, **on: rl.topk(make(6, 64), 3, **on)[0],
+    "moe": lambda make, given, **on: rl.moe(
+        *(make(6, 64), make(3, 128, 64), make(3, 64, 64)),
+        *(given(numpy.arange(12).reshape(6, 2) % 4), make(6, 2)),
+        down_bias=make(3, 64),
+        **on,
+    ),
     "gemm": lambda make, _, **on: rl.gemm(make(128, 64)[::-1], make(64, 64), **on),
     "epilogue": lambda make, _, **on: rl.gemm(
         make(128, 64), make(64, 64), epilogue=_norm_of_rows, **on
