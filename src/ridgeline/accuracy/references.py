@@ -277,3 +277,13 @@ silu_and_mul, gelu_and_mul = _on_halves(swiglu), _on_halves(geglu)
 def matmul(a: Tensor, b: Tensor) -> Reference:
     left, right = a.detach().double(), b.detach().double()
     return Reference(left @ right, a.shape[-1], left.abs() @ right.abs())
+
+
+def top_values(function: Callable[..., Any], x: Tensor) -> Any:
+    """With a router's k for narrow rows, and else with a sampler's."""
+    return function(x, min(x.shape[-1], 8) if x.shape[-1] <= 1024 else 50)[0]
+
+
+def topk(x: Tensor, dy: None = None) -> list[Reference]:
+    """Its `top_values`."""
+    return [Reference(top_values(torch.topk, x.double()))]

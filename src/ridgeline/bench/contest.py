@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import AccuracyError
-from .timing import Call, Sampler, device_clock, estimate, host_clock, take_turns
+from .timing import Call, Sampler, device_clock, estimate, event_clock, host_clock, take_turns
 
 _STATUS: dict[type, str] = {AccuracyError: "wrong", NotImplementedError: "not run"}
 
@@ -14,9 +14,9 @@ _STATUS: dict[type, str] = {AccuracyError: "wrong", NotImplementedError: "not ru
 class Contest:
     """`results` has each contender's entry in a report, in the order that they entered."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_captured: bool = True) -> None:
         self.results: dict[str, dict[str, Any]] = {}
-        self._device = device
+        self._device, self._is_eager = device, device.type == "cuda" and not is_captured
         self._clocks: dict[str, Sampler] = {}
         self._host_clocks: dict[str, Sampler] = {}
 
@@ -26,7 +26,9 @@ class Contest:
         """Whether it passed. A peer that fails is recorded. If Ridgeline fails, that is raised."""
         try:
             verify(rounds_between=is_peer)
-            self._clocks[name] = device_clock(calls, self._device)
+            self._clocks[name] = (
+                event_clock(calls) if self._is_eager else device_clock(calls, self._device)
+            )
         except Exception as error:
             if not is_peer:
                 raise

@@ -26,12 +26,13 @@ from .contest import Contest
 from .conv_cases import CPU_LAYER, LAYERS, Layer, conv_cases
 from .family_cases import EXPERTS, FACTORS, ExpertCase, TypeCase
 from .gemm_cases import LAYOUTS, GemmCase, Kind, Layout
+from .moe_cases import CPU_MIXTURE, MIXTURES, Mixture, mixture_cases
 from .ops import parse_shape
 from .suites import OURS
 from .timing import large_copy_clock
 
-SUITES = ("gemm", "gemm_types", "grouped_gemm", "conv", "attention")
-PEERS = ("eager", "cublaslt", "cudnn", "flash", "fa4")
+SUITES = ("gemm", "gemm_types", "grouped_gemm", "conv", "attention", "moe")
+PEERS = ("eager", "cublaslt", "cudnn", "flash", "fa4", "grouped_mm", "liger")
 
 _CPU_SHAPE = (512, 512, 512)
 _QUICK_FLOPS = 2**32  # of a product that takes the host about as long as the GPU
@@ -75,6 +76,11 @@ def pick_cases(
         form = "BATCHxTOKENSxHEADSxKEYHEADSxWIDTH", "8x2048x32x8x128"
         heads = [Heads(*parse_shape(text, *form)) for text in shapes]
         return attention_cases(heads or [CPU_HEADS] * (not on_gpu), backward, dtype, device)
+    if suite == "moe":
+        form = "TOKENSxHIDDENxINNERxEXPERTSxK", "8192x2048x768x128x8"
+        mixtures = [Mixture(*parse_shape(text, *form)) for text in shapes]
+        usual = MIXTURES if on_gpu else [CPU_MIXTURE]
+        return mixture_cases(mixtures or usual, backward, dtype, device)
     layouts = LAYOUTS if backward else LAYOUTS[:1]
     given: list[Any] = [parse_shape(text, "MxNxK", "4096x4096x1024") for text in shapes]
     given = given or [_CPU_SHAPE] * (not on_gpu)
@@ -95,7 +101,7 @@ def pick_cases(
 
 def _measure(case: GemmCase, contenders: dict[str, Any], rounds: int) -> dict[str, Any]:
     """`contenders` are the case's own, and in a sweep, Ridgeline's configs."""
-    sets, contest = case.input_sets(), Contest(case.device)
+    sets, contest = case.input_sets(), Contest(case.device, case.is_captured)
     on_gpu = case.device.type == "cuda"
     for name, function in contenders.items():
         calls = [partial(function, *inputs) for inputs in sets]
@@ -203,7 +209,7 @@ def run(
         **_add_limits(measured, cases),
         "cases": measured,
     }
-    if suite in ("conv", "attention"):
+    if suite in ("conv", "attention", "moe"):
         report["speed_ups"] = _speed_ups(measured)
     if device.type == "cuda" and suite == "gemm" and not sweeps:
         report["first_call_s"] = _first_call_seconds(cases[0])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 from unittest.mock import patch
 
 import torch
@@ -96,6 +96,8 @@ class GemmCase:
     layout: Layout
     dtype: torch.dtype
     device: torch.device
+
+    is_captured: ClassVar[bool] = True  # in a CUDA graph, to be timed
 
     def __str__(self) -> str:
         name, layout, shape = self.label

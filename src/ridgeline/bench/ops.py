@@ -46,7 +46,7 @@ def pick_cases(
         for _, width in chosen:
             if suite.needs_even_width and width % 2:
                 raise ArgumentValueError(f"--shape: {op} expects an even width, got {width}")
-        passes = (False, True) if backward else (False,)
+        passes = (False, True) if backward and suite.matrices_moved[1] else (False,)
         cases += [Case(op, shape, dtype, device, both) for both in passes for shape in chosen]
     return cases
 

@@ -1,12 +1,15 @@
 """Each op as PyTorch, Liger and QuACK offer it. A peer's package is imported when it is called."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from ..accuracy.references import top_values
 
 _RMS_EPS, _LAYER_EPS = 1e-6, 1e-5
 
@@ -90,6 +93,7 @@ BY_OP: dict[str, dict[str, Callable[..., Any]]] = {
         "liger": _liger_cross_entropy,
         "quack": lambda logits, target: _quack("cross_entropy")(logits, target, reduction="mean"),
     },
+    "topk": {"eager": partial(top_values, torch.topk)},
     "rotary": {"eager": _rotary},
     "silu_and_mul": {"eager": lambda x: _swiglu(*x.chunk(2, -1))},
     "gelu_and_mul": {"eager": _gelu_and_mul},

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from .. import ops
+from ..accuracy.references import top_values
 from .peers import BY_OP
 
 Function: TypeAlias = Callable[..., Any]
@@ -54,7 +55,7 @@ class Suite:
     @cached_property
     def functions(self) -> dict[str, Function]:
         """Each contender's form of the op."""
-        ours = getattr(ops, self.op)
+        ours = partial(top_values, ops.topk) if self.op == "topk" else getattr(ops, self.op)
         return {OURS: partial(ours, **self.options) if self.options else ours, **BY_OP[self.op]}
 
     @property
@@ -97,5 +98,7 @@ _SUITES = (
     Suite("gelu_and_mul", _ONE, ["half"], (1.5, 2.5), _HALVES[1:]),
     Suite("swiglu", _TWO, _ONE, (3, 5), _PAIRS, ((512, 1024), (4096, 2048))),
     Suite("geglu", _TWO, _ONE, (3, 5), _PAIRS[1:], options={"approximate": "tanh"}),
+    # Peers break ties in their own ways, so only the values are compared, and no gradient.
+    Suite("topk", _ONE, [], (1, 0), ((32768, 128), (64, 128256), (4096, 128256))),
 )
 SUITES = {suite.op: suite for suite in _SUITES}

@@ -29,15 +29,16 @@ def bench(
         typer.Argument(
             metavar="OP | REPO_OR_PATH",
             help="Row ops such as rms_norm; the default is all. Or gemm, gemm_types, "
-            "grouped_gemm, conv or attention. Or one package, as owner/name or a folder, whose own "
-            "benchmark scripts are run.",
+            "grouped_gemm, conv, attention or moe. Or one package, as owner/name or a folder, "
+            "whose own benchmark scripts are run.",
         ),
     ] = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(
             help="ROWSxWIDTH, or MxNxK for gemm, or BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE for "
-            "conv, or BATCHxTOKENSxHEADSxKEYHEADSxWIDTH for attention; may be repeated."
+            "conv, or BATCHxTOKENSxHEADSxKEYHEADSxWIDTH for attention, or "
+            "TOKENSxHIDDENxINNERxEXPERTSxK for moe; may be repeated."
         ),
     ] = None,
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",

@@ -5,10 +5,20 @@ from typing import Any
 from ..bench.plot import label
 from .output import print_table
 
-_PRODUCT_CONTENDERS = ("ridgeline", "eager", "cublaslt", "cudnn", "flash", "fa4")
+_PRODUCT_CONTENDERS = (
+    "ridgeline",
+    "eager",
+    "cublaslt",
+    "cudnn",
+    "flash",
+    "fa4",
+    "grouped_mm",
+    "liger",
+)
 _AXES = {
     "bench conv": "batch x in x side x out x filter x stride",
     "bench attention": "batch x keys x heads x key heads x width",
+    "bench moe": "tokens x hidden x inner x experts x k",
 }
 _SHOWN_CONFIGS = 5
 
@@ -80,7 +90,7 @@ def _print_speed_ups(speed_ups: dict[str, dict[str, float]]) -> None:
 
 
 def print_products(report: dict[str, Any]) -> None:
-    """Prints a suite of GEMMs, convolutions or attention, with our speed-up over each peer."""
+    """Prints any suite but that of row ops, with our speed-up over each peer."""
     cases = report["cases"]
     names = [n for n in _PRODUCT_CONTENDERS if any(n in case["contenders"] for case in cases)]
     print(f"{report['machine']['name']}, {report['dtype']}: microseconds (our speed-up)\n")
