@@ -1,6 +1,7 @@
 """What a GPU would run for `rl.moe`, with none at hand."""
 
 import pytest
+import torch
 
 import ridgeline as rl
 from ridgeline.accuracy import experts as references
@@ -11,6 +12,7 @@ from ridgeline.jit import build
 from ridgeline.system import Device, cuda
 from tests.ops.matmul.test_plans import GPUS
 from tests.support.experts import GPT_OSS, draw
+from tests.support.keys import listed, needed
 
 MODELS = {
     "qwen": {"tokens": 8192, "hidden": 2048, "inner": 768, "experts": 128, "k": 8},
@@ -62,3 +64,24 @@ def test_its_kernels_neither_spill_nor_serialize(capability, model):
         found = build.build(code.unit(GPUS[capability].architecture, dtypes)).resources
         assert "serialized" not in found
         assert max(found["spill_bytes"], found["stack_bytes"]) == 0, code._constants
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{}, {"bias": True, "transposed": True, **GPT_OSS}], ids=["plain", "gpt-oss"]
+)
+def test_a_pack_holds_what_another_batch_needs(options, tmp_path):
+    def run(tokens):
+        routine.forget_plans()
+        arguments, dy = draw(tokens=tokens, experts=8, **options)
+        references.results(rl.moe, arguments, dy)
+        for width, k in ((128, 8), (9001, 50)):
+            rl.topk(torch.zeros(min(tokens, 5), width, requires_grad=True), k)[0].sum().backward()
+
+    with listed(tmp_path / "one call", ["sm_90a"]) as held:
+        run(16)
+    with needed("H100 SXM") as wanted:
+        for tokens in (1, 2, 7, 100, 700, 5000):
+            run(tokens)
+    assert wanted
+    assert wanted <= held
