@@ -167,7 +167,7 @@ def test_bench_times_row_ops_beside_their_limit(ridgeline, device, tmp_path):
     assert (tmp_path / "a plot.PNG").read_bytes().startswith(b"\x89PNG")
     assert report["format"] == 1
     moved = {(case["op"], case["backward"]): case["bytes"] / 1024 for case in report["cases"]}
-    assert {op for op, _ in moved} == {*OPS}
+    assert {op for op, _ in moved} == {*OPS, "topk"}
     for op, kilobytes in (("rms_norm", (2, 5)), ("cross_entropy", (1, 3)), ("swiglu", (3, 8))):
         assert (moved[op, False], moved[op, True]) == kilobytes
     for case in report["cases"]:
