@@ -34,7 +34,9 @@ def _note_on_projection(member: nn.Module) -> str | None:
         return None
     if layer := linears.linear_of(member):
         kinds = ["LoRA"] * bool(layer.adapters) + ["4-bit weights"] * bool(layer.format)
-        return f"{' and '.join(kinds)} fused in {{}}" if kinds else None
+        is_wide = getattr(layer.format, "dtype", None) is torch.float32  # bitsandbytes' default
+        limit = ", but only for float32 products, since that is their compute dtype" * is_wide
+        return f"{' and '.join(kinds)} fused in {{}}{limit}" if kinds else None
     owner = "PEFT's" if peft.is_theirs(member) else "bitsandbytes'"
     return f"{owner} own code runs {{}}, since {linears.obstacle_to_record(member)}"
 

@@ -303,3 +303,30 @@ def test_qlora_in_bfloat16(device, tmp_path, is_prepared):
     for name, theirs in runs[0].items():
         assert runs[1][name].dtype == theirs.dtype
         assert distance(runs[1][name], theirs) < 0.08, name
+
+
+@pytest.mark.long
+def test_a_wider_compute_dtype_is_left_to_bitsandbytes(tmp_path):
+    model = rl.kernelize(in_four_bits("cpu", tmp_path, torch.bfloat16, compute_dtype=torch.float32))
+    assert nodes_of(model(**batch(), use_cache=False).loss)["MatMul4Bit"] == 14
+    assert "but only for float32 products" in str(rl.kernel_report(model))
+
+
+@pytest.mark.slow
+def test_qlora_compiled(device, compiled, tmp_path):
+    model = in_four_bits(device, tmp_path, torch.bfloat16)
+    model = with_lora(model, rl.kernelize, "before kernelize", target_modules="all-linear")
+    expected = step(model, device)
+    model.forward = compiled(model.forward)
+    for name, found in step(model, device).items():
+        assert distance(found, expected[name]) < 0.05, name
+
+
+def test_a_new_adapter_changes_no_bit(device):
+    """DPO and GRPO take the model with its adapter disabled for their reference."""
+    model = rl.kernelize(tiny(device, attention_bias=True).bfloat16())
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    tokens = batch(device)["input_ids"]
+    with torch.no_grad(), model.disable_adapter():
+        reference = model(tokens).logits
+    assert torch.equal(model(tokens).logits, reference)
