@@ -22,7 +22,6 @@ from .activations import gated_activation, named
 from .adapters import Backward, Stack, can_stack, stacked, with_masks
 from .backward import needs_gradient, without_autocast
 from .linear import Linear, flatten, needs_input, unflatten
-from .products import is_tuned as is_tuned
 from .products import pays_to_fuse
 from .projections import projected, rows_of, shaped_like, values_and_place, with_values
 
