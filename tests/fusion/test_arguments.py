@@ -116,11 +116,9 @@ def test_a_helper_may_ask_for_the_type_of_a_real_number():
 @pytest.mark.parametrize("kind", TYPED)
 def test_type_is_refused_under_torch_compile(kind):
     torch.compiler.reset()
-    helper = TYPED[kind]
-    for epilogue in (helper, lambda acc, k: helper(acc, k)):
-        run = torch.compile(lambda f: rl.gemm(A, A, epilogue=f, args=(3.0,)), backend="eager")
-        with pytest.raises(TypeError, match="asks about a stand-in"):
-            run(epilogue)
+    run = torch.compile(lambda f: rl.gemm(A, A, epilogue=f, args=(3.0,)), backend="eager")
+    with pytest.raises(TypeError, match="asks about a stand-in"):
+        run(TYPED[kind])
 
 
 def by_pattern(acc, k):

@@ -3,18 +3,18 @@
 import sys
 from collections.abc import Callable, Sequence
 from dis import Instruction
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import pairwise
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
 from typing import Any
 
 from ..arrays import dynamo_is_tracing
 from ..arrays.opaque import constant
 from ..errors import ArgumentTypeError
-from ..system.bytecode import instructions, running, with_nested
+from ..system.bytecode import instructions, running
 from ..system.modules import imported
 from . import tracing
-from .reach import LIBRARIES, OURS, reached
+from .reach import LIBRARIES, OURS, code_reached, constant_parts
 from .values import OUTSIDE, Value
 
 _QUESTIONS = ("isinstance", "is_tensor", "isscalar", "hasattr", "type")
@@ -87,7 +87,7 @@ def _refuse_type(frame: FrameType, event: str, _: Any) -> Any:
 
 
 def _run_watched(op: str, epilogue: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    if not any("type" in code.co_names for code in reached(epilogue)):
+    if not any("type" in code.co_names for code in code_reached(epilogue)):
         return tracing.run(op, epilogue, arguments)
     debugger = sys.gettrace()
     sys.settrace(_refuse_type)
@@ -105,15 +105,9 @@ def _questions(code: CodeType) -> Any:
 
 
 @constant
-def _names(code: CodeType) -> Any:
-    return code.co_names
-
-
-@constant
 def _question_behind(helper: Any) -> Any:
     """Of the epilogue's own code, `_questions` has those about parameters."""
-    is_own = type(helper) is CodeType
-    for code in with_nested(helper) if is_own else reached(helper):
+    for code in code_reached(helper):
         if any(map(_asks_class, instructions(code))):
             return "match "
         for ask, name, _ in _questions_in(code):
@@ -125,15 +119,8 @@ def _question_behind(helper: Any) -> Any:
 
 def _check_helpers(op: str, function: Any) -> None:
     """Under torch.compile nothing can watch. This error has it run the call eagerly."""
-    function = function.func if isinstance(function, partial) else function
-    helpers = [type(getattr(function, "__self__", function))]
-    if code := getattr(function, "__code__", None):
-        spaces = function.__globals__
-        helpers += [code, *[spaces[name] for name in _names(code) if name in spaces]]
-        helpers += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    for helper in helpers:
-        is_code = isinstance(helper, (CodeType, FunctionType, type))
-        if is_code and (question := _question_behind(helper)):
+    for helper in constant_parts(function):
+        if question := _question_behind(helper):
             raise ArgumentTypeError(f"{op}: epilogue: `{question}...)` {_ADVICE}")
 
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays import dynamo_is_tracing
+from ..arrays.opaque import constant
 from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineError
+from ..system.modules import imported
 from .graph import Graph, Result
-from .values import OUTSIDE, TILE, Tape, Value
+from .reach import constant_parts, reached
+from .values import OUTSIDE, OWN_GRADIENT, TILE, Tape, Value
 
 MAX_RESULTS = 8
 
@@ -29,12 +32,23 @@ def _located(op: str, error: Exception) -> Exception:
     return kind(f"{op}: epilogue: {place}{reason}" + f"\n    {quoted}" * bool(quoted))
 
 
+@constant
+def _has_backward(start: Any) -> bool:
+    kind = imported("torch").autograd.Function
+    return any(isinstance(x, type) and issubclass(x, kind) for x in reached(start))
+
+
 def run(op: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     if not callable(function):
         raise ArgumentTypeError(
             f"{op}: epilogue: expected a function, got {type(function).__name__}"
         )
     if dynamo_is_tracing():
+        # It would leave out an autograd.Function unseen. This error has it run the call eagerly.
+        if imported("torch").is_grad_enabled() and any(
+            map(_has_backward, constant_parts(function))
+        ):
+            raise ArgumentTypeError(f"{op}: epilogue: {OWN_GRADIENT}")
         return function(*arguments)
     try:
         return function(*arguments)

@@ -11,6 +11,10 @@ from .graph import COMPARISONS, MASK, Node
 
 MAX_NODES = 512
 CASTS = ("float16", "bfloat16", "float32", "bool")
+OWN_GRADIENT = (
+    "the fused gradient would ignore this `no_grad` or autograd.Function. Do that step outside, or "
+    "for inference make the whole call under `torch.no_grad()`"
+)
 
 # What a value depends on: the inputs alone, an accumulator, or a finished reduction.
 OUTSIDE, TILE, REDUCED = 0, 1, 2
@@ -32,6 +36,11 @@ _REFLECTED = {
 }
 
 
+def _is_grad_enabled() -> bool:
+    torch = imported("torch")
+    return torch is not None and torch.is_grad_enabled()
+
+
 class Tape:
     """The nodes so far, and the numbers and arrays that were met on the way.
 
@@ -45,6 +54,7 @@ class Tape:
         self.trusts_numbers = trusts_numbers
         self.outside = Value  # the class of those that depend on no accumulator
         self.refusal: str | None = None
+        self.needs_autograd = not trusts_numbers and _is_grad_enabled()
 
     def refuse(self, reason: str) -> NoReturn:
         """It is kept, since code that catches the error goes on as it would not for a number."""
@@ -54,6 +64,8 @@ class Tape:
     def add(self, node: Node, stage: int = OUTSIDE, dtype: str | None = None) -> "Value":
         if len(self.nodes) >= MAX_NODES and not self.trusts_numbers:
             raise ArgumentValueError(f"expected at most {MAX_NODES} operations, got more")
+        if self.needs_autograd and not _is_grad_enabled():
+            self.refuse(OWN_GRADIENT)
         self.nodes.append(node)
         return (Value if stage else self.outside)(self, len(self.nodes) - 1, stage, dtype)
 
@@ -115,6 +127,7 @@ class Value:
     It is a float32 whatever it came from. `stored_as` is the dtype that it has as a result.
     """
 
+    is_stand_in = True  # for `Op`
     __array_ufunc__ = None  # NumPy's operators then defer to ours
 
     def __init__(self, tape: Tape, position: int, stage: int, stored_as: str | None) -> None:

@@ -61,6 +61,8 @@ class Op:
         return ()
 
     def __call__(self, *args: Any) -> Any:
+        if not self.is_builtin and True in [hasattr(type(x), "is_stand_in") for x in args]:
+            raise ArgumentTypeError(f"the fused gradient would ignore the backward of {self.name}")
         if dynamo_is_tracing():
             from ..arrays.torch_autograd import call_op
 
