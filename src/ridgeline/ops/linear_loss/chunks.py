@@ -89,7 +89,7 @@ def record_sorted(plan: Plan, request: Request) -> None:
     dtype = request.cast or request.x.dtype
     dtypes = heads.operand_dtypes(plan.device, dtype)
     # The ranks of a group have to take equal chunks, whatever their shares of the classes.
-    room = 2**31 if request.group else tokens.BUDGET // (ELEMENTS[dtypes[-1]].size * classes)
+    room = 2**31 if request.group else request.budget[0] // (ELEMENTS[dtypes[-1]].size * classes)
     rows = tokens.chunk_rows(count, heads.is_on_gpu(plan.device), room)
     padded, is_own = count + -count % rows, heads.uses_own_gemm(plan.device, plan.kind, dtype)
 

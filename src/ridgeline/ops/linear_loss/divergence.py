@@ -17,6 +17,7 @@ from ...kernel import BuiltinOp
 from ...kernel.placement import takes_device
 from ..operands import check_array, check_choice, check_number
 from . import divergence_plan, tokens
+from .budget import budget_for
 from .divergence_plan import NAME, RESULTS, Request
 from .gemms import dtypes_of, rounded
 from .heads import check_head, check_positive, scaling
@@ -136,7 +137,8 @@ _routine = Routine(
 
 def _run(args: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> Any:
     """The op's results, the gradients' unit, and the gradients."""
-    loss, entropy, unit, *totals = _routine(*args, dloss, tuple(wanted), *[None] * len(RESULTS))
+    given = *args, dloss, tuple(wanted), budget_for(*args[:2])
+    loss, entropy, unit, *totals = _routine(*given, *[None] * len(RESULTS))
     return (loss,) if entropy is None else (loss, entropy), unit, totals
 
 

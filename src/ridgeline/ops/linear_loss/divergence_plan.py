@@ -50,6 +50,7 @@ class Request(NamedTuple):
     with_entropy: bool
     dloss: Any  # of each token, if the results are not reduced
     wanted: tuple[bool, ...]  # the gradients of x, linear_weight and bias
+    budget: tuple[int]
     loss: Any
     entropy: Any
     unit: Any
@@ -280,10 +281,12 @@ def _record_sorted(plan: Plan, request: Request) -> None:
     dtypes = [heads.operand_dtypes(plan.device, request.cast or x.dtype) for x in sides]
     is_own = all(heads.uses_own_gemm(plan.device, plan.kind, each[0]) for each in dtypes)
     rows = tokens.chunk_rows(
-        count, on_gpu, tokens.BUDGET // (ELEMENTS[dtypes[0][-1]].size * classes)
+        count, on_gpu, request.budget[0] // (ELEMENTS[dtypes[0][-1]].size * classes)
     )
     # Two sides' logits, and the framework's sums for each.
-    part_rows = tokens.chunk_rows(rows, on_gpu, tokens.BUDGET // ((8 if is_own else 16) * classes))
+    part_rows = tokens.chunk_rows(
+        rows, on_gpu, request.budget[0] // ((8 if is_own else 16) * classes)
+    )
     padded = count + -count % rows
 
     def floats(*shape: int) -> Array:

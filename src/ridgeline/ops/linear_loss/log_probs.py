@@ -19,6 +19,7 @@ from ...kernel.placement import takes_device
 from ...spec.dtypes import dtype_name
 from ..operands import INDICES, check_array, check_integer, check_switch
 from . import log_probs_backward, log_probs_forward, tokens
+from .budget import budget_for
 from .heads import check_head, check_positive, scaling
 from .log_probs_backward import GRADIENTS, Backward
 from .log_probs_forward import NAME, SAVED_FLOATS, STATISTICS, Forward
@@ -149,13 +150,14 @@ _backward = Routine(
 
 
 def _run(args: Sequence[Any], saves: str | None = None) -> tuple[tuple[Any, ...], Sequence[Any]]:
-    *results, saved, rows, kept = _forward(*args[:_SHARED], saves, *[None] * len(_RESULTS))
+    given = *args[:_SHARED], saves, budget_for(*args[:2])
+    *results, saved, rows, kept = _forward(*given, *[None] * len(_RESULTS))
     return tuple([x for x in results if x is not None]), (saved, rows, kept)
 
 
 def _what_to_save(args: Sequence[Any]) -> str:
     """The forward's exponentials have no scale of their own, so they need float32's range."""
-    given, prepares = Forward._make((*args[:_SHARED], *[None] * (1 + len(_RESULTS)))), args[-1]
+    given, prepares = Forward._make((*args[:_SHARED], *[None] * (2 + len(_RESULTS)))), args[-1]
     dtype = given.cast or dtype_name(getattr(given.x, "dtype", "float32"))
     if not prepares or dtype == "float16":
         return "sums"
@@ -179,8 +181,8 @@ def _gradients(ctx: Context, dlog_probs: Any, *others: Any) -> Any:
         incoming = [dlog_probs, dentropy]
         return vjp(lambda *x: [*map(_formula(*x).get, _RESULTS[:2])], args, incoming)
     prepared = (rows, kept) if dentropy is None else (None, None)
-    wanted = tuple(ctx.needs_grad[:3])
-    return _backward(*args, saved, *prepared, dlog_probs, dentropy, wanted, None, None, None)
+    wanted = tuple(ctx.needs_grad[:3]), budget_for(*args[:2])
+    return _backward(*args, saved, *prepared, dlog_probs, dentropy, *wanted, None, None, None)
 
 
 _differentiable = LinearLogProbs(NAME, lambda *args: _run(args)[0], _gradients)

@@ -42,6 +42,7 @@ class Backward(NamedTuple):
     dlog_probs: Any
     dentropy: Any
     wanted: tuple[bool, ...]
+    budget: tuple[int]
     dx: Any
     dlinear_weight: Any
     dbias: Any
@@ -248,7 +249,7 @@ def _record_blocks(plan: Plan, args: Backward) -> None:
     shared |= {"x": x, "target": target, "dx": dx, "uses_own_gemm": is_own}
     by_class = {"linear_weight": heads.operand(plan, args.linear_weight, dtypes), "bias": args.bias}
     by_class |= {"columns": columns, "dlinear_weight": args.dlinear_weight, "dbias": dbias}
-    room = tokens.BUDGET // 2 // (forward.bytes_of_logit(dtypes[-1], is_own) * rows)
+    room = args.budget[0] // 2 // (forward.bytes_of_logit(dtypes[-1], is_own) * rows)
     for start in range(0, classes, step := _block_width(classes, room, on_gpu)):
         part = slice(start, min(start + step, classes))
         own = {name: a and plan.view(a, part) for name, a in by_class.items()}

@@ -48,6 +48,7 @@ class Forward(NamedTuple):
     cast: str | None  # the dtype of autocast
     statistics: tuple[str, ...]
     saves: str | None  # "sums"; or those and "rows" or a "chunk"
+    budget: tuple[int]
     log_probs: Any
     entropy: Any
     is_top1: Any
@@ -252,7 +253,7 @@ def bytes_of_logit(dtype: str, is_own: bool) -> int:
 def _chunk_rows(args: Any) -> int:
     dtype, device = args.cast or args.x.dtype, args.x.device
     size = bytes_of_logit(dtype, heads.uses_own_gemm(device, args.x.kind, dtype))
-    room = tokens.BUDGET // (size * args.linear_weight.shape[0])
+    room = args.budget[0] // (size * args.linear_weight.shape[0])
     return tokens.chunk_rows(tokens.count_of(args.x), heads.is_on_gpu(device), room)
 
 

@@ -21,6 +21,7 @@ from ..operands import INDICES, check_array, check_choice, check_integer
 from ..rows.bounds import record_check
 from ..rows.loss import check_loss_options
 from . import tokens
+from .budget import budget_for
 from .chunks import record_sorted, record_unsorted
 from .gemms import dtypes_of, rounded
 from .heads import check_head
@@ -125,12 +126,13 @@ _routine = Routine(
 
 
 def _run(args: Sequence[Any], wanted: Sequence[bool] = (False,) * 3, dloss: Any = None) -> Any:
-    given = Request._make((*args, dloss, tuple(wanted), *[None] * (1 + len(_RESULTS))))
+    given = Request._make((*args, dloss, tuple(wanted), *[None] * (2 + len(_RESULTS))))
     # A plan never sees the value of a float, and the first two decide which kernels run.
     request = given._replace(
         label_smoothing=given.label_smoothing or None,
         z_loss=given.z_loss or None,
         inverse_softcap=given.softcap and 1 / given.softcap,
+        budget=budget_for(given.x, given.linear_weight),
     )
     return _routine(*request)
 

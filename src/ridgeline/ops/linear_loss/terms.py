@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ...arrays.plan import Array
+from .budget import MOST
 
 IGNORED = -1  # the target of a row that adds nothing
 
@@ -25,6 +26,7 @@ class Request(NamedTuple):
     dloss: Any = None  # of each row, if the losses are not reduced
     wanted: tuple[bool, ...] = (False,) * 3  # the gradients of x, linear_weight and bias
     inverse_softcap: Any = None
+    budget: tuple[int] = (MOST,)
     loss: Any = None
     unit: Any = None
     dx: Any = None

@@ -20,7 +20,6 @@ GPU_ROWS, CPU_ROWS = (1024, 4096), (128, 1024)
 GPU_CHUNKS, CPU_CHUNKS = 2, 8  # while their rows stay between those bounds
 GPU_ROW_MULTIPLE, CPU_ROW_MULTIPLE = 256, 16
 UNSORTED_ROWS = 2048
-BUDGET = 2**30  # bytes, for one chunk's logits
 
 
 def row_multiple(on_gpu: bool) -> int:
