@@ -1,5 +1,6 @@
 import copy
 from collections import Counter
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,7 +11,16 @@ import ridgeline as rl
 from ridgeline import blocks
 from ridgeline.blocks import adapters, mlp, products
 from ridgeline.blocks.padding import Packing
-from tests.support.twins import batch, check_alike, compare, distance, gradients, step, tiny
+from tests.support.twins import (
+    BATCHES,
+    batch,
+    check_alike,
+    compare,
+    distance,
+    gradients,
+    step,
+    tiny,
+)
 
 ADAPTERS = {
     "attention": {"target_modules": ["q_proj", "v_proj"]},
@@ -30,6 +40,10 @@ ADAPTERS = {
         "modules_to_save": ["lm_head", "post_attention_layernorm", "model.norm"],
     },
 }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def with_lora(model, kernelize, when, **options):
@@ -139,7 +153,7 @@ def test_the_report_names_what_runs_pefts_code(config, cause):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", [slow("qwen2"), "qwen3", "phi3", "gpt2"])
 def test_other_families_with_biases_and_dropout(family):
     """A CPU draws PyTorch's masks, and in stock's order."""
     options = {"target_modules": "all-linear", "bias": "all", "fan_in_fan_out": family == "gpt2"}
@@ -154,6 +168,7 @@ def test_other_families_with_biases_and_dropout(family):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("when", ["after kernelize", slow("before kernelize")])
 def test_each_call_follows_the_adapters_as_they_are(device, when):
     def scenario(model, kernelize):
         model = with_lora(model, kernelize, when, target_modules="all-linear")
@@ -183,7 +198,7 @@ def test_each_call_follows_the_adapters_as_they_are(device, when):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("autocasts", [False, slow(True)])
 def test_float32_adapters_on_bfloat16_weights(device, autocasts):
     def scenario(model, kernelize):
         model = with_lora(model, kernelize, "before kernelize", target_modules="all-linear")
@@ -194,7 +209,7 @@ def test_float32_adapters_on_bfloat16_weights(device, autocasts):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("reenters", [False, True])
+@pytest.mark.parametrize("reenters", [False, slow(True)])
 def test_a_checkpoint_draws_the_same_masks_again(device, monkeypatch, reenters):
     monkeypatch.setattr(adapters, "drops_in_kernels", lambda _: True)
     model, options = tiny(device).bfloat16(), {"target_modules": "all-linear", "lora_dropout": 0.5}
@@ -220,7 +235,7 @@ def padded_step(model, device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("dropout", [0.0, 1e-9])
+@pytest.mark.parametrize("dropout", [slow(0.0), 1e-9])
 def test_padding_is_still_skipped(device, monkeypatch, dropout):
     packed, unpack = [], Packing.unpack
     monkeypatch.setattr(Packing, "unpack", lambda *args: packed.append(1) or unpack(*args))
@@ -267,8 +282,14 @@ def in_four_bits(device, folder, dtype, **options):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"quant_type": "fp4", "use_double_quant": False, "quant_storage": torch.float32}],
+    ("when", "options"),
+    [
+        ("after kernelize", {}),
+        (
+            "before kernelize",
+            {"quant_type": "fp4", "use_double_quant": False, "quant_storage": torch.float32},
+        ),
+    ],
     ids=["nf4", "fp4"],
 )
 def test_qlora(device, when, tmp_path, options):
@@ -330,3 +351,28 @@ def test_a_new_adapter_changes_no_bit(device):
     with torch.no_grad(), model.disable_adapter():
         reference = model(tokens).logits
     assert torch.equal(model(tokens).logits, reference)
+
+
+@pytest.mark.slow
+def test_the_loss_curve_is_stocks_and_the_adapter_loads_alone(device, tmp_path):
+    pages = sorted((Path(__file__).parents[3] / "docs").glob("*.md"))
+    text = torch.tensor([*b"".join(page.read_bytes() for page in pages)], device=device) % 128
+    (rows, length), base, curves = BATCHES[device], tiny(device).bfloat16(), []
+    for kernelize in (lambda model: model, rl.kernelize):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=16, target_modules="all-linear")
+        model, losses = kernelize(peft.get_peft_model(copy.deepcopy(base), config)), []
+        optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3)
+        for starts in torch.randint(len(text) - length, (300, rows, 1)):
+            tokens = text[starts + torch.arange(length)]
+            (loss := model(tokens, labels=tokens, use_cache=False).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        curves.append(torch.stack(losses).view(10, 30).mean(1))
+    print(*curves, sep="\n")
+    assert curves[0][-1] < curves[0][0] - 0.3
+    torch.testing.assert_close(*curves, rtol=0.01, atol=0)
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert distance(loaded(tokens).logits, model(tokens).logits) < 0.03
