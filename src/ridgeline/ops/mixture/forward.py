@@ -41,34 +41,29 @@ class Forward(NamedTuple):
 RESULTS = Forward._fields[Forward._fields.index("out") :]
 
 
-def _check_shape(name: str, array: Any, fits: bool, expected: str) -> None:
-    if not fits:
-        raise ArgumentValueError(
-            f"{NAME}: {name}.shape: expected {expected}, got {list(array.shape)}"
-        )
+def _wrong_shape(name: str, array: Any, expected: str) -> Exception:
+    return ArgumentValueError(f"{NAME}: {name}.shape: expected {expected}, got {list(array.shape)}")
 
 
 def outputs(call: Forward) -> dict[str, Layout]:
     x, first, ids = call.x, call.gate_up_weight, call.expert_ids
     check_array(NAME, "x", x)
-    _check_shape("x", x, len(x.shape) == 2, "[tokens, hidden]")
+    if len(x.shape) != 2:
+        raise _wrong_shape("x", x, "[tokens, hidden]")
     (tokens, hidden), dtypes = x.shape, [x.dtype]
     check_array(NAME, "gate_up_weight", first, dtypes=dtypes)
-    fits = len(first.shape) == 3 and first.shape[1] % 2 == 0 and first.shape[2] == hidden
-    _check_shape(
-        "gate_up_weight", first, fits, f"[experts, 2 * inner, {hidden}]" if not fits else ""
-    )
+    if len(first.shape) != 3 or first.shape[1] % 2 or first.shape[2] != hidden:
+        raise _wrong_shape("gate_up_weight", first, f"[experts, 2 * inner, {hidden}]")
     experts, both, _ = first.shape
-    _check_shape(
-        "gate_up_weight", first, 0 < experts <= MOST_EXPERTS, f"1 to {MOST_EXPERTS} experts"
-    )
+    if not 0 < experts <= MOST_EXPERTS:
+        raise _wrong_shape("gate_up_weight", first, f"1 to {MOST_EXPERTS} experts")
     check_array(NAME, "down_weight", call.down_weight, (experts, hidden, both // 2), dtypes)
     for name, width in (("gate_up_bias", both), ("down_bias", hidden)):
         if (bias := getattr(call, name)) is not None:
             check_array(NAME, name, bias, (experts, width), dtypes)
     check_array(NAME, "expert_ids", ids, dtypes=INDICES)
-    fits = len(ids.shape) == 2 and ids.shape[0] == tokens
-    _check_shape("expert_ids", ids, fits, f"[{tokens}, k]" if not fits else "")
+    if len(ids.shape) != 2 or ids.shape[0] != tokens:
+        raise _wrong_shape("expert_ids", ids, f"[{tokens}, k]")
     check_array(NAME, "expert_weights", call.expert_weights, ids.shape)
     rows = tokens * ids.shape[1]
     check_extents(NAME, {"expert_ids": rows})
@@ -114,13 +109,11 @@ def check_ids(rows: list[list[int]]) -> None:
 
 
 def _record_linear(
-    plan: Plan, call: Forward, x: Array, weight: Array, bias: Any, *rest: Array, gather: Any = None
+    plan: Plan, call: Forward, operands: Any, bias: Any, ends: Array, out: Array, gather: Any = None
 ) -> None:
-    """`rest` are the ends and the result."""
-    options, biases = Options("linear", precision=call.precision), filter(None, [bias])
-    added = [plan.view(x, ALL, None) for x in biases]
-    graph = sums_plus(*["bias"] * len(added))
-    record_gemm(plan, graph, options, (x, weight), rest[0], *added, rest[1], gather=gather)
+    added = [plan.view(bias, ALL, None)] if bias else []
+    graph, options = sums_plus(*["bias"] * len(added)), Options("linear", precision=call.precision)
+    record_gemm(plan, graph, options, operands, ends, *added, out, gather=gather)
 
 
 def _record_gated(plan: Plan, call: Forward, ends: Array, tokens: Array, gated: Array) -> None:
@@ -128,7 +121,7 @@ def _record_gated(plan: Plan, call: Forward, ends: Array, tokens: Array, gated: 
     if gate.interleaved and weight.strides[1] < weight.strides[2]:
         # TMA cannot pick every other column, and to copy the weights would cost more than a pass.
         halves = call.halves or plan.allocate(Layout((tokens.shape[0], weight.shape[1]), x.dtype))
-        _record_linear(plan, call, x, weight, bias, ends, halves, gather=tokens)
+        _record_linear(plan, call, (x, weight), bias, ends, halves, tokens)
         alone = gemm_of(forward_graph(gate, 0, False, False), Options(out_dtype=x.dtype))
         plan.call(alone.routine, gated.shape, *gate.halves(plan, halves), gated)
         return
@@ -149,5 +142,5 @@ def record(plan: Plan, call: Forward) -> None:
     ends, rows = plan.view(routing.ends, slice(experts)), routing.tokens.shape[0]
     gated, results = (plan.allocate(Layout((rows, n), call.x.dtype)) for n in (inner, hidden))
     _record_gated(plan, call, ends, routing.tokens, gated)
-    _record_linear(plan, call, gated, call.down_weight, call.down_bias, ends, results)
+    _record_linear(plan, call, (gated, call.down_weight), call.down_bias, ends, results)
     record_sum(plan, results, routing.places, routing.shares, call.out)
