@@ -6,7 +6,7 @@ from torch import nn
 from .. import blocks
 from ..integrations import linears, peft
 from ..recipes import small_steps
-from ..recipes.fusion import LINEAR_LOSS, MLPS, is_ordinary
+from ..recipes.fusion import EXPERTS, LINEAR_LOSS, MLPS, is_ordinary
 from ..recipes.linears import operation_for
 from ..recipes.patterns import operation
 from ..recording.callees import PRODUCTS
@@ -20,6 +20,8 @@ def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | 
             return f"{name} is a {type(weight).__name__}, so the original code runs on it"
     if device.type == "cuda" and any(fusion.skips_small_steps for fusion in finding.fusions):
         return small_steps.NOTE
+    if finding.names == (EXPERTS,) and device.type == "cuda" and not blocks.is_tuned(device):
+        return "the original code runs on this device"
     if finding.names[0] not in (*MLPS, LINEAR_LOSS):
         return None
     fused = [node for fusion in finding.fusions for node in fusion.replacement.nodes]
