@@ -25,6 +25,7 @@ from .small_steps import is_probing
 _SDPA_NAME = "scaled_dot_product_attention"
 # Some libraries put a function of their own in its place.
 _SDPA: Any = next(filter(inspect.isbuiltin, [getattr(functional, _SDPA_NAME)]), None)
+_SOFTMAX, _MATMUL = functional.softmax, torch.matmul
 _NUMBERS = (int, float)
 _UNMASKED = {False: Ranges(), True: Ranges(causal=True)}
 _PROBED_TOKENS, _USUAL_WIDTH = 48, 64
@@ -91,7 +92,8 @@ def _by_function(function: Any, meaning: Meaning, call: Any, options: Any) -> An
     if not _takes(q, k, v, scale, options.get("dropout", 0)):
         return None
     if meaning.is_eager:
-        return _by_eager(function, meaning, call, options)
+        is_stock = functional.softmax is _SOFTMAX and torch.matmul is _MATMUL
+        return _by_eager(function, meaning, call, options) if is_stock else None
     if functional.scaled_dot_product_attention is not _SDPA:
         return None
     causal = options.get("is_causal")

@@ -391,3 +391,13 @@ def test_a_module_that_calls_pytorchs_attention(
     model.device = torch.device(device)
     compare(scenario, model)
     assert len(calls) == (is_ours and is_faster)
+
+
+def test_a_softmax_that_is_replaced_after_kernelize(monkeypatch):
+    def scenario(model, kernelize):
+        kernelize(model)
+        with monkeypatch.context() as patch:
+            patch.setattr("torch.nn.functional.softmax", lambda x, **_: x.sigmoid())
+            return trained(model, batch_of("cpu", "right"))
+
+    compare(scenario, model_of("cpu", "llama eager"))
