@@ -231,16 +231,16 @@ class _StandIn:
 class _Reference:
     """`trainer.ref_model`. Each read shows it to `prepare`, since `kernelize` may come later."""
 
-    def __init__(self, prepare: Callable[[nn.Module, nn.Module], None]) -> None:
+    def __init__(self, prepare: Callable[[nn.Module, nn.Module | None], None]) -> None:
         self._prepare = prepare
 
     def __get__(self, trainer: Any, _: Any = None) -> Any:
         if trainer is None or "ref_model" not in vars(trainer):
             raise AttributeError("ref_model")
-        models = vars(trainer).get("model"), vars(trainer)["ref_model"]
-        if all(isinstance(model, nn.Module) for model in models):
-            self._prepare(*models)
-        return models[1]
+        policy, reference = vars(trainer).get("model"), vars(trainer)["ref_model"]
+        if isinstance(policy, nn.Module) and isinstance(reference, nn.Module | None):
+            self._prepare(policy, reference)
+        return reference
 
     def __set__(self, trainer: Any, model: Any) -> None:
         vars(trainer)["ref_model"] = model
@@ -256,13 +256,13 @@ def _rebind(attribute: str, options: tuple[Any, ...], module: ModuleType) -> Non
 
 
 def install(
-    serves: Callable[[nn.Module], bool], prepare: Callable[[nn.Module, nn.Module], None]
+    serves: Callable[[nn.Module], bool], prepare: Callable[[nn.Module, nn.Module | None], None]
 ) -> None:
     """Now, or when TRL is imported.
 
     Args:
         serves: Whether a model's loss may be ours.
-        prepare: Takes a trainer's model and its reference model, each time that is read.
+        prepare: Takes a trainer's model and its reference model or None, each time that is read.
     """
 
     def watch_references(module: ModuleType) -> None:

@@ -14,10 +14,18 @@ FEWEST_ELEMENTS = 2**23
 NOTE = "in eager training on a GPU, inputs under 2^23 elements stay PyTorch's"
 
 _probing = threading.local()
+_has_references = False
+
+
+def include_references() -> None:
+    """Calls with no gradient then count too, since a trainer compares them with its steps."""
+    global _has_references
+    _has_references = True
 
 
 def is_small_step(x: Tensor) -> bool:
-    is_eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    is_training = torch.is_grad_enabled() or _has_references
+    is_eager_training = is_training and not torch.compiler.is_compiling()
     is_small = is_eager_training and x.is_cuda and x.numel() < FEWEST_ELEMENTS
     return is_small and not is_probing()
 

@@ -5,6 +5,7 @@ from itertools import count
 from torch import nn
 
 from ..integrations import trl
+from ..recipes import small_steps
 from ..recipes.fusion import LINEAR_LOSS
 from . import patch
 from .access import EXCLUDED
@@ -25,9 +26,16 @@ def _serves(model: nn.Module) -> bool:
     return reason == FOREIGN and trl.has_its_forward(model)
 
 
+def _prepare(policy: nn.Module, reference: nn.Module | None) -> None:
+    """Equal models have to round alike. With no reference, the policy is its own."""
+    if OUTCOME in vars(policy := trl.model_in(policy)):
+        small_steps.include_references()
+    if reference is not None:
+        _mirror(policy, trl.model_in(reference))
+
+
 def _mirror(policy: nn.Module, reference: nn.Module) -> None:
-    """Equal models have to round alike, so the reference's layers get what the policy's have."""
-    policy, reference = trl.model_in(policy), trl.model_in(reference)
+    """The reference's layers get what the policy's have."""
     mirrored = vars(reference).get(_MIRRORS)
     if mirrored == _latest or policy is reference:
         return
@@ -60,7 +68,7 @@ def note_change(model: nn.Module) -> None:
         for name in (_MIRRORS, trl.RAN, trl.TRAINS_ENTROPY):
             vars(module).pop(name, None)
     if OUTCOME in vars(inner := trl.model_in(model)) and hasattr(inner, "get_output_embeddings"):
-        trl.install(_serves, _mirror)
+        trl.install(_serves, _prepare)
 
 
 def outcome_under_trl(model: nn.Module) -> tuple[bool, str] | None:

@@ -83,6 +83,15 @@ def test_the_first_loss_of_dpo_is_ln_2(tmp_path, device, when, given, options):
     assert head_of(made.model).reason == "LinearLoss, as linear_log_probs under TRL"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("given", [{}, LORA], ids=["full", "lora"])
+def test_layers_that_stay_pytorchs_in_a_small_step_do_so_in_the_reference(tmp_path, given):
+    options = {"dtype": torch.bfloat16, "device": "cuda", "use_qkv_bias": True}
+    model = rl.kernelize(saved_model(tmp_path / "model", "stablelm", **options))
+    [step] = logs(trainer("DPO", model, tmp_path, copy.deepcopy(given), max_steps=1))
+    assert step["rewards/chosen"] == step["rewards/rejected"] == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("given", [{}, LORA])
 def test_the_first_kl_of_grpo_is_0(tmp_path, device, given):
