@@ -32,7 +32,7 @@ def liger_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def our_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return -rl.linear_cross_entropy(x, weight, target, reduction="none").mean()
+    return rl.linear_log_probs(x, weight, target).mean()
 
 
 def divergence(x: Tensor, weight: Tensor, teacher_x: Tensor, teacher_weight: Tensor) -> Tensor:
@@ -66,5 +66,10 @@ LOSSES = {
         "Liger": liger_log_probs,
         "Ridgeline": our_log_probs,
     },
-    "divergence": {"stock": divergence, "TRL": trl_divergence, "Liger": liger_divergence},
+    "divergence": {
+        "stock": divergence,
+        "TRL": trl_divergence,
+        "Liger": liger_divergence,
+        "Ridgeline": rl.linear_divergence,
+    },
 }

@@ -38,16 +38,26 @@ def transformers_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return functional.cross_entropy(functional.linear(x, weight).float(), target)
 
 
-def liger_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+def liger_loss(x: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
     liger = import_module("liger_kernel.transformers.functional")
-    return liger.liger_fused_linear_cross_entropy(x, weight, target)
+    return liger.liger_fused_linear_cross_entropy(x, weight, target, **options)
+
+
+def liger_in_halves(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """Its chunks are then as large as ours, for up to 8192 tokens."""
+    return liger_loss(x, weight, target, chunk_mem_const=-(-len(weight) // (2 * x.shape[1])))
 
 
 def our_loss(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return rl.linear_cross_entropy(x, weight, target)
 
 
-CONTENDERS = {"transformers": transformers_loss, "Liger": liger_loss, "Ridgeline": our_loss}
+CONTENDERS = {
+    "transformers": transformers_loss,
+    "Liger": liger_loss,
+    "Liger, halves": liger_in_halves,
+    "Ridgeline": our_loss,
+}
 
 
 def step(loss_of: Callable[..., Tensor], x: Tensor, weight: Tensor, target: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -35,8 +36,17 @@ def prose_of(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+EXAMPLES = [
+    pytest.param(page, id=page.name, marks=[pytest.mark.long] * ("import trl" in code_of(page)))
+    for page in PAGES
+    if code_of(page)
+]
+
+
+@pytest.mark.parametrize("page", EXAMPLES)
+@patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1")  # trainers set other variables too
 def test_examples_run(device, page, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL's
     code = code_of(page).replace("torch.cuda.is_available()", str(device == "cuda"))
     monkeypatch.setitem(sys.modules, "page", ModuleType("page"))  # torch.compile looks it up
     names = vars(sys.modules["page"])

@@ -40,11 +40,6 @@ def faults_of(actual, expected):
 def test_each_job_runs_and_ridgeline_agrees_with_stock(name, device):
     job = JOBS[name]
     _, stock = started(job, job.contenders[0], device)
-    if job.source == "divergence":
-        with pytest.raises(NotImplementedError, match="no such loss"):
-            started(job, OURS, device)
-        assert 0 < stock["results"]["loss"][0] < torch.tensor(2).log()
-        return
     worker, ours = started(job, OURS, device)
     assert faults_of(ours["results"], stock["results"]) == []
     assert all(weight.grad is None for weight in worker.model.parameters())
