@@ -4,7 +4,7 @@ from torch.utils._pytree import tree_leaves
 
 from ridgeline import blocks
 from ridgeline.blocks import Adapter, Linear, adapters, mlp, products
-from ridgeline.ops.matmul.routines import dropped
+from ridgeline.ops.matmul.routines import low_rank
 from tests.support.blocks import KINDS, assert_agrees, draw, layer, linear
 
 SEED, CHANCE = 2**50 + 7, 0.25
@@ -40,7 +40,7 @@ def each_dropping(x, layers):
     seed, found = torch.tensor([SEED], device=x.device), []
     for number, part in enumerate(layers):
         (a, b, scale, *_), rows = part.adapters[0], x[..., 0].numel()
-        mask = dropped.kept(seed, number, rows, x.shape[-1], int(CHANCE * dropped.LEVELS))
+        mask = low_rank.kept(seed, number, rows, x.shape[-1], int(CHANCE * low_rank.LEVELS))
         term = x * mask.view(x.shape) @ a.T @ b.T * scale / (1 - CHANCE)
         found.append(x @ part.weight.T + part.bias + term)
     return found

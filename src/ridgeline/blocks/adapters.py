@@ -5,15 +5,16 @@ layer's term is then a further pair of operands for its own product. Nothing her
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..arrays.library import autocast_dtype
-from ..ops.matmul.routines import dropped
+from ..arrays.opaque import opaque
+from ..ops.matmul.routines import low_rank
 from .linear import Adapter, Linear, product_dtype
-from .products import Pair, over_rows, summed
+from .products import Pair, summed
 
 
 def drops_in_kernels(x: Tensor) -> bool:
@@ -33,85 +34,70 @@ def can_stack(x: Tensor, layers: Sequence[Linear]) -> bool:
     chance, width = adapters[0].dropout, adapters[0].a.shape[1]
     if not (can_round(x, adapters) and all(adapter.dropout == chance for adapter in adapters)):
         return False
-    return chance == 0 or (width % dropped.WIDTH_MULTIPLE == 0 and drops_in_kernels(x))
+    return chance == 0 or (width % low_rank.WIDTH_MULTIPLE == 0 and drops_in_kernels(x))
 
 
 def _threshold(adapter: Adapter) -> int:
-    return round(adapter.dropout * dropped.LEVELS)
+    return round(adapter.dropout * low_rank.LEVELS)
 
 
-def _gain(adapter: Adapter) -> float:
+def _gain(threshold: int) -> float:
     """Of what dropout keeps."""
-    kept = dropped.LEVELS - _threshold(adapter)
-    return dropped.LEVELS / kept if kept else 0.0
+    return low_rank.LEVELS / (low_rank.LEVELS - threshold) if threshold < low_rank.LEVELS else 0.0
 
 
 class Stack(NamedTuple):
-    """Each adapter has a span of the ranks, padded with zeros. With no adapter, all are None."""
+    """What a backward needs of `low_rank.stack`. With no adapter, all are None."""
 
-    a: Tensor | None = None  # (ranks, inputs)
-    b: Tensor | None = None  # (the layers' outputs, ranks), scaled; zero off each layer's spans
-    reduced: Tensor | None = None  # `dropout(x) @ a.T`
-    seed: Tensor | None = None  # of the masks
+    a: Any = None
+    turned: Any = None
+    reduced: Any = None  # `dropout(x) @ a.T`
+    seed: Any = None  # of the masks
 
 
 def _adapters(layers: Sequence[Linear]) -> list[Adapter]:
     return [adapter for layer in layers for adapter in layer.adapters]
 
 
-def _span(adapters: Sequence[Adapter]) -> int:
-    """The kernels take 16, 32 or 64 ranks at a time."""
-    rank = max([adapter.a.shape[0] for adapter in adapters] or [0])
-    return rank + -rank % (64 if rank > 32 else dropped.RANK_MULTIPLE)
+def _form(layers: Sequence[Linear]) -> tuple[Any, ...]:
+    """The fields of a `low_rank.Form`, as the plain tuples that torch.compile can pass on."""
+    fields, threshold = [], 0
+    for at, layer in enumerate(layers):
+        for adapter in layer.adapters:
+            threshold = _threshold(adapter)
+            fields.append((at, adapter.a.shape[0], adapter.scale * _gain(threshold)))
+    return tuple([layer.weight.shape[0] for layer in layers]), tuple(fields), threshold
 
 
-def _places(layers: Sequence[Linear], span: int) -> list[tuple[slice, slice]]:
-    """Each layer's rows and columns of `Stack.b`."""
-    places, row, column = [], 0, 0
-    for layer in layers:
-        rows, columns = layer.weight.shape[0], span * len(layer.adapters)
-        places.append((slice(row, row + rows), slice(column, column + columns)))
-        row, column = row + rows, column + columns
-    return places
+@opaque
+def _run(name: str, form: Any, settings: Any, results: int, *arrays: Any) -> Any:
+    routine = getattr(low_rank, name)(low_rank.Form(*form), *settings)
+    found = routine(*arrays, *[None] * results)
+    return found if results > 1 else (found,)
 
 
-def stacked(x: Tensor, layers: Sequence[Linear]) -> Stack:
-    """For rows `x` that `can_stack` accepts, in the dtype of the products."""
+def stacked(x: Tensor, layers: Sequence[Linear]) -> tuple[Stack, Sequence[Tensor]]:
+    """For rows `x` that `can_stack` accepts. Each layer's term is `reduced @ b.T`, for its `b`."""
     if len(adapters := _adapters(layers)) == 0:
-        return Stack()
-    span, count = _span(adapters), len(adapters)
-    places = _places(layers, span)
-    is_padded = any(adapter.a.shape[0] < span for adapter in adapters)
-    a = (x.new_zeros if is_padded else x.new_empty)(count * span, x.shape[1])
-    b = (x.new_zeros if is_padded or len(layers) > 1 else x.new_empty)(
-        places[-1][0].stop, count * span
-    )
-    for layer, (rows, columns) in zip(layers, places, strict=True):
-        for at, adapter in enumerate(layer.adapters):
-            first, scale = columns.start + at * span, adapter.scale * _gain(adapter)
-            own = slice(first, first + adapter.a.shape[0])
-            a[own] = adapter.a
-            b[rows, own] = adapter.b if scale == 1 else adapter.b * scale
-    if adapters[0].dropout == 0:
-        return Stack(a, b, x.mm(a.T))
-    seed = torch.randint(2**63 - 1, (1,), device=x.device)
-    return Stack(a, b, dropped.forward(x, None, a, seed, count, _threshold(adapters[0])), seed)
+        return Stack(), ()
+    seed = torch.randint(2**63 - 1, (1,), device=x.device) if adapters[0].dropout else None
+    factors = [factor for adapter in adapters for factor in (adapter.a, adapter.b)]
+    a, turned, reduced, *bs = _run("stack", _form(layers), (), 3 + len(layers), x, seed, *factors)
+    return Stack(a, turned, reduced, seed), bs
 
 
 def outputs(
-    x: Tensor, layers: Sequence[Linear], stack: Stack, residual: Tensor | None = None
-) -> list[Tensor]:
+    x: Tensor, layers: Sequence[Linear], residual: Tensor | None = None
+) -> tuple[list[Tensor], Stack]:
     """Each layer's, for the rows `x`."""
-    found = []
-    for layer, (rows, columns) in zip(
-        layers, _places(layers, _span(_adapters(layers))), strict=True
-    ):
-        if stack.b is None or stack.reduced is None or len(layer.adapters) == 0:
+    (stack, bs), found = stacked(x, layers), []
+    for at, layer in enumerate(layers):
+        if len(layer.adapters) == 0:
             found.append(layer.forward(x, residual))
         else:
-            pairs = (x, layer.matrix(x.dtype)), (stack.reduced[:, columns], stack.b[rows, columns])
+            pairs = (x, layer.matrix(x.dtype)), (stack.reduced, bs[at])
             found.append(summed(pairs, layer.bias, residual))
-    return found
+    return found, stack
 
 
 class Backward:
@@ -119,59 +105,43 @@ class Backward:
 
     def __init__(self, layers: Sequence[Linear], stack: Stack, dys: Sequence[Tensor]) -> None:
         self.layers, self.stack, self.dys = layers, stack, dys
-        self.adapters = _adapters(layers)
-        self.span = _span(self.adapters)
-        self.places = _places(layers, self.span)
-        self.dreduced = None
-        if stack.b is not None:
-            given = zip(layers, dys, self.places, strict=True)
-            parts = [dy.mm(stack.b[place]) for layer, dy, place in given if len(layer.adapters)]
-            self.dreduced = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-
-    def _masks(self) -> tuple[Tensor | None, int, int]:
-        return self.stack.seed, len(self.adapters), _threshold(self.adapters[0])
+        if stack.a is not None:
+            self.form = _form(layers)
+            (self.dreduced,) = _run("dreduced", self.form, (), 1, stack.reduced, stack.turned, *dys)
 
     def terms(self) -> tuple[list[Pair], Tensor | None]:
         """Of the input's gradient: products, and an addend."""
-        given, a = zip(self.layers, self.dys, strict=True), self.stack.a
-        pairs = [(dy, layer.matrix(dy.dtype).T) for layer, dy in given]
-        if a is None or self.dreduced is None:
+        given, (a, _, _, seed) = zip(self.layers, self.dys, strict=True), self.stack
+        pairs = [(dy, layer.matrix(dy.dtype).t()) for layer, dy in given]
+        if a is None:
             return pairs, None
-        if self.stack.seed is None:
-            return [*pairs, (self.dreduced, a.T)], None
-        return pairs, dropped.dgrad(None, self.dreduced, a, *self._masks())
+        if seed is None:
+            return [*pairs, (self.dreduced, a.t())], None
+        return pairs, _run("dropped_dx", self.form, (), 1, self.dreduced, a, seed)[0]
 
     def of_input(self) -> Tensor:
-        if self.dreduced is not None:
+        if self.stack.a is not None:
             return summed(*self.terms())
         dx = self.layers[0].dgrad(self.dys[0])
         for layer, dy in zip(self.layers[1:], self.dys[1:], strict=True):
             dx = layer.dgrad(dy, dx)
         return dx
 
-    def _of_a(self, x: Tensor, dreduced: Tensor) -> Tensor:
-        if self.stack.seed is None:
-            return over_rows(dreduced, x)
-        da: Tensor = dropped.wgrad(x, dreduced, None, *self._masks())
-        return da
-
     def of_layers(self, x: Tensor, wanted: Iterator[bool]) -> list[Tensor | None]:
         """For each tensor that `flatten` lists, it takes a flag and gives a gradient or None."""
-        found, da, reduced, first = [], None, self.stack.reduced, 0
+        found: list[Any] = []
+        flags, places = [], []
         for layer, dy in zip(self.layers, self.dys, strict=True):
             found += layer.wgrad(dy, x, wanted)
-            for adapter in layer.adapters:
-                assert reduced is not None
-                assert self.dreduced is not None
-                own, scale = slice(first, first + adapter.a.shape[0]), adapter.scale
-                if (wants_a := next(wanted)) and da is None:
-                    da = self._of_a(x, self.dreduced)
-                found.append(da[own] if wants_a and da is not None else None)
-                wants_b = next(wanted)
-                found.append(
-                    over_rows(dy, reduced[:, own], scale * _gain(adapter)) if wants_b else None
-                )
-                first += self.span
+            for _ in range(2 * len(layer.adapters)):
+                flags.append(next(wanted))
+                places += [len(found)] * flags[-1]
+                found.append(None)
+        if places:
+            arrays = x, self.stack.reduced, self.dreduced, self.stack.seed, *self.dys
+            gradients = _run("dfactors", self.form, (tuple(flags),), len(places), *arrays)
+            for at, gradient in zip(places, gradients, strict=True):
+                found[at] = gradient
         return found
 
 
@@ -182,7 +152,7 @@ def with_masks(layers: Sequence[Linear], seed: Tensor | None, rows: int) -> list
     numbers = iter(range(len(_adapters(layers))))
 
     def masked(adapter: Adapter) -> Adapter:
-        kept = dropped.kept(seed, next(numbers), rows, adapter.a.shape[1], _threshold(adapter))
-        return adapter._replace(scale=adapter.scale * _gain(adapter), mask=kept)
+        kept = low_rank.kept(seed, next(numbers), rows, adapter.a.shape[1], _threshold(adapter))
+        return adapter._replace(scale=adapter.scale * _gain(_threshold(adapter)), mask=kept)
 
     return [layer._replace(adapters=tuple(map(masked, layer.adapters))) for layer in layers]

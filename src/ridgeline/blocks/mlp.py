@@ -17,7 +17,7 @@ from ..arrays.routine import Routine
 from ..fusion.tracing import graph_of
 from ..ops import GemmConfig
 from ..ops.matmul.routines.sums import sum_of_products
-from . import adapters, products
+from . import adapters
 from .activations import gated_activation, named
 from .adapters import Backward, Stack, can_stack, stacked, with_masks
 from .backward import needs_gradient, without_autocast
@@ -83,7 +83,7 @@ def _activated(
 
     With `saves`, their outputs follow it.
     """
-    stack = stacked(x := rows_of(x), layers)
+    stack, bs = stacked(x := rows_of(x), layers)
     matrices: Any = [layer.matrix(x.dtype) for layer in layers]
     biases: Any = [layer.bias for layer in layers]
     if len(layers) < count:
@@ -93,11 +93,8 @@ def _activated(
         )
     # The pinned tile has room for two matrices only if their rows are contiguous.
     arrays = [x, *[matrix if count == 1 else matrix.contiguous() for matrix in matrices]]
-    if stack.b is not None and not products.SUMS_IN_ONE_KERNEL:
-        terms = zip(stack.b.chunk(count), biases, strict=True)
-        biases = [products.summed([(stack.reduced, b)], bias) for b, bias in terms]  # type: ignore[list-item]
-    elif stack.b is not None:
-        arrays += stack.reduced, *stack.b.chunk(count)
+    if len(bs) > 0:
+        arrays += stack.reduced, *(bs if len(bs) == count else bs[0].chunk(2))
     pairs, has_bias = len(arrays) // (1 + count), tuple([bias is not None for bias in biases])
     arrays += [bias for bias in biases if bias is not None]
     return _run_forward(activation, saves, has_bias, pairs, *arrays), stack
@@ -114,8 +111,6 @@ def _gated_gradients(
 ) -> tuple[Any, list[Tensor]]:
     """The gated product if it is to be redone, and the gradients of the inward layers' outputs."""
     pairs, addend = of_down.terms()
-    if len(pairs) > 1 and not products.SUMS_IN_ONE_KERNEL:
-        addend = products.summed([pairs.pop()])
     arrays = [*[y for pair in pairs for y in pair], gate, up, *([] if addend is None else [addend])]
     is_direct = joins and not torch.compiler.is_compiling()
     whole = gate.new_empty(len(gate), 2 * gate.shape[1]) if is_direct else None
@@ -135,8 +130,7 @@ class _GatedMlp(torch.autograd.Function):
         with torch.no_grad():  # autograd does this itself, but not while it is traced
             given = x if values is None else values
             (gated, gate, up), stack = _activated(activation, True, given, inward, 2)
-            of_down = stacked(gated, [down])
-            (y,) = adapters.outputs(gated, [down], of_down, rows_of(residual))
+            (y,), of_down = adapters.outputs(gated, [down], rows_of(residual))
             ctx.save_for_backward(*stack, *of_down, gate, up, x, *parts)
             # Autograd would refuse a later write to an output that is a view.
             return shaped_like(x, y).detach()
@@ -230,8 +224,7 @@ def gated_mlp(
         else:
             down, *layers = unflatten(outlines, parts)
             gated = _activated(activation, False, x, layers, 2)[0]
-            (y,) = adapters.outputs(gated, [down], stacked(gated, [down]), rows_of(addend))
-            y = shaped_like(x, y)
+            y = shaped_like(x, adapters.outputs(gated, [down], rows_of(addend))[0][0])
     else:
         (y,) = projected(gated_activation(activation, *projected(x, inward)), [down])
     result: Tensor = y if residual is None else residual + y

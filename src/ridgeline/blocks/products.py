@@ -1,4 +1,4 @@
-"""When a block's product runs our GEMM, and the products that only LoRA needs."""
+"""When a block's product runs our GEMM, and sums of products."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -14,14 +14,12 @@ from ..arrays.torch_autograd import is_transformed
 from ..fusion.tracing import graph_of
 from ..ops.matmul.planning.heuristics import is_tuned_for
 from ..ops.matmul.planning.signature import HALVES
-from ..ops.matmul.routines.gemm import Options, gemm_of
 from ..ops.matmul.routines.sums import sum_of_products
 from ..spec.dtypes import dtype_name
 from ..system import Device
 
 # Smaller results do not fill the SMs a few times over, and then the framework's tiles fit better.
 FEWEST_ROWS, FEWEST_RESULTS = 256, 2**22
-SUMS_IN_ONE_KERNEL = False  # until that kernel has run on a GPU
 
 Pair: TypeAlias = tuple[Tensor, Tensor]  # stands for `first @ second.T`
 
@@ -62,7 +60,7 @@ def _run_sum(pairs: int, *arrays: Tensor) -> Any:
 def summed(pairs: Sequence[Pair], *addends: Tensor | None) -> Tensor:
     """The pairs' products, largest first, plus what broadcasts against those. It tracks nothing."""
     given, (x, matrix) = [addend for addend in addends if addend is not None], pairs[0]
-    if SUMS_IN_ONE_KERNEL and len(pairs) > 1 and pays_to_fuse(x, matrix, matrix.shape[0]):
+    if pays_to_fuse(x, matrix, matrix.shape[0]):
         total: Tensor = _run_sum(len(pairs), *[y for pair in pairs for y in pair], *given)
         return total
     x, matrix = pairs[-1]  # the smallest terms are rounded before they meet the large ones
@@ -72,24 +70,3 @@ def summed(pairs: Sequence[Pair], *addends: Tensor | None) -> Tensor:
     for addend in given:
         total.add_(addend)
     return total
-
-
-@cache
-def _scaling_gemm() -> Routine:
-    graph = graph_of(lambda acc, scale: [acc * scale], 1, ["scale"])
-    return gemm_of(graph, Options(out_dtype="float32")).routine
-
-
-@opaque
-def _run_over_rows(first: Tensor, second: Tensor, scale: float) -> Any:
-    return _scaling_gemm()(first.T, second, scale, None)
-
-
-def over_rows(first: Tensor, second: Tensor, scale: float = 1.0) -> Tensor:
-    """`scale * first.T @ second`, for a factor's gradient. Our GEMM leaves it in float32."""
-    wide = first if first.shape[1] > second.shape[1] else second
-    if pays_to_fuse(wide, wide, wide.shape[1]):
-        product: Tensor = _run_over_rows(first, second, scale)
-        return product
-    product = first.T.mm(second)
-    return product if scale == 1 else product.float().mul_(scale)

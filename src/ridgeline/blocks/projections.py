@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..arrays.library import needs_formula, vjp
 from ..arrays.torch_autograd import is_transformed
 from . import adapters
-from .adapters import Backward, Stack, can_round, can_stack, stacked, with_masks
+from .adapters import Backward, Stack, can_round, can_stack, with_masks
 from .backward import blank, needs_gradient, without_autocast
 from .linear import Linear, flatten, needs_input, product_dtype, unflatten
 
@@ -40,8 +40,8 @@ def with_values(y: Tensor, values: Tensor) -> Tensor:
 
 def project(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], Stack]:
     """Untracked, for what `flatten` has listed."""
-    stack = stacked(rows := rows_of(x), layers)
-    return [shaped_like(x, y) for y in adapters.outputs(rows, layers, stack)], stack
+    ys, stack = adapters.outputs(rows_of(x), layers)
+    return [shaped_like(x, y) for y in ys], stack
 
 
 class _Projected(torch.autograd.Function):
@@ -59,7 +59,7 @@ class _Projected(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *dys: Tensor) -> Any:
-        a, b, reduced, seed, x, *parts = ctx.saved_tensors
+        a, turned, reduced, seed, x, *parts = ctx.saved_tensors
         wants = ctx.needs_input_grad
         if needs_formula(*dys):
 
@@ -69,7 +69,7 @@ class _Projected(torch.autograd.Function):
 
             return None, None, *vjp(formula, (x, *parts), dys)
         layers, rows = unflatten(ctx.outlines, parts), [rows_of(dy.contiguous()) for dy in dys]
-        gradients = Backward(layers, Stack(a, b, reduced, seed), rows)
+        gradients = Backward(layers, Stack(a, turned, reduced, seed), rows)
         dx = gradients.of_input().view(x.shape) if wants[2] else None
         return None, None, dx, *gradients.of_layers(rows_of(x), iter(wants[3:]))
 

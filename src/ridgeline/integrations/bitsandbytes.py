@@ -30,6 +30,6 @@ def four_bit_layer(layer: Any) -> Linear | str:
         scales += state.state2.code, state.state2.absmax, state.offset
     if any(x.device != codes.device for x in scales) or scales[-1].dtype is not torch.float32:
         return "its scales are of another format, or on another device"
-    codes = codes.reshape(-1).view(torch.uint8).view(outputs, inputs // 2)
+    codes = codes.view(torch.uint8).reshape(outputs, inputs // 2)
     bias = None if bias is None else bias.to(dtype)
     return Linear(codes, bias, FourBits(state.blocksize, dtype), scales)

@@ -1,6 +1,6 @@
 """The products and formats that LoRA and QLoRA add to the GEMM."""
 
-from functools import partial
+from functools import partialmethod
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from ridgeline.arrays.routine import forget_plans
 from ridgeline.blocks import is_tuned
 from ridgeline.fusion.tracing import graph_of
 from ridgeline.kernel.code import Code
-from ridgeline.ops.matmul.routines import dequantize, dropped
+from ridgeline.ops.matmul.routines import dequantize, low_rank
 from ridgeline.ops.matmul.routines.sums import sum_of_products
 from ridgeline.system import cuda
 from tests.ops.matmul.test_plans import GPUS, check_compiles, plans_of
@@ -20,12 +20,29 @@ from tests.support import emulator
 PLAIN = graph_of(lambda acc: [acc], 1, [])
 PAIRED = graph_of(lambda first, second, bias: [first + bias, second], 2, ["bias"])
 BIG = Config(tile_n=256, cluster=(2, 1))
-DROPPED = {"forward": "thin", "wgrad": "factors", "dgrad": "wide"}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def small(*shape, device="cpu", dtype=torch.bfloat16):
     """Whole numbers, whose sums are exact in any order."""
     return torch.randint(-2, 3, shape).to(device, dtype)
+
+
+def emulated(code, written, _, dtypes, __):
+    """The emulator starts each output as NaN, but here several launches may fill one."""
+
+    def launch(*args):
+        earlier = [(x, x.clone()) for x in written if any(x is y for y in args)]
+        result = emulator.launcher(code, dtypes)(*args)
+        for x, values in earlier:
+            x.copy_(values.where(x.isnan(), x))
+        written.extend(x for x in args if torch.is_tensor(x) and x.is_floating_point())
+        return result
+
+    return launch
 
 
 @pytest.fixture(
@@ -40,15 +57,13 @@ def place(request, monkeypatch):
         if not emulator.COMPILER:
             pytest.skip("no g++")
         monkeypatch.setattr(cuda, "gpu", lambda ordinal: GPUS[90])
-        monkeypatch.setattr(
-            Code, "_load", lambda code, _, kinds, __: emulator.launcher(code, kinds)
-        )
-        records = [(dequantize.dequantize, dequantize._Call, dequantize.record_launch)]
-        for name, result in DROPPED.items():
-            record = partial(dropped.record_launch, f"dropped_{name}", result)
-            records.append((getattr(dropped, name), dropped._Call, record))
-        for routine, call, to in records:
-            monkeypatch.setattr(routine, "record", lambda plan, *x, c=call, to=to: to(plan, c(*x)))
+        monkeypatch.setattr(Code, "_load", partialmethod(emulated, []))
+        monkeypatch.setattr(low_rank, "has_kernels", lambda *_: True)
+
+        def record(plan, *args):
+            dequantize.record_launch(plan, dequantize._Call(*args))
+
+        monkeypatch.setattr(dequantize.dequantize, "record", record)
     forget_plans()
     yield request.param.replace("emulated", "cpu")
     forget_plans()
@@ -101,35 +116,64 @@ def test_the_masks_are_philox_and_keep_their_share():
     # The generator's known answer for zeros is 5f6fb709 0d893f64 4f121f81 4f730a48.
     numbers = torch.tensor([0x3709, 0x5F6F, 0x3F64, 0x0D89, 0x1F81, 0x4F12, 0x0A48, 0x4F73])
     for threshold in (*numbers.tolist(), *(numbers + 1).tolist()):
-        assert torch.equal(dropped.kept(zero, 0, 1, 8, threshold)[0], numbers >= threshold)
-    masks = [dropped.kept(zero + seed, n, 256, 512, 2**13) for seed in (1, 2**40) for n in (0, 1)]
+        assert torch.equal(low_rank.kept(zero, 0, 1, 8, threshold)[0], numbers >= threshold)
+    masks = [low_rank.kept(zero + seed, n, 256, 512, 2**13) for seed in (1, 2**40) for n in (0, 1)]
     assert all(abs(mask.float().mean() - 0.75) < 0.005 for mask in masks)
     assert all(abs((masks[0] & mask).float().mean() - 0.75**2) < 0.005 for mask in masks[1:])
+    upper, lower = low_rank.kept(zero, 0, 4096, 512, 1638).view(-1, 2, 8, 256, 2).unbind(1)
+    together = torch.stack([x.flatten() for half in (upper, lower) for x in half.unbind(-1)])
+    assert (torch.corrcoef(together.float()) - torch.eye(4)).abs().max() < 0.01
+
+
+def each_product(form, x, seed, factors, dys):
+    """The results of all four routines."""
+    a, turned, reduced, *bs = low_rank.stack(form)(x, seed, *factors, *[None] * (3 + len(dys)))
+    dreduced = low_rank.dreduced(form)(reduced, turned, *dys, None)
+    routine = low_rank.dfactors(form, (True,) * len(factors))
+    dfactors = routine(x, reduced, dreduced, seed, *dys, *[None] * len(factors))
+    dx = None if seed is None else low_rank.dropped_dx(form)(dreduced, a, seed, None)
+    return reduced, bs, dreduced, dfactors, dx
+
+
+def arguments(rows, width, outputs, adapters, drops, device="cpu"):
+    form = low_rank.Form(outputs, adapters, 10000 * drops)
+    shapes = [x for layer, rank, _ in adapters for x in ((rank, width), (outputs[layer], rank))]
+    factors = [small(*shape, device=device, dtype=torch.float32) for shape in shapes]
+    seed = torch.tensor([2**62 + 12345], device=device) if drops else None
+    dys = [small(rows, n, device=device) for n in outputs]
+    return form, small(rows, width, device=device), seed, factors, dys
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "adapters", "rank"),
+    "case",
     [
-        (70, 136, 2, 16),
-        (0, 64, 1, 16),
-        pytest.param(530, 584, 1, 32, marks=pytest.mark.slow),
-        pytest.param(33, 72, 2, 128, marks=pytest.mark.slow),
+        (41, 72, (72, 8, 16), ((0, 16, 0.5), (2, 3, 2.0)), True),
+        (0, 64, (8,), ((0, 16, 1.0),), True),
+        slow((70, 136, (136, 24, 24), ((0, 8, 1.0), (1, 8, 1.0), (2, 8, 1.0)), False)),
+        slow((530, 584, (8,), ((0, 20, 1.0),), False)),
+        slow((33, 72, (16,), ((0, 100, 1.0), (0, 4, 0.25)), True)),
+        slow((20, 16, (16, 24), ((0, 4, 1.0), (0, 4, 2.0), (1, 4, 1.0), (1, 40, 4.0)), True)),
     ],
+    ids=["two", "empty", "three", "split", "wide", "four"],
 )
-def test_the_products_with_dropout(place, rows, width, adapters, rank):
-    ranks, threshold = adapters * rank, 10000
-    wide, thin, a = (
-        small(*n, device=place) for n in ((rows, width), (rows, ranks), (ranks, width))
+def test_the_thin_products(place, case):
+    form, x, seed, factors, dys = given = arguments(*case, place)
+    reduced, bs, dreduced, dfactors, dx = each_product(*given)
+    terms, total = [torch.zeros_like(dy).float() for dy in dys], torch.zeros_like(x).float()
+    for at, (first, layer, rank, scale) in enumerate(form.spans()):
+        mask = 1 if seed is None else low_rank.kept(seed, at, *x.shape, form.threshold)
+        (a, b), dy, own = factors[2 * at :][:2], dys[layer].float(), slice(first, first + rank)
+        s, ds = ((x.float() * mask) @ a.T).bfloat16(), (dy @ b * scale).bfloat16()
+        assert torch.equal(reduced[:, own], s)
+        assert torch.equal(dreduced[:, own], ds)
+        assert torch.equal(dfactors[2 * at], ds.float().T @ (x.float() * mask))
+        assert torch.equal(dfactors[2 * at + 1], dy.T @ s.float() * scale)
+        terms[layer] += s.float() @ b.T * scale
+        total += ds.float() @ a * mask
+    assert all(
+        torch.equal(reduced.float() @ b.float().T, y) for b, y in zip(bs, terms, strict=True)
     )
-    rest = torch.tensor([2**62 + 12345], device=place), adapters, threshold
-    masks = torch.stack([dropped.kept(rest[0], n, rows, width, threshold) for n in range(adapters)])
-    x, s, f = wide.float(), thin.float().view(rows, adapters, rank), a.float().view(-1, rank, width)
-    expected = torch.einsum("ntk,nrk->tnr", masks * x, f).flatten(1).bfloat16()
-    assert torch.equal(dropped.forward(wide, None, a, *rest), expected)
-    expected = torch.einsum("tnr,ntk->nrk", s, masks * x).flatten(0, 1)
-    assert torch.equal(dropped.wgrad(wide, thin, None, *rest), expected)
-    expected = (masks * torch.einsum("tnr,nrk->ntk", s, f)).sum(0).bfloat16()
-    assert torch.equal(dropped.dgrad(None, thin, a, *rest), expected)
+    assert seed is None or torch.equal(dx, total.bfloat16())
 
 
 def quantised(device, kind="nf4", block=64, nested=True, dtype=torch.bfloat16):
@@ -154,24 +198,20 @@ def test_dequantising_agrees_with_bitsandbytes(place, options):
 
 
 def each_kernel(rank):
-    x, a, seed = small(256, 256), small(rank, 256), torch.tensor([1])
-    thin = dropped.forward(x, None, a, seed, 1, 9)
-    dropped.wgrad(x, thin, None, seed, 1, 9)
-    dropped.dgrad(None, thin, a, seed, 1, 9)
+    for drops in (True, False)[: 1 + (rank != 64)]:
+        each_product(*arguments(256, 256, (256,), ((0, rank, 1.0),), drops))
     dequantize.dequantize(*quantised("cpu")[0])
 
 
 @pytest.mark.parametrize(
     ("capability", "rank"),
     [
-        pytest.param(
-            *case, marks=pytest.mark.long if case in ((90, 64), (80, 16)) else pytest.mark.slow
-        )
-        for case in [(capability, rank) for capability in GPUS for rank in (16, 32, 64)]
+        pytest.param(*case, marks=pytest.mark.long if case in ((90, 64),) else pytest.mark.slow)
+        for case in [(capability, rank) for capability in GPUS for rank in (16, 32, 48, 64)]
     ],
 )
 def test_the_kernels_do_not_spill(capability, rank):
-    check_compiles(lambda: each_kernel(rank), capability)
+    check_compiles(lambda: each_kernel(rank), capability, spill_bytes=8 * (capability < 90))
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ from ....spec import DType, Shape, Tensor, Var, ceil_div
 from ....spec.interface import Struct
 from ...operands import FLOATS, check_array, check_out_dtype
 from ..planning.signature import DEVICE_FOLDER
-from .dropped import dense
+from ..planning.thin import dense
 
 NESTED_BLOCK = 256
 
@@ -36,15 +36,15 @@ class _Call(NamedTuple):
 def dequantize_kernel(is_nested: bool, is_wide: bool) -> Kernel:
     vectors, shift = Var("vectors", "int64"), Var("shift", "int64")
 
-    def vector(name: str, dtype: Any = "float32", **more: Any) -> Tensor:
-        return Tensor(name, [Var(f"{name}_count", "int64")], dtype, **more)
+    def array(name: str, axes: int = 1, dtype: Any = "float32", **more: Any) -> Tensor:
+        return Tensor(name, [Var(f"{name}{axis}", "int64") for axis in range(axes)], dtype, **more)
 
     arrays = [
-        vector("codes", "uint8", data_alignment=4),
-        vector("table"),
-        vector("scales", DType("S", ("uint8", "float32"))),
-        *(vector(name) if is_nested else None for name in _Call._fields[5:8]),
-        vector("out", DType("T", FLOATS), access="write", data_alignment=16),
+        array("codes", 2, "uint8", data_alignment=4),
+        array("table"),
+        array("scales", 1, DType("S", ("uint8", "float32"))),
+        *(array(name) if is_nested else None for name in _Call._fields[5:8]),
+        array("out", 2, DType("T", FLOATS), access="write", data_alignment=16),
     ]
     grid = ceil_div(vectors, 256 * _VECTORS_A_THREAD)
     return Kernel(
@@ -87,8 +87,8 @@ def _on_cpu(codes: Any, block: int, dtype: str, table: Any, scales: Any, *nested
 
 
 def record_launch(plan: Plan, call: _Call) -> None:
-    given = [dense(plan, x) for x in (call.codes, *call[3:8]) if x]
-    arrays = [plan.reshape(x, math.prod(x.shape)) for x in (*given, call.out)]
+    arrays = [dense(plan, x) for x in (call.codes, *call[3:7]) if x]
+    arrays += [plan.reshape(call.offset, 1), call.out] if call.offset else [call.out]
     sizes = Extents((math.prod(call.out.shape) // 8, call.block.bit_length() - 1))
     kernel = dequantize_kernel(call.scale_table is not None, call.dtype == "float32")
     kernel.code.record(plan, sizes, *arrays)

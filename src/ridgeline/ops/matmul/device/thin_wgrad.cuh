@@ -1,18 +1,20 @@
-// thin.T @ dropout(wide), in `splits` parts of the rows. A block makes RANKS rows of 64 columns,
-// and its warps share out its part.
-#include "dropout.cuh"
+// thin.T @ wide, in `splits` parts of the rows. A block makes RANKS rows of 64 columns, and its
+// warps share out its part.
+#include "thin.cuh"
 
-constexpr int kWarps = 8, kSlabs = RANKS > 32 ? 1 : 2;
+// As many slabs of 16 rows are loaded at once as the registers allow.
+constexpr int kWarps = 8, kSlabs = RANKS == 32 ? 4 : RANKS == 48 ? 3 : 2;
 
-__global__ void __launch_bounds__(32 * kWarps) dropped_wgrad(const Params params) {
+__global__ void __launch_bounds__(32 * kWarps, RANKS > 16 ? 1 : 2)
+    thin_wgrad(const __grid_constant__ Params params) {
   __shared__ float shared[kWarps][32][32];
-  const int warp = threadIdx.x / 32, group = lane() / 4, ranks = params.count * params.rank;
-  const int rows = params.rows, width = params.width, strips = (width + 63) / 64;
-  const int first = blockIdx.x % (ranks / RANKS) * RANKS, adapter = first / int(params.rank);
-  const int place = blockIdx.x / (ranks / RANKS), left = place % strips * 64;
+  const auto [first, adapter, width, place, wide] = Share(params);
+  const int warp = threadIdx.x / 32, group = lane() / 4, rows = params.rows, ranks = params.ranks;
+  const int strips = (int(params.pitch) + 63) / 64, left = place % strips * 64;
   const int split = place / strips, column = left + 8 * group;
   rl_wait_for_previous_kernel();
   rl_release_next_kernel();
+  if (left >= width) return;
   const Dropout dropout(params);
 
   float sums[RANKS / 16][8][4] = {};
@@ -22,14 +24,16 @@ __global__ void __launch_bounds__(32 * kWarps) dropped_wgrad(const Params params
     uint32_t thin[kSlabs][RANKS / 16][4];  // a thread's rows of A are two neighbouring ranks
     UNROLL for (int i = 0; i < 4 * kSlabs; ++i) {
       const int64_t row = top + 4 * i + lane() % 4;
-      x[i / 4][i % 4] = load(params.wide, width, row, column, row < rows && column < width);
+      x[i / 4][i % 4] = load(wide, width, row, column, row < rows && column < width);
       const uint32_t* words = reinterpret_cast<const uint32_t*>(params.thin + row * ranks + first);
       UNROLL for (int m = 0; m < RANKS / 16; ++m)
         thin[i / 4][m][i % 4] = row < rows ? words[8 * m + group] : 0;
     }
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      UNROLL for (int i = 0; i < 4; ++i)
-        dropout.apply(x[slab][i], adapter, top + 16 * slab + 4 * i + lane() % 4, column);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const uint32_t row = top + 16 * slab + 4 * i + lane() % 4;
+        dropout.apply(x[slab][i], x[slab][i + 2], adapter, row, column);
+      }
       UNROLL for (int m = 0; m < RANKS / 16; ++m) {
         const uint32_t* own = thin[slab][m];
         const uint32_t a[4] = {paired(own[0], own[1], 0), paired(own[0], own[1], 1),
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(32 * kWarps) dropped_wgrad(const Params params
       four[i % 4] += shared[i / 4][4 * warp + i % 4][lane()];
     const int64_t row = int64_t(split) * ranks + first + 16 * m + 2 * group + warp / 4;
     const int at = left + lane() % 4 * 16 + warp % 4 * 4;
-    float4* target = reinterpret_cast<float4*>(params.partials + row * width + at);
+    float4* target = reinterpret_cast<float4*>(params.partials + row * params.pitch + at);
     if (at < width) *target = {four[0], four[1], four[2], four[3]};
   }
 }

@@ -1,32 +1,31 @@
-// thin = dropout(wide) @ factors.T. A block makes RANKS columns of 32 rows, and its warps share out
-// K. Blocks that read the same rows are neighbours, so they meet in L2.
-#include "dropout.cuh"
+// thin = wide @ factors.T. A block makes RANKS columns of 32 rows, and its warps share out K.
+#include "thin.cuh"
 
 constexpr int kWarps = 8;
 
-__global__ void __launch_bounds__(32 * kWarps) dropped_forward(const Params params) {
+__global__ void __launch_bounds__(32 * kWarps) thin_forward(const __grid_constant__ Params params) {
   __shared__ float shared[kWarps][16][32];
-  const int warp = threadIdx.x / 32, group = lane() / 4, ranks = params.count * params.rank;
-  const int first = blockIdx.x % (ranks / RANKS) * RANKS, adapter = first / int(params.rank);
-  const int top = blockIdx.x / (ranks / RANKS) * 32, rows = params.rows, width = params.width;
+  const auto [first, adapter, width, place, wide] = Share(params);
+  const int warp = threadIdx.x / 32, group = lane() / 4, top = place * 32, rows = params.rows;
   rl_wait_for_previous_kernel();
   rl_release_next_kernel();
   const Dropout dropout(params);
+  const int pitch = params.pitch, ranks = params.ranks;
 
   float sums[RANKS / 8][2][4] = {};
   for (int left = 64 * warp; left < width; left += 64 * kWarps) {
     Vector x[2][4];
     UNROLL for (int i = 0; i < 8; ++i) {
       const int row = top + i / 2 * 8 + group, column = left + i % 2 * 32 + lane() % 4 * 8;
-      x[i % 2][i / 2] = load(params.wide, width, row, column, row < rows && column < width);
+      x[i % 2][i / 2] = load(wide, width, row, column, row < rows && column < width);
     }
     UNROLL for (int half = 0; half < 2; ++half) {
       const int column = left + half * 32 + lane() % 4 * 8;
       Vector factors[RANKS / 8];
       UNROLL for (int n = 0; n < RANKS / 8; ++n)
-        factors[n] = load(params.factors, width, first + 8 * n + group, column, column < width);
-      UNROLL for (int i = 0; i < 4; ++i)
-        dropout.apply(x[half][i], adapter, top + 8 * i + group, column);
+        factors[n] = load(params.factors, pitch, first + 8 * n + group, column, column < width);
+      UNROLL for (int i = 0; i < 4; i += 2)
+        dropout.apply(x[half][i], x[half][i + 1], adapter, top + 8 * i + group, column);
       UNROLL for (int i = 0; i < 4; ++i) {
         const int slab = i % 2, at = i / 2 * 2;
         const uint32_t *upper = x[half][2 * slab].words, *lower = x[half][2 * slab + 1].words;
