@@ -5,6 +5,7 @@ in a tuple, since a plan never sees the value of an int.
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from ...arrays import dynamo_is_tracing
@@ -17,14 +18,22 @@ _SMALL_LOGITS = 2**24  # they fit the smallest budget in float32
 _latest: dict[int, int] = {}  # by GPU
 
 
-def free_bytes(device: Any) -> int:
+@lru_cache(maxsize=1)
+def _reach(index: int, reserved: int) -> tuple[int, int]:
+    """What PyTorch's cache could grow to, and the GPU's size. The driver is slow to ask."""
+    free, total = imported("torch").cuda.mem_get_info(index)
+    return free + reserved, total
+
+
+def free_bytes(index: int) -> int:
     """What PyTorch could still allocate, from its cache and within any cap on the process."""
     cuda = imported("torch").cuda
-    (free, total), held = cuda.mem_get_info(device), cuda.memory_stats_as_nested_dict(device)
+    held = cuda.memory_stats_as_nested_dict(index)
     reserved, used = (
         held[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes")
     )
-    return int(min(free + reserved, total * cuda.get_per_process_memory_fraction(device)) - used)
+    reach, total = _reach(index, reserved)
+    return int(min(reach, total * cuda.get_per_process_memory_fraction(index)) - used)
 
 
 def within(free: int) -> int:
@@ -43,5 +52,5 @@ def budget_for(x: Any, weight: Any) -> tuple[int]:
     if not torch.cuda.is_current_stream_capturing():
         # The weight's gradient, in float32, and its copy in the dtype of the products.
         fixed = weight.numel() * (4 * weight.requires_grad + 2 * (weight.dtype == torch.float32))
-        _latest[x.device.index] = within(free_bytes(x.device) - fixed)
+        _latest[x.device.index] = within(free_bytes(x.device.index) - fixed)
     return (_latest.get(x.device.index, MOST),)
