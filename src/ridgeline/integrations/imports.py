@@ -31,7 +31,9 @@ class _Finder:
         self.waiting: dict[str, Action] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        others = [x for x in sys.meta_path if x is not self] if name in self.waiting else []
+        if name not in self.waiting:
+            return None
+        others = [x for x in sys.meta_path if x is not self and hasattr(x, "find_spec")]
         spec = next(filter(None, (x.find_spec(name, path, target) for x in others)), None)
         if spec and spec.loader:
             spec.loader = _Loader(spec)  # type: ignore[assignment]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial, update_wrapper
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -40,12 +40,6 @@ _MOST_FRAMES = 8
 
 class _Declined(Exception):
     """Its text is why."""
-
-
-def unknown_version() -> str | None:
-    """That of the TRL which has been imported, if its private names may mean other things."""
-    version = str(getattr(imported("trl"), "__version__", ""))
-    return None if ".".join(version.split(".")[:2]) in ("", *VERSIONS) else version
 
 
 def model_in(wrapped: nn.Module) -> nn.Module:
@@ -181,48 +175,69 @@ def _calling_model(home: str, name: str) -> nn.Module | None:
     return None
 
 
+class _Seam(NamedTuple):
+    home: str  # the module that binds TRL's function, and calls it
+    attribute: str
+    model: str  # the caller's variable
+    ours: Callable[..., Any]
+    op: str
+
+
+_SEAMS = (
+    _Seam(_UTILS, "_ChunkedLogProbFunction", "self", _log_probs, LOG_PROBS),
+    _Seam(_DISTILLATION, "_chunked_divergence_loss", "unwrapped_student", _divergence, DIVERGENCE),
+)
+
+
+def _signature(original: Any) -> inspect.Signature:
+    is_class = isinstance(original, type)
+    return inspect.signature(partial(original.forward, None) if is_class else original)
+
+
+def _obstacle_at(seam: _Seam, original: Any) -> str | None:
+    """Why no stand-in may take its place."""
+    version = str(getattr(imported("trl"), "__version__", None))
+    if ".".join(version.split(".")[:2]) not in VERSIONS:
+        return f"TRL {version} keeps its own, unlike {' and '.join(VERSIONS)}"
+    if not str(getattr(original, "__module__", None)).startswith("trl."):
+        return f"something else has replaced TRL's {seam.attribute}"
+    try:
+        inspect.signature(seam.ours).bind(None, **_signature(original).parameters)
+    except TypeError:
+        return f"TRL's {seam.attribute} takes other arguments"
+    return None
+
+
+def obstacle() -> str | None:
+    """Why a trainer that has been imported would not reach our ops."""
+    for seam in _SEAMS:
+        found = getattr(module := imported(seam.home), seam.attribute, None)
+        if module and not isinstance(found, _StandIn):
+            return _obstacle_at(seam, found) or "TRL keeps its own until kernelize is called here"
+    return None
+
+
 class _StandIn:
     """For a function, or for an autograd function, of which TRL calls only `apply`."""
 
-    def __init__(
-        self,
-        original: Any,
-        ours: Any,
-        name: str,
-        caller: tuple[str, str],
-        serves: Callable[..., bool],
-    ) -> None:
+    def __init__(self, seam: _Seam, original: Any, serves: Callable[[nn.Module], bool]) -> None:
         update_wrapper(self, original, updated=())
-        self._ours, self._name, self._caller, self._serves = ours, name, caller, serves
-        is_class = isinstance(original, type)
-        self._original = original.apply if is_class else original
-        function = partial(original.forward, None) if is_class else original
-        self._signature = inspect.signature(function)
-        self._obstacle = None
-        try:
-            inspect.signature(ours).bind(None, **self._signature.parameters)
-        except TypeError:
-            self._obstacle = f"TRL's {original.__name__} takes other arguments"
-        if not original.__module__.startswith("trl."):
-            self._obstacle = f"{original.__module__} has replaced TRL's own"
+        self._seam, self._serves, self._signature = seam, serves, _signature(original)
+        self._original = getattr(original, "apply", original)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = _calling_model(*self._caller)
-        if model is None or not self._serves(model):
-            return self._original(*args, **kwargs)
-        ran = vars(model).setdefault(RAN, {})
-        try:
-            if self._obstacle:
-                raise _Declined(self._obstacle)
-            given = self._signature.bind(*args, **kwargs)
+        model = _calling_model(self._seam.home, self._seam.model)
+        if model is not None and self._serves(model):
+            ran, given = vars(model).setdefault(RAN, {}), self._signature.bind(*args, **kwargs)
             given.apply_defaults()
-            result = self._ours(model, **given.arguments)
-        except _Declined as reason:
-            ran[str(reason)] = False
-        else:
-            ran[self._name] = True
-            return result
+            try:
+                result = self._seam.ours(model, **given.arguments)
+            except _Declined as reason:
+                ran[str(reason)] = False
+            else:
+                ran[self._seam.op] = True
+                return result
         return self._original(*args, **kwargs)
 
     apply = __call__
@@ -249,10 +264,10 @@ class _Reference:
         del vars(trainer)["ref_model"]
 
 
-def _rebind(attribute: str, options: tuple[Any, ...], module: ModuleType) -> None:
-    original = getattr(module, attribute, None)
-    if callable(original) and not (unknown_version() or isinstance(original, _StandIn)):
-        setattr(module, attribute, _StandIn(original, *options))
+def _rebind(seam: _Seam, serves: Callable[[nn.Module], bool], module: ModuleType) -> None:
+    original = getattr(module, seam.attribute, None)
+    if not (isinstance(original, _StandIn) or _obstacle_at(seam, original)):
+        setattr(module, seam.attribute, _StandIn(seam, original, serves))
 
 
 def install(
@@ -273,8 +288,5 @@ def install(
     if not (imported("trl") or find_spec("trl")):
         return
     when_imported(_BASE, watch_references)
-    for home, attribute, ours, name, model in (
-        (_UTILS, "_ChunkedLogProbFunction", _log_probs, LOG_PROBS, "self"),
-        (_DISTILLATION, "_chunked_divergence_loss", _divergence, DIVERGENCE, "unwrapped_student"),
-    ):
-        when_imported(home, partial(_rebind, attribute, (ours, name, (home, model), serves)))
+    for seam in _SEAMS:
+        when_imported(seam.home, partial(_rebind, seam, serves))

@@ -75,7 +75,7 @@ def outcome_under_trl(model: nn.Module) -> tuple[bool, str] | None:
     """What the report says in place of `kernelize`'s decision, once a trainer has the model."""
     if not _serves(model):
         return None
-    ran, version = vars(model).get(trl.RAN, {}), trl.unknown_version()
+    ran = vars(model).get(trl.RAN, {})
     ours, reasons = ([name for name in ran if ran[name] is flag] for flag in (True, False))
     if ours:
         others = "".join(f"; TRL's own code ran where {reason}" for reason in reasons)
@@ -84,9 +84,8 @@ def outcome_under_trl(model: nn.Module) -> tuple[bool, str] | None:
         return False, f"no {LINEAR_LOSS}: TRL's own code ran, since {' and '.join(reasons)}"
     own = patch.patch_of(model)
     has_run = bool(own and own.stand_in and own.stand_in.has_fused_loss)
-    if version and not has_run:
-        known = " and ".join(trl.VERSIONS)
-        return False, f"no {LINEAR_LOSS} so far: TRL {version} keeps its own, unlike {known}"
+    if not has_run and (obstacle := trl.obstacle()):
+        return False, f"no {LINEAR_LOSS} so far: {obstacle}"
     if trl.has_its_forward(model) and not has_run:
         return True, f"{LINEAR_LOSS}, as {trl.LOG_PROBS} under TRL, which has not called it yet"
     return None

@@ -189,7 +189,17 @@ def test_it_steps_aside_for_what_another_library_has_put_there(unhooked, monkeyp
     monkeypatch.setattr(unhooked.trainer.utils, "_ChunkedLogProbFunction", Theirs)
     model = rl.kernelize(tiny())
     assert "TheirsBackward" in makers(scored(model))
-    assert reason(model, "").endswith(f"since {__name__} has replaced TRL's own")
+    assert not head_of(model).swapped
+    assert "something else has replaced TRL's _ChunkedLogProbFunction" in reason(model, "")
+
+
+def test_it_steps_aside_for_a_new_argument(unhooked, monkeypatch):
+    def forward(ctx, hidden, weight, novelty):
+        pass
+
+    monkeypatch.setattr(unhooked.kernels.ChunkedLogProbFunction, "forward", forward)
+    assert "takes other arguments" in reason(rl.kernelize(tiny()), "")
+    assert unhooked.trainer.utils._ChunkedLogProbFunction is unhooked.kernels.ChunkedLogProbFunction
 
 
 def test_an_action_waits_for_its_module(tmp_path, monkeypatch):
