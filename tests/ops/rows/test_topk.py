@@ -13,7 +13,7 @@ from tests.ops.sdpa.test_frameworks import to_jax
 
 # On a GPU these reach each kernel, several rounds of candidates, and several passes over a row.
 SIZES = [(1, 1), (5, 5), (60, 4), (128, 8), (257, 64), (1024, 9), (300, 100), (4097, 1), (9001, 50)]
-SIZES += [(20000, 600), (4500, 4400), (128256, 50)]
+SIZES += [(2048, 64), (2000, 256), (20000, 600), (4500, 4400), (128256, 50)]
 
 
 def check(x, k, function=rl.topk):

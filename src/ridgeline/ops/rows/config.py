@@ -218,5 +218,5 @@ def narrow_topk_config(width: int, vectors: Vectors) -> RowConfig:
 NARROW_WIDTH = 1024
 # These two kernels place their own loads, so any layout will do.
 MAXIMA_CONFIG = _spread(Vectors(1, folds=False), 1024, 4, 64)
-SELECT_CONFIG = _spread(Vectors(1, folds=False), 2048, 4, 64)
+SELECT_CONFIGS = [_spread(Vectors(1, folds=False), kept, 4, 64) for kept in (512, 2048)]
 TOTAL_CONFIG = _streaming(Vectors(4), 8, 512, 64)

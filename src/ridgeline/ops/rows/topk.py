@@ -18,7 +18,7 @@ from ...spec.params import FoldedTensor
 from ...system.modules import imported
 from ..operands import FLOATS, INDICES, check_integer, check_rows
 from . import formulas
-from .config import MAXIMA_CONFIG, NARROW_WIDTH, SELECT_CONFIG, RowConfig, narrow_topk_config
+from .config import MAXIMA_CONFIG, NARROW_WIDTH, SELECT_CONFIGS, RowConfig, narrow_topk_config
 from .launches import launch
 from .layouts import Operands, as_rows, full_length, is_dense
 from .resizing import other_widths
@@ -28,7 +28,7 @@ ArrayT = TypeVar("ArrayT")
 
 _NAME, _WIDEST, _BLOCK = "topk", 2**31, 256
 _MOST_ROUNDS = 64  # of a narrow row's search; for more, to sort it takes less
-_MOST_KEPT = SELECT_CONFIG.threads * SELECT_CONFIG.vecs
+_SHORT_ROW, _FEW = 16384, 256  # up to that width and k, more and smaller blocks take less time
 _STEPS = {"NARROW": 0, "MAXIMA": 1, "SELECT": 2}
 
 
@@ -69,7 +69,7 @@ def topk_kernel(config: RowConfig | None, step: str) -> Kernel:
             *(dense(x, [row.count, k], dtype, "write") for x, dtype in results),
             Operand(None, k),
         ]
-    constants = _STEPS | {"STEP": _STEPS[step], "MOST_KEPT": _MOST_KEPT}
+    constants = _STEPS | {"STEP": _STEPS[step]}
     return row.kernel(_NAME, "topk", operands, constants, teams)
 
 
@@ -104,14 +104,14 @@ def _outputs(x: Any, k: Any, index_dtype: str, *_: Any) -> dict[str, Layout]:
     return {"values": Layout(shape, x.dtype), "indices": Layout(shape, index_dtype)}
 
 
-def _groups(width: int, k: int, length: int) -> tuple[int, int]:
+def _groups(width: int, k: int, length: int, kept: int) -> tuple[int, int]:
     """How many a row has, or 0 if they would not pay; and the vectors of each.
 
     A row's block sorts all the maxima, and only filters the k groups' elements.
     """
     lanes = min(32, 1 << (math.isqrt(4 * width // k) // length).bit_length())
     columns = lanes * length
-    pays = width > 2 * _MOST_KEPT >= 2 * k and 2 * k * columns <= width
+    pays = k <= kept < width and 2 * k * columns <= width
     return -(-(width + length - 1) // columns) * pays, lanes
 
 
@@ -124,11 +124,12 @@ def _record(plan: Plan, x: Array, _: Any, __: str, values: Array, indices: Array
     if width <= NARROW_WIDTH and k <= _MOST_ROUNDS and not GENERAL.get():
         config = narrow_topk_config(width, Operands((x,)).vectors(width))
         return launch(plan, topk_kernel(config, "NARROW"), x, values, indices)
-    groups, lanes = _groups(width, k, full_length(x))
+    config = SELECT_CONFIGS[width > _SHORT_ROW or k > _FEW or GENERAL.get()]
+    groups, lanes = _groups(width, k, full_length(x), config.span)
     maxima = plan.allocate(Layout((math.prod(x.shape[:-1]), groups), "int32"))
     if groups or plan.is_listing:
         launch(plan, topk_kernel(MAXIMA_CONFIG, "MAXIMA"), x, maxima, lanes)
-    return launch(plan, topk_kernel(SELECT_CONFIG, "SELECT"), x, maxima, lanes, values, indices)
+    return launch(plan, topk_kernel(config, "SELECT"), x, maxima, lanes, values, indices)
 
 
 def _record_backward(plan: Plan, dvalues: Array, indices: Array, _: Any, dx: Array) -> None:

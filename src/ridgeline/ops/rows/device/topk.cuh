@@ -102,9 +102,9 @@ ROW_KERNEL topk(Grid grid, Rows<const X> xs, int* maxima, int64_t groups, int64_
 
 #else
 
-// Candidates come MOST_KEPT at a time, and as many again may be waiting.
-static_assert(THREADS * VECS == MOST_KEPT);
-__shared__ uint64_t keys[2 * MOST_KEPT];
+// Candidates come kKept at a time, and as many again may be waiting.
+constexpr int kKept = THREADS * VECS;
+__shared__ uint64_t keys[2 * kKept];
 __shared__ int filled;
 
 // Leaves the `run` largest of `size` keys first, in order. Both are powers of two. It sorts each
@@ -141,7 +141,7 @@ void select(int64_t count, int wanted, uint64_t least, uint64_t most, KeyAt key_
   while (run < wanted) run *= 2;
   __syncthreads();
   if (threadIdx.x == 0) filled = 0;
-  for (int64_t first = 0; first < count; first += MOST_KEPT) {
+  for (int64_t first = 0; first < count; first += kKept) {
     uint64_t own[VECS];
 #pragma unroll
     for (int i = 0; i < VECS; ++i) {
@@ -154,7 +154,7 @@ void select(int64_t count, int wanted, uint64_t least, uint64_t most, KeyAt key_
       if (least <= key && key <= most) keys[atomicAdd(&filled, 1)] = key;
     __syncthreads();
     const int waiting = filled;
-    if (waiting <= MOST_KEPT && first + MOST_KEPT < count) continue;
+    if (waiting <= kKept && first + kKept < count) continue;
     int size = run;
     while (size < waiting) size *= 2;
     for (int at = waiting + threadIdx.x; at < size; at += THREADS) keys[at] = 0;
@@ -167,7 +167,7 @@ void select(int64_t count, int wanted, uint64_t least, uint64_t most, KeyAt key_
 
 ROW_KERNEL topk(Grid grid, Rows<const X> xs, const int* maxima, int64_t groups, int64_t lanes,
                 X* values, T* indices, int64_t k) {
-  __shared__ int chosen[MOST_KEPT];
+  __shared__ int chosen[kKept];
   const int64_t row = blockIdx.x;
   const X* x = xs[grid.place(row)];
   const int shift = __popc(lanes * kLength - 1);
@@ -183,8 +183,8 @@ ROW_KERNEL topk(Grid grid, Rows<const X> xs, const int* maxima, int64_t groups, 
     if (groups) column = (uint32_t(chosen[column >> shift]) << shift) + column % (1u << shift) - phase_of(x);
     return column < grid.width ? key_of(ordered(x[column]), column) : 0;
   };
-  for (int64_t done = 0; done < k; done += MOST_KEPT) {
-    const int wanted = min(k - done, int64_t(MOST_KEPT));
+  for (int64_t done = 0; done < k; done += kKept) {
+    const int wanted = min(k - done, int64_t(kKept));
     select(groups ? k << shift : grid.width, wanted, least, most, key_at);
     for (int at = threadIdx.x; at < wanted; at += THREADS) {
       const uint32_t column = ~uint32_t(keys[at]);
