@@ -21,12 +21,14 @@ from ..recording.graph import Graph, Node, Role, constant, map_nodes
 from ..recording.paths import Forward
 from ..recording.rewriting import Replacement
 from .algebra import ACTIVATIONS, Differs, Formula, Sum, as_sum
-from .fusion import EXPERTS, NARROW, TOKENS, Draw, Fusion, Sample, fit, is_ordinary
+from .fusion import EXPERTS, Draw, Fusion, Sample, fit, is_ordinary
 from .patterns import Reader, bound
 
 Access = Callable[[nn.Module], tuple[str, ...] | None]
 
-_PROBED_EXPERTS, _PROBED_CHOICES, _PROBED_INNER = 4, 2, 48
+# At these sizes the probe compiles the kernels that a step will run.
+_PROBED_TOKENS, _PROBED_EXPERTS, _PROBED_CHOICES = 64, 4, 2
+_PROBED_WIDTH, _PROBED_INNER = 256, 48
 
 
 class Layout(NamedTuple):
@@ -176,10 +178,10 @@ def _probed(module: Node, layout: Layout, function: Any) -> tuple[Replacement, A
 
     def samples(draw: Draw) -> Iterator[Sample]:
         # Large enough for a clamp to show, and small enough for float16.
-        sample = {x: draw((math.prod(TOKENS), NARROW), (1, 8)).round()}
+        sample = {x: draw((_PROBED_TOKENS, _PROBED_WIDTH), (1, 8)).round()}
         shares, chosen = draw((len(sample[x]), _PROBED_EXPERTS)).sigmoid().topk(_PROBED_CHOICES)
         sample |= {ids: chosen, weights: shares}
-        shapes = (2 * _PROBED_INNER, NARROW), (NARROW, _PROBED_INNER)
+        shapes = (2 * _PROBED_INNER, _PROBED_WIDTH), (_PROBED_WIDTH, _PROBED_INNER)
         for node, shape in zip(held, shapes, strict=False):
             own = shape[::-1] if layout.is_transposed else shape
             sample[node] = draw((_PROBED_EXPERTS, *own), (shape[1] ** -0.5,) * 2)

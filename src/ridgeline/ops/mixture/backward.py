@@ -11,8 +11,9 @@ from ...arrays.routine import Routine
 from ...fusion.functions import where
 from ...fusion.tracing import graph_of
 from ..matmul.routines.gemm import Options, gemm_of
-from .forward import ALL, NAME, record_gemm, sums_plus, with_lengths
+from .forward import ALL, NAME, other_tokens, record_gemm, sums_plus, with_lengths
 from .gate import Gate, backward_graph
+from .interleaved import is_apart, record_pairs
 from .routing import Routing, record_spread, record_sum
 
 _SHARES = graph_of(lambda share: [share], 0, ["share"])
@@ -65,7 +66,7 @@ def _outputs(call: Backward, like: Array) -> dict[str, Layout]:
 
 def _other_batches(*args: Any) -> Iterator[Backward]:
     call = Backward(*args[: -len(_RESULTS)])
-    for tokens in (1, 3, 64):
+    for tokens in other_tokens(call.weight):
         counts = dict.fromkeys(("halves", "tokens", "shares"), tokens * call.places.shape[1])
         yield with_lengths(call, counts | {"rows": tokens, "places": tokens})
 
@@ -84,20 +85,35 @@ def _record_parameters(plan: Plan, call: Backward, dy: Array, x: Any, factors: A
         record_gemm(plan, sums_plus(), options, (row, dy), ends, sums)
 
 
-def _record_down(plan: Plan, call: Backward) -> None:
-    gate, (_, hidden, inner) = Gate(*call.gate), call.weight.shape
-    count, dtype, ends = call.tokens.shape[0], call.rows.dtype, call.offsets(plan)
-    record_spread(
-        plan, call.rows, call.routing, dy := plan.allocate(Layout((count, hidden), dtype))
+def _record_gate(plan: Plan, call: Backward, dy: Array) -> tuple[Any, Any]:
+    """Fills `dinput`. It gives the weighted results of the gate, and the shares' gradients."""
+    gate, options = Gate(*call.gate), Options(precision=call.precision)
+    operands, ends, count = (dy, call.weight), call.offsets(plan), dy.shape[0]
+    is_pass = is_apart(plan, gate)  # which writes all its results
+    layouts = Layout((count, call.weight.shape[2]), dy.dtype), Layout((count, 1), "float32")
+    weighted, dshares = (
+        plan.allocate(layout) if wanted or is_pass else None
+        for layout, wanted in zip(layouts, (call.dweight, call.dshares), strict=True)
     )
-    dhalves = gate.halves(plan, call.dinput) if call.dinput else [None, None]
-    weighted = call.dweight and plan.allocate(Layout((count, inner), dtype))
-    dshares = call.dshares and plan.allocate(Layout((count, 1), "float32"))
-    if any(results := (*dhalves, weighted, dshares)):
+    if is_pass and weighted and dshares:
+        dhalves = call.dinput or plan.allocate(Layout(call.halves.shape, dy.dtype))
+        record_gemm(plan, sums_plus(), options, operands, ends, weighted)
+        record_pairs(plan, gate, call.halves, weighted, call.shares, dhalves, dshares)
+    else:
+        halves = gate.halves(plan, call.dinput) if call.dinput else [None, None]
+        results = *halves, weighted, dshares
         graph = backward_graph(gate, tuple(map(bool, results)))
         given = *gate.halves(plan, call.halves), plan.view(call.shares, ALL, None)
-        options = Options(precision=call.precision)
-        record_gemm(plan, graph, options, (dy, call.weight), ends, *given, *filter(None, results))
+        record_gemm(plan, graph, options, operands, ends, *given, *filter(None, results))
+    return weighted, call.dshares and dshares
+
+
+def _record_down(plan: Plan, call: Backward) -> None:
+    count, ends = call.tokens.shape[0], call.offsets(plan)
+    dy = plan.allocate(Layout((count, call.rows.shape[1]), call.rows.dtype))
+    record_spread(plan, call.rows, call.routing, dy)
+    needs_gate = call.dinput or call.dweight or call.dshares
+    weighted, dshares = _record_gate(plan, call, dy) if needs_gate else (None, None)
     _record_parameters(plan, call, dy, weighted, _SHARES)
     if dshares and call.bias:
         rest, dshares = dshares, plan.allocate(Layout((count, 1), "float32"))

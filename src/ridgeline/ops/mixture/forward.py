@@ -1,6 +1,7 @@
 """The forward: a sort, two grouped GEMMs, and each token's weighted sum."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,14 +10,24 @@ from ...arrays.resizing import with_extents
 from ...errors import ArgumentIndexError, ArgumentValueError
 from ...fusion.graph import Graph
 from ...fusion.tracing import graph_of
+from ..matmul.config import GemmConfig
+from ..matmul.planning.heuristics import is_tuned_for
 from ..matmul.routines.gemm import Options, gemm_of
 from ..matmul.shapes import check_extents
 from ..operands import INDICES, check_array
 from .gate import Gate, forward_graph
+from .interleaved import is_apart, record_pairs
 from .routing import MOST_EXPERTS, Routing, record_routing, record_sum, routing_layouts
 
 NAME = "moe"
 ALL = slice(None)
+
+# This one was the fastest for each GEMM, or within 4% of that. Pinned, it also lets all batch sizes
+# share their kernels. Where a row is no whole number of tiles, as in gpt-oss, two blocks that share
+# the weights' loads took 13% to 38% less.
+_TILE = GemmConfig(tile_m=128, tile_n=256)
+_PAIRED_TILES = replace(_TILE, cluster=(2, 1))
+_FEWEST_ROWS = 32  # for each expert, on average
 
 
 class Forward(NamedTuple):
@@ -71,21 +82,41 @@ def outputs(call: Forward) -> dict[str, Layout]:
     return dict(zip(RESULTS, (Layout(x.shape, x.dtype), *saved * call.saves), strict=False))
 
 
+def other_tokens(weight: Array) -> tuple[int, ...]:
+    return 1, 3, _FEWEST_ROWS * weight.shape[0]
+
+
 def with_lengths(call: Any, lengths: dict[str, int]) -> Any:
     return call._replace(**{x: with_extents(getattr(call, x), {0: n}) for x, n in lengths.items()})
 
 
 def other_batches(*args: Any) -> Iterator[Forward]:
-    """For packs. The GEMMs see to their own sizes, but not to an operand of a single row."""
+    """For packs: with a single row, with few, and with enough for the pinned configs."""
     call = Forward(*args[: -len(RESULTS)])
     names = "x", "expert_ids", "expert_weights"
-    for tokens in (1, 3, 64):
+    for tokens in other_tokens(call.down_weight):
         yield with_lengths(call, dict.fromkeys(names, tokens))
 
 
 @cache
 def sums_plus(*names: str) -> Graph:
     return graph_of(lambda sums, *added: [sum(added, sums)], 1, names)
+
+
+def _config(
+    plan: Plan, graph: Graph, operands: Any, ends: Array, out: Array, gather: Any
+) -> GemmConfig | None:
+    """None leaves it to the heuristics: for few rows, which only stream the weights, and a bias."""
+    a, b = operands[:2]
+    is_of_rows = len(b.shape) == 3
+    rows = gather.shape[0] if gather else a.shape[0 if is_of_rows else 1]
+    is_full = rows >= _FEWEST_ROWS * ends.shape[0] and 1 not in out.shape[-2:]
+    if not (is_full and a.dtype != "float32" and is_tuned_for(plan.device)):
+        return None
+    is_ragged = (
+        is_of_rows and not gather and len(graph.results) == 1 and out.shape[1] % _TILE.tile_n
+    )
+    return _PAIRED_TILES if is_ragged else _TILE
 
 
 def record_gemm(
@@ -99,7 +130,8 @@ def record_gemm(
 ) -> None:
     """A grouped one. `rest` are the graph's inputs, and then its results."""
     indices = (ends, gather) if gather else (ends,)
-    options = options._replace(extras=("offsets", "gather_a")[: len(indices)])
+    config = _config(plan, graph, operands, ends, rest[len(graph.inputs)], gather)
+    options = options._replace(extras=("offsets", "gather_a")[: len(indices)], config=config)
     plan.call(gemm_of(graph, options).routine, *operands, *indices, *rest)
 
 
@@ -118,12 +150,10 @@ def _record_linear(
 
 def _record_gated(plan: Plan, call: Forward, ends: Array, tokens: Array, gated: Array) -> None:
     gate, x, weight, bias = Gate(*call.gate), call.x, call.gate_up_weight, call.gate_up_bias
-    if gate.interleaved and weight.strides[1] < weight.strides[2]:
-        # TMA cannot pick every other column, and to copy the weights would cost more than a pass.
+    if is_apart(plan, gate):
         halves = call.halves or plan.allocate(Layout((tokens.shape[0], weight.shape[1]), x.dtype))
         _record_linear(plan, call, (x, weight), bias, ends, halves, tokens)
-        alone = gemm_of(forward_graph(gate, 0, False, False), Options(out_dtype=x.dtype))
-        plan.call(alone.routine, gated.shape, *gate.halves(plan, halves), gated)
+        record_pairs(plan, gate, halves, gated)
         return
     biases = gate.halves(plan, bias, None) if bias else []
     saved = gate.halves(plan, call.halves) if call.saves else []

@@ -18,7 +18,7 @@ _BLOCK, _MOST_BLOCKS = 256, 64
 # The places of a pair whose expert is another rank's, and of one with a negative id.
 _ELSEWHERE, _INVALID = -1, -2
 _CONSTANTS = {"BLOCK": _BLOCK, "ELSEWHERE": _ELSEWHERE, "INVALID": _INVALID}
-_DEVICE_FOLDER = Path(__file__).parent / "device"
+DEVICE_FOLDER = Path(__file__).parent / "device"
 
 
 class Routing(NamedTuple):
@@ -63,7 +63,7 @@ def route_kernel(only_counts: bool) -> Kernel:
         params if only_counts else params + results,
         [*params, *([None] * len(results) if only_counts else results), pairs, chosen, bins],
         cuda=Cuda(
-            _DEVICE_FOLDER / "routing.cuh",
+            DEVICE_FOLDER / "routing.cuh",
             grid=blocks,
             block=_BLOCK,
             shared_memory=shared,
@@ -87,7 +87,7 @@ def move_kernel(length: int, sums: bool, is_weighted: bool) -> Kernel:
         [source, places, *filter(None, [shares]), target],
         [source, places, shares, target, tokens, chosen, vectors],
         cuda=Cuda(
-            _DEVICE_FOLDER / "moving.cuh",
+            DEVICE_FOLDER / "moving.cuh",
             grid=ceil_div(tokens * vectors, _BLOCK),
             block=_BLOCK,
             pdl=True,
@@ -96,9 +96,16 @@ def move_kernel(length: int, sums: bool, is_weighted: bool) -> Kernel:
     )
 
 
-def _dense(plan: Plan, x: Array, is_aligned: bool = True) -> Array:
-    is_dense = x.strides == dense_strides(x.shape) and x.addressable
-    return x if is_dense and is_aligned else plan.dense_copy(x)
+def _dense(plan: Plan, x: Array) -> Array:
+    return x if x.strides == dense_strides(x.shape) and x.addressable else plan.dense_copy(x)
+
+
+def as_vectors(plan: Plan, x: Array) -> Array:
+    return _dense(plan, x) if x.aligned else plan.dense_copy(x)
+
+
+def vector_length(x: Array) -> int:
+    return math.gcd(x.shape[1], VECTOR_BYTES // ELEMENTS[x.dtype].size)
 
 
 def _route_on_cpu(experts: int, ids: Any, weights: Any) -> list[Any]:
@@ -132,10 +139,8 @@ def record_routing(plan: Plan, ids: Array, weights: Array, routing: Routing) -> 
 
 
 def _move(plan: Plan, sums: bool, source: Array, places: Array, shares: Any, target: Array) -> None:
-    length = math.gcd(source.shape[1], VECTOR_BYTES // ELEMENTS[source.dtype].size)
-    source = _dense(plan, source, source.aligned or length == 1)
-    kernel = move_kernel(length, sums, bool(shares))
-    kernel.code.record(plan, source, places, *filter(None, [shares]), target)
+    kernel = move_kernel(vector_length(source), sums, bool(shares))
+    kernel.code.record(plan, as_vectors(plan, source), places, *filter(None, [shares]), target)
 
 
 def _spread_on_cpu(x: Any, tokens: Any) -> list[Any]:

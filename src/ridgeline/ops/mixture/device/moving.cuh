@@ -1,9 +1,7 @@
 // Moves rows between the tokens' order and the experts'. A thread has LENGTH columns of one token.
 // With SUMS, the token's row is the sum of those at its places, in order. Otherwise it is copied to
 // each of them, so that it is read only once.
-template <class Element> struct alignas(LENGTH * sizeof(Element)) Vector {
-  Element at[LENGTH];
-};
+#include "vector.cuh"
 
 constexpr int kTogether = 4;  // rows whose loads overlap
 
