@@ -9,7 +9,7 @@ from ..ops.mixture.api import moe
 from ..ops.mixture.gate import Gate
 from .products import is_tuned
 
-# A CPU multiplies in float32. Below so many rows an expert, to widen its weights costs the most.
+# On a CPU the op visits every expert, and widens its weights. With fewer rows each, that shows.
 _FEWEST_ROWS = 16
 
 
@@ -23,11 +23,12 @@ class Experts(NamedTuple):
     gate: Gate = Gate()
 
 
-def pays_to_mix(experts: Experts, ids: Tensor, dtype: torch.dtype) -> bool:
+def pays_to_mix(experts: Experts, ids: Tensor, dtype: torch.dtype, is_training: bool) -> bool:
     """Whether `mixture` in that dtype is expected to be no slower than PyTorch's own products."""
     if ids.is_cuda:
         return dtype is not torch.float32 and bool(is_tuned(ids.device))
-    return bool(dtype is torch.float32 or ids.numel() >= _FEWEST_ROWS * len(experts.down_weight))
+    has_rows = ids.numel() >= _FEWEST_ROWS * len(experts.down_weight)
+    return bool(has_rows or (is_training and dtype is torch.float32))
 
 
 def mixture(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:

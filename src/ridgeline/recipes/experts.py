@@ -78,9 +78,10 @@ def run_experts(module: nn.Module, layout: Layout, functions: Any, *given: Any) 
     if x.shape != (ids.shape[0], experts.down_weight.shape[1]):
         return None
     is_alike = all(y is None or y.dtype is x.dtype for y in experts[:4])
-    if not (is_alike or autocast_dtype(x)) or not pays_to_mix(experts, ids, product_dtype(x)):
-        return None
-    return (mixture(x, experts, ids, weights),)
+    pays = pays_to_mix(experts, ids, product_dtype(x), module.training)
+    return (
+        (mixture(x, experts, ids, weights),) if pays and (is_alike or autocast_dtype(x)) else None
+    )
 
 
 def _run_ours(_: Any, layout: Layout, x: Any, ids: Any, weights: Any, *held: Any) -> Any:

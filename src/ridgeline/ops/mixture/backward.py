@@ -4,9 +4,11 @@ A weight's gradient sums over rows, which its GEMM cannot gather. So they are co
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ...arrays.plan import Array, Layout, Plan
+from ...arrays.library import library_of
+from ...arrays.plan import Array, Kind, Layout, Plan
 from ...arrays.routine import Routine
 from ...fusion.functions import where
 from ...fusion.tracing import graph_of
@@ -71,12 +73,23 @@ def _other_batches(*args: Any) -> Iterator[Backward]:
         yield with_lengths(call, counts | {"rows": tokens, "places": tokens})
 
 
+def _products_in_place(a: Any, b: Any, ends: Any, out: Any) -> list[Any]:
+    """The grouped GEMM would stack and then copy them, which takes a CPU as long again."""
+    for own, (start, end) in zip(out, pairwise([0, *ends.tolist()]), strict=True):
+        library_of([a]).addmm(a[:, start:end], b[start:end], None, own, "float32")
+    return [out]
+
+
 def _record_parameters(plan: Plan, call: Backward, dy: Array, x: Any, factors: Any) -> None:
     """The bias is a weight whose inputs are what the graph `factors` makes of the shares."""
     options, ends = Options(precision=call.precision), call.offsets(plan, of_weights=True)
     if call.dweight:
         left, right = (x, dy) if call.is_transposed else (dy, x)
-        record_gemm(plan, sums_plus(), options, (plan.transpose(left), right), ends, call.dweight)
+        operands = plan.transpose(left), right
+        if (plan.device.type, plan.kind, dy.dtype) == ("cpu", Kind.MUTABLE, "float32"):
+            plan.compute(_products_in_place, (*operands, ends, call.dweight), call.dweight)
+        else:
+            record_gemm(plan, sums_plus(), options, operands, ends, call.dweight)
     if call.dbias:
         shares = plan.view(call.shares, None)
         routine = gemm_of(factors, Options(out_dtype=dy.dtype)).routine
