@@ -76,7 +76,7 @@ def runs(monkeypatch):
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(x, marks=[pytest.mark.slow if at > 3 else pytest.mark.long] * (at > 1))
+        pytest.param(x, marks=[pytest.mark.slow if at > 2 else pytest.mark.long] * (at > 1))
         for at, x in enumerate(FAMILIES)
     ],
 )
