@@ -343,6 +343,13 @@ def test_qlora_compiled(device, compiled, tmp_path):
         assert distance(found, expected[name]) < 0.05, name
 
 
+def test_excluded_adapters_run_pefts_code():
+    model = with_lora(tiny(), None, None, target_modules="all-linear")
+    nodes = nodes_of(rl.kernelize(model, exclude="*.lora_A")(**batch(), use_cache=False).loss)
+    assert not {"_GatedMlp", "_Heads", "_Projected"} & {*nodes}
+    assert nodes["_Loss"] == 1
+
+
 def test_a_new_adapter_changes_no_bit(device):
     """DPO and GRPO take the model with its adapter disabled for their reference."""
     model = rl.kernelize(tiny(device, attention_bias=True).bfloat16())
