@@ -249,12 +249,6 @@ class Decoding(Step):
     def tiny(self) -> Self:
         return replace(super().tiny(), new_tokens=4)
 
-    def step(self, model: Any, inputs: Inputs) -> Callable[[], Tensor]:
-        prompt = inputs["input_ids"]
-        model.generation_config.update(eos_token_id=None, pad_token_id=0)
-        options = {"do_sample": False, "max_new_tokens": self.new_tokens}
-        return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-
     @torch.no_grad()
     def results(self, model: Any, inputs: Inputs) -> dict[str, list[float]]:
         """Random weights give near ties, so two right decoders need not choose the same tokens.

@@ -59,6 +59,7 @@ if TYPE_CHECKING:
     from .ops import moe as moe
     from .ops import rms_norm as rms_norm
     from .ops import rotary as rotary
+    from .ops import sample as sample
     from .ops import silu_and_mul as silu_and_mul
     from .ops import softmax as softmax
     from .ops import split_k_reduce as split_k_reduce
@@ -113,7 +114,7 @@ _NAMES_IN = {
         GemmConfig add_layer_norm add_rms_norm attention conv2d conv2d_dgrad conv2d_wgrad
         cross_entropy geglu gelu_and_mul gemm grouped_gemm layer_norm linear
         linear_cross_entropy linear_divergence linear_log_probs log_softmax moe rms_norm rotary
-        silu_and_mul softmax split_k_reduce swiglu topk
+        sample silu_and_mul softmax split_k_reduce swiglu topk
     """,
     ".swap": "Mode kernel_report kernelize restore",
     ".swap.devices": "CUDAProperties Device ROCMProperties",

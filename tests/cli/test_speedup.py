@@ -29,6 +29,15 @@ def test_speedup_on_a_config(ridgeline, device, config_folder, train):
     assert f"13 of {len(report['layers'])} layers swapped" in ridgeline(*arguments)
 
 
+@pytest.mark.long
+def test_speedup_of_generate(ridgeline, device, config_folder):
+    arguments = ("speedup", config_folder, "--random-weights", "--device", device, "--generate")
+    printed = ridgeline(*arguments, "--rounds", "1", "--tokens", "8", "--dtype", "bf16")
+    for part in ("128 new tokens on 1 x 8", "the fast loop", "logits error", "for each token"):
+        assert part in printed
+    assert "pass one of them" in ridgeline(*arguments, "--train", fails=True)
+
+
 def test_speedup_says_what_a_folder_lacks(ridgeline, config_folder):
     assert "--random-weights" in ridgeline("speedup", config_folder, fails=True)
     (config_folder / "config.json").write_text("{")

@@ -22,6 +22,7 @@ from ..system.modules import MODULES
 from . import adapter_named, adapter_of, common_adapter, dynamo_is_tracing
 from .batching import Batched
 from .executable import MISS, Executable
+from .interception import TRACERS, current_tracer
 from .plan import Array, Launch, Layout, Plan
 from .shards import Axes
 
@@ -143,6 +144,8 @@ class Routine:
         """
         torch = getattr(MODULES, "torch", None)  # dynamo_is_tracing(), less the cost of calling it
         if torch is None or not torch.compiler.is_dynamo_compiling():
+            if TRACERS and (tracer := current_tracer()):
+                return tracer.call(self, *args)
             try:
                 shape, second = args[self._lead].shape, self._second
                 attempt = self._attempts[shape if second is None else (shape, args[second].shape)]

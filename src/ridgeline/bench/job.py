@@ -45,7 +45,7 @@ def _longest_sequence(model: Any) -> int | None:
 
 @dataclass(frozen=True)
 class Job:
-    """A forward pass, or with `train` a forward with labels and a backward.
+    """A forward pass; with `train` also a backward; or with `new_tokens` a call of `generate`.
 
     Args:
         source: A Hub id, or a model's folder.
@@ -54,6 +54,7 @@ class Job:
         dtype: Of the weights.
         train: Whether there is a backward.
         random_weights: Whether to read only the config, and draw the weights and the tokens.
+        new_tokens: How many follow the prompt, by greedy search and with no end token.
     """
 
     source: str
@@ -62,6 +63,7 @@ class Job:
     dtype: torch.dtype = torch.bfloat16
     train: bool = True
     random_weights: bool = True
+    new_tokens: int = 0
 
     def config(self) -> Any:
         """Reads the model's config. No code from its repository runs."""
@@ -109,11 +111,15 @@ class Job:
             raise ArgumentValueError(
                 f"{self.source} does not load as a language model or an image classifier: {cause}"
             ) from error
+        if self.new_tokens:
+            model.generation_config.update(eos_token_id=None, pad_token_id=0)
         return model.to(device).train(self.train), inputs
 
     def inputs(self, model: Any, device: torch.device) -> Inputs:
         """Gives tokens (batch, length) or pixels (batch, channels, height, width), then labels."""
         on_gpu, task = device.type == "cuda", task_of(model.config)
+        if self.new_tokens and task in (IMAGES, MASKED):
+            raise ArgumentValueError(f"--generate: {self.source} does not generate text")
         if task == IMAGES:
             pixels = self._pixels(model.config, self.batch or (64 if on_gpu else 1), device)
             labels = torch.randint(model.config.num_labels, pixels.shape[:1], device=device)
@@ -138,7 +144,8 @@ class Job:
         from transformers import AutoTokenizer
 
         wanted = self.tokens or (2048 if device.type == "cuda" else 128)
-        length = min(wanted, _longest_sequence(model) or wanted)
+        longest = _longest_sequence(model)
+        length = min(wanted, longest - self.new_tokens) if longest else wanted
         if self.tokens and length < wanted:
             raise ArgumentValueError(
                 f"--tokens: expected at most {length} for this model, got {wanted}"
@@ -153,7 +160,14 @@ class Job:
 
     def step(self, model: Any, inputs: Inputs) -> Call:
         """Gives the call to time. It leaves no gradients behind."""
+        if self.new_tokens:
+            return partial(self.generate, model, inputs["input_ids"])
         return partial(_step, model, inputs, self.train)
+
+    def generate(self, model: Any, prompt: torch.Tensor, **more: Any) -> Any:
+        """Calls the model's own, with any further options."""
+        options = {"do_sample": False, "num_beams": 1, "max_new_tokens": self.new_tokens}
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options | more)
 
 
 def _step(model: Any, inputs: Inputs, train: bool) -> None:

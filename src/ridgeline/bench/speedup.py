@@ -18,7 +18,7 @@ from . import machine
 from .job import CAUSAL, Inputs, Job, task_of
 from .timing import Call, estimate, take_turns, wall_clock
 
-_CHECKED_TOKENS = 256
+_CHECKED_TOKENS, _CHECKED_STEPS = 256, 16
 # The op that takes the place of `activation(gate) * up`.
 _GATED_OPS: dict[Callable[[Tensor], Tensor], Callable[..., Any]] = {
     functional.silu: ops.swiglu,
@@ -68,14 +68,31 @@ def _outputs(model: Any, inputs: Inputs, is_reference: bool = False) -> dict[str
     return outputs
 
 
-def _errors(model: Any, inputs: Inputs) -> dict[str, Any]:
+def _decoder(job: Job, model: Any, inputs: Inputs) -> Callable[..., dict[str, Tensor]]:
+    """Gives the logits of each step on the way to the tokens that the kernelized model chooses."""
+    prompt, options = inputs["input_ids"], {"max_new_tokens": _CHECKED_STEPS}
+    chosen = job.generate(model, prompt, **options)
+
+    def follow(text: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, text.shape[1], None], 0)
+
+    def outputs(is_reference: bool = False) -> dict[str, Tensor]:
+        more = {"return_dict_in_generate": True, "output_logits": True, **options}
+        steps = job.generate(model, prompt, logits_processor=[follow], **more).logits
+        return {"logits": torch.stack(steps).flatten()}
+
+    return outputs
+
+
+def _errors(job: Job, model: Any, inputs: Inputs) -> dict[str, Any]:
     """Raises if the kernelized model is more than twice as far from float32 as the stock one."""
     model.eval().training = train = "labels" in inputs  # the fused loss, but no dropout
-    ours = _outputs(model, inputs)
+    outputs = _decoder(job, model, inputs) if job.new_tokens else partial(_outputs, model, inputs)
+    ours = outputs()
     with suspended(model):
-        stock = _outputs(model, inputs)
+        stock = outputs()
         with _in_float32(model):
-            reference = _outputs(model, inputs, is_reference=True)
+            reference = outputs(is_reference=True)
     model.train(train)
     errors = {}
     for name, exact in reference.items():
@@ -158,13 +175,15 @@ def run(
     progress("swapping and checking layers")
     swaps = kernel_report(kernelize(model))
     progress("comparing outputs with float32")
-    errors, step = _errors(model, inputs), job.step(model, inputs)
+    errors, step = _errors(job, model, inputs), job.step(model, inputs)
     progress("timing the whole model")
     times = {"model": _times(model, step, step, device, rounds)}
     peak = {"kernelized": machine.peak_bytes(model, step, device)}
     with suspended(model):
         peak["stock"] = machine.peak_bytes(model, step, device)
-    if parts := _norms_and_gates(model, step, job.train):
+    if job.new_tokens:  # now with the loop that ran
+        swaps = kernel_report(model)
+    elif parts := _norms_and_gates(model, step, job.train):
         progress("timing the norms and gates")
         times["swapped_layers"] = _times(model, *parts, device, rounds)
     return str(swaps), {
@@ -173,6 +192,7 @@ def run(
         "random_weights": job.random_weights,
         "dtype": dtype_name(job.dtype),
         "train": job.train,
+        "new_tokens": job.new_tokens,
         "batch": list(next(iter(inputs.values())).shape),
         "layers": [entry._asdict() for entry in swaps],
         "error": errors,

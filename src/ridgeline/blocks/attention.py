@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arrays.interception import current_tracer
 from ..arrays.opaque import constant
 from ..ops import attention
 from ..ops.sdpa.arguments import WIDEST
@@ -28,7 +29,7 @@ def can_attend(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     dtype = product_dtype(q)
     is_alike = q.dtype == k.dtype == v.dtype or dtype == product_dtype(k) == product_dtype(v)
-    return is_alike and (q.is_cpu or (q.is_cuda and dtype in _HALVES))
+    return is_alike and (q.is_cpu or (q.is_cuda and (dtype in _HALVES or bool(current_tracer()))))
 
 
 @constant
@@ -38,6 +39,8 @@ def _beats_framework(device_ordinal: int, tokens: int) -> bool:
 
 def is_faster(q: Tensor, ranges: Ranges | None) -> bool:
     """Than PyTorch's own attention, which for `ranges` would get a matrix."""
+    if current_tracer():
+        return True
     if not q.is_cuda:  # ours calls that, and gains only by leaving out other sequences
         return ranges is not None and ranges.offsets is not None
     if ranges is not None:
@@ -65,6 +68,8 @@ def attend(
     Returns:
         (batch, tokens, heads, width of `v`).
     """
+    if tracer := current_tracer():
+        return tracer.call(attend, q, k, v, ranges, scale, softcap, sinks)  # type: ignore[no-any-return]
     causal, window, offsets, key_start, key_end, query_start, _ = ranges
     dtype, (batch, heads, tokens, _) = product_dtype(q), q.shape
     if q.dtype != dtype or k.dtype != dtype or v.dtype != dtype:

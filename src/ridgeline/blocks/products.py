@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..arrays.interception import current_tracer
 from ..arrays.library import autocast_dtype
 from ..arrays.opaque import constant, opaque
 from ..arrays.routine import Routine
@@ -42,7 +43,7 @@ def pays_to_fuse(x: Tensor, weight: Tensor, width: int) -> bool:
         and x.shape[-1] % 8 == width % 8 == 0
         and type(x) is Tensor
         and is_tuned(x.device)
-        and not is_transformed()
+        and not (is_transformed() or current_tracer())
     )
 
 

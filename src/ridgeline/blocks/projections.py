@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..arrays.interception import Tracer, current_tracer
 from ..arrays.library import needs_formula, vjp
 from ..arrays.torch_autograd import is_transformed
 from . import adapters
 from .adapters import Backward, Stack, can_round, can_stack, with_masks
 from .backward import blank, needs_gradient, without_autocast
-from .linear import Linear, flatten, needs_input, product_dtype, unflatten
+from .linear import Adapter, Linear, flatten, needs_input, product_dtype, unflatten
 
 _LINE = 64  # elements; the GEMM is fastest on rows of whole lines of the cache
 
@@ -74,6 +75,18 @@ class _Projected(torch.autograd.Function):
         return None, None, dx, *gradients.of_layers(rows_of(x), iter(wants[3:]))
 
 
+def adapted(x: Tensor, weight: Tensor, bias: Any, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """A layer with one adapter, which a traced step has as one operation."""
+    return Linear(weight, bias, adapters=(Adapter(a, b, scale),)).forward(x)
+
+
+def _traced(tracer: Tracer, x: Tensor, layer: Linear) -> Tensor:
+    if layer.format is not None or [each.dropout for each in layer.adapters] != [0]:
+        return layer.forward(x)
+    y: Tensor = tracer.call(adapted, x, layer.weight, layer.bias, *layer.adapters[0][:3])
+    return y
+
+
 def projected(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     """Each layer's output for one input.
 
@@ -87,6 +100,8 @@ def projected(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     is_plain = all(layer.format is None and len(layer.adapters) == 0 for layer in layers)
     if is_plain or is_transformed() or not x.shape[-1]:
         return [layer.forward(x) for layer in layers]
+    if tracer := current_tracer():
+        return [_traced(tracer, x, layer) for layer in layers]
     if not can_stack(x, layers):
         found = []
         for layer in layers:

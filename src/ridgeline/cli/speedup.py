@@ -5,12 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
+from ..errors import ArgumentValueError
 from .output import DeviceOption, JsonOption, RoundsOption, print_json, print_table, progress
+
+_PROMPT = _NEW_TOKENS = 128
 
 
 def speedup(
     model: Annotated[str, typer.Argument(help="A Hugging Face Hub id, or a model folder.")],
     train: Annotated[bool, typer.Option("--train", help="Time forward plus backward.")] = False,
+    generate: Annotated[
+        bool, typer.Option("--generate", help="Time greedy generation of 128 tokens.")
+    ] = False,
     dtype: Annotated[
         str | None, typer.Option(help="The default is bfloat16 on a GPU and float32 on a CPU.")
     ] = None,
@@ -39,12 +45,17 @@ def speedup(
 
     place = machine.pick_device(device)
     kind = machine.pick_dtype(dtype or ("bfloat16" if place.type == "cuda" else "float32"))
+    if train and generate:
+        raise ArgumentValueError("--train and --generate time different jobs: pass one of them")
     job = Job(model, batch, tokens, kind, train, random_weights)
+    if generate:
+        job = Job(model, batch or 1, tokens or _PROMPT, kind, False, random_weights, _NEW_TOKENS)
     swaps, report = run(job, place, rounds, progress)
     if as_json:
         print_json(report)
         return
     work = "forward and backward" if train else "forward"
+    work = f"{_NEW_TOKENS} new tokens" if generate else work
     size = " x ".join(map(str, report["batch"])) + (" pixels" if report["batch"][2:] else " tokens")
     print(f"\n{model}, {report['dtype']}, {work} on {size}, {report['machine']['name']}")
     print(f"\n{swaps}\n")
@@ -75,4 +86,7 @@ def _rows(report: dict[str, Any]) -> list[list[str]]:
         label = "whole model" if name == "model" else "norms and gates"
         figures = (_interval(time[f"{side}_ms"], 1, " ms") for side in sides)
         rows.append([label, *figures, verdict(time["speedup"])])
+    if count := report["new_tokens"]:
+        each = (report["time"]["model"][f"{side}_ms"]["median"] / count for side in sides)
+        rows.append(["for each token", *(f"{time:.2f} ms" for time in each), ""])
     return rows

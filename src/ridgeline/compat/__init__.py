@@ -13,7 +13,10 @@ from ..swap.pickling import FORMAT
 def _layer(settings: dict[str, Any], make: Any, arguments: tuple[Any, ...]) -> Any:
     """The module is still empty. It is recorded when it is first called."""
     module = make(*arguments)
-    patch.install(module, patch.stand_in_from(settings, type(module)))
+    if settings.get("passed"):
+        patch.install_aside(module)
+    else:
+        patch.install(module, patch.stand_in_from(settings, type(module)))
     return module
 
 

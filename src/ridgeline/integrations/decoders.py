@@ -45,6 +45,12 @@ def is_watched_closely(module: Any) -> bool:
     state = vars(module)
     if "forward" in state and not getattr(getattr(state["forward"], "stand_in", 0), "names", 0):
         return True
+    return is_hooked(module)
+
+
+def is_hooked(module: Any, may_be_compiled: bool = False) -> bool:
+    """Whether a call of it runs more than its `forward` and transformers' own code."""
+    state = vars(module)
     for hook in state["_forward_hooks"].values():
         if not (is_theirs(_home(hook)) and hook.__name__ in _BLIND_HOOKS):
             return True
@@ -53,7 +59,7 @@ def is_watched_closely(module: Any) -> bool:
         state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
-        or module._compiled_call_impl
+        or (module._compiled_call_impl and not may_be_compiled)
         or not (call is nn.Module.__call__ or is_theirs(_home(call)))
         or every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks

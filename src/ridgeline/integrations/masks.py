@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from ..blocks.host import mirrored, on_device, on_host, spans
 from ..blocks.lazy import is_capturing
 from ..blocks.masks import Ranges, lazy_mask, padded_ranges, ranges_of
 from ..blocks.padding import Packing, packing_of
+from ..errors import UnsupportedError
 from .transformers import MASKING, is_defined_in
 
 _BUILDERS = ("sdpa_mask", "eager_mask")
@@ -81,10 +82,13 @@ class _Globals(dict[str, Any]):
         found = find(*on_host(self._seen, positions))
         return None if found is None else mirrored(found, positions.device)
 
-    def _describe(self, build: Any, **given: Any) -> Any:
+    def _pattern_for(self, build: Any, given: dict[str, Any]) -> Any:
         is_stock = any(build is self._real[name] for name in _BUILDERS)
         is_known = is_stock and is_defined_in(build, MASKING) and given.keys() >= {*_SIZES}
-        if not (is_known and (pattern := _pattern(given["mask_function"]))):
+        return is_known and _pattern(given["mask_function"])
+
+    def _describe(self, build: Any, **given: Any) -> Any:
+        if not (pattern := self._pattern_for(build, given)):
             return build(**given)
         (causal, window, sequences), device = pattern, given["device"]
         *sizes, mask, sequences = on_host(
@@ -110,6 +114,36 @@ class _Globals(dict[str, Any]):
         if ranges is None:
             return build(**given)
         return lazy_mask(matrix, ranges, (batch, 1, tokens, keys), empty.dtype, device)
+
+
+class _StepGlobals(_Globals):
+    """For one new token after a text of any length. `_mask` says whether that is padded."""
+
+    def _describe(self, build: Any, **given: Any) -> Any:
+        causal, window, sequences = self._pattern_for(build, given) or (False, None, None)
+        if not causal or sequences is not None:
+            _refuse()
+        is_added = build is self._real["eager_mask"]
+        if not (is_added or window or self._mask):
+            return None
+        shape, dtype = (given["batch_size"], 1, 1, 1), given["dtype"] if is_added else torch.bool
+        return lazy_mask(_refuse, Ranges(True, window), shape, dtype, given["device"])
+
+
+def _refuse() -> NoReturn:
+    raise UnsupportedError("the model's attention or its mask is not one that kernelize fuses")
+
+
+def step_mask(maker: Any, arguments: dict[str, Any], own: Any, is_padded: bool) -> Any:
+    """For tracing a step of decoding: a mask that has its rule, and no matrix.
+
+    `own` is the padding that the model was given.
+    """
+    if (mask := arguments.get("attention_mask")) is not own and (is_padded or mask is not None):
+        _refuse()
+    return _StepGlobals(inspect.unwrap(maker).__globals__, is_padded, {}).copy_of(maker)(
+        **arguments
+    )
 
 
 def _ranges(

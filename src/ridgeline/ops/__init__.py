@@ -13,6 +13,7 @@ from .rows.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .rows.rotary import rotary
 from .rows.softmax import log_softmax, softmax
 from .rows.topk import topk
+from .sampling.op import sample
 from .sdpa.api import attention
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "moe",
     "rms_norm",
     "rotary",
+    "sample",
     "silu_and_mul",
     "softmax",
     "split_k_reduce",

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..arrays.interception import unseen
 from ..arrays.library import autocast_dtype
 from ..blocks.attention import attend, can_attend, is_faster, lazy_weights
 from ..blocks.masks import LazyMask, Ranges, builder_of, ranges_of
@@ -77,7 +78,7 @@ def run_sdpa(
 
 
 def run_function(function: Any, expected: Any, meaning: Meaning, call: Any, options: Any) -> Any:
-    found = _by_function(function, meaning, call, options) if function is expected else None
+    found = unseen(_by_function, function, meaning, call, options) if function is expected else None
     if found is None and not torch.compiler.is_compiling() and type(call[4]) is LazyMask:
         found = function(*call[:4], call[4].matrix, **options)
     return None if found is None else (found,)

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arrays.interception import current_tracer
 from ..blocks.lazy import is_capturing
 from ..blocks.masks import with_ranges
 from ..blocks.padding import packing_of
 from ..integrations import transformers
-from ..integrations.masks import ranged_mask
+from ..integrations.masks import ranged_mask, step_mask
 from ..recording.graph import MORE, Node, Role
 from ..recording.rewriting import Replacement
 from .fusion import ATTENTION_MASK, Fusion, is_ordinary
@@ -48,6 +49,8 @@ def run_mask(maker: Any, given: Any, cache: Any, first: Any, seen: Any, *known: 
         given = {**given, "position_ids": None}
     if torch.compiler.is_compiling():
         return _compiled_mask(maker, given, cache, *known)
+    if tracer := current_tracer():
+        return (tracer.unseen(step_mask, maker, given, tracer.mask, tracer.is_padded),)
     x, mask = given["inputs_embeds"], given.get("attention_mask")
     read = [y for y in (mask, given.get("position_ids")) if y is not None]
     if not packing_of(mask):

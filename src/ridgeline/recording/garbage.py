@@ -1,7 +1,8 @@
 """Recordings refer to their module and to themselves, and must not keep a deleted model alive."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -9,6 +10,18 @@ from ..system.modules import imported
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """The garbage collector does not run inside."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def leaving_no_cycles(function: Callable[P, T]) -> Callable[P, T]:
@@ -19,15 +32,12 @@ def leaving_no_cycles(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        was_on, dynamo = gc.isenabled(), imported("torch._dynamo")
-        gc.disable()
-        try:
-            disable = getattr(dynamo, "disable", lambda function: function)
-            result: T = disable(function)(*args, **kwargs)
-            return result
-        finally:
-            gc.collect(0)
-            if was_on:
-                gc.enable()
+        disable = getattr(imported("torch._dynamo"), "disable", lambda function: function)
+        with uncollected():
+            try:
+                result: T = disable(function)(*args, **kwargs)
+                return result
+            finally:
+                gc.collect(0)
 
     return run

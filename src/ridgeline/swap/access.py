@@ -6,14 +6,15 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ..arrays.torch_autograd import is_transformed
+from ..generation import tracing
 from ..integrations.calls import EXCLUDED as EXCLUDED
 from ..integrations.calls import has_original_forward as has_original_forward
 from ..integrations.calls import is_watched as is_watched
 
 PATCH = "_ridgeline_patch"  # pickles of format 1 hold this attribute name
 
-# Their modes change no result: a default device, and selective checkpointing.
-_HARMLESS_MODES = ("torch.utils._device", "torch.utils.checkpoint")
+# Their modes change no result: a default device, selective checkpointing, and our own tracer.
+_HARMLESS_MODES = ("torch.utils._device", "torch.utils.checkpoint", tracing.__name__)
 
 
 def access(module: Any) -> tuple[str, ...] | None:

@@ -9,12 +9,15 @@ from torch import nn
 
 from .. import settings
 from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineWarning, SwapError
+from ..generation import entry
+from ..integrations.generation import can_generate
 from ..recording.garbage import leaving_no_cycles
 from ..system import torch_private
 from . import patch, trainers
 from .access import EXCLUDED
 from .devices import as_target
 from .functions import modules_and_functions
+from .generating import GENERATE, STOCK_LOOP
 from .judge import UNMET_CONDITION, Judge, Verdict, Wishes
 from .mode import KernelizeFallback, Mode, needs_of
 from .patch import OUTCOME
@@ -71,6 +74,9 @@ def kernelize(
 
     for _, module, verdict in verdicts:
         _apply(module, verdict)
+    for _, module, _ in verdicts:
+        if can_generate(module):
+            _serve_generate(module, bool({GENERATE, type(module).__name__} & {*wishes.patterns}))
     trainers.note_change(model)
     for message in [*slips, *([problem] if problem else [])]:
         warnings.warn(f"{message}. See rl.kernel_report(model)", RidgelineWarning, stacklevel=2)
@@ -91,6 +97,8 @@ def restore(model: ModelT) -> ModelT:
         patch.remove(module)
         vars(module).pop(OUTCOME, None)
         vars(module).pop(EXCLUDED, None)
+        vars(module).pop(STOCK_LOOP, None)
+        entry.forget(module)
     trainers.note_change(model)
     return model
 
@@ -130,6 +138,17 @@ def _apply(module: nn.Module, verdict: Verdict) -> None:
     state.pop(OUTCOME, None)
     state |= {EXCLUDED: True} if verdict.is_excluded else {}
     state |= {OUTCOME: (bool(verdict.stand_in), verdict.reason)} if verdict.is_listed else {}
+
+
+def _serve_generate(model: nn.Module, is_excluded: bool) -> None:
+    """A patch brings our `generate`, so a model whose own forward stays gets an idle one."""
+    entry.forget(model)
+    vars(model).pop(STOCK_LOOP, None)
+    is_kernelized = any(patch.patch_of(x) for x in model.modules())
+    if is_kernelized and not (is_excluded or patch.patch_of(model)):
+        patch.install_aside(model)
+    if is_excluded and patch.patch_of(model):
+        vars(model)[STOCK_LOOP] = True
 
 
 def _check_mode(mode: object) -> None:

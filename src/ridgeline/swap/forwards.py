@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ..arrays.interception import unseen
 from ..arrays.opaque import constant
 from ..recipes.fusion import LINEAR_LOSS, Fusion, warn
 from ..recipes.search import Search
@@ -118,7 +119,10 @@ class BuiltIn(StandIn):
                 return recording.programs
         if sum(map(len, self._recordings.values())) >= _MOST_RECORDINGS + 8 * len(self.modules):
             return ()
-        self._recordings[call] = [*self._recordings.get(call, ()), self._record(module, call)]
+        self._recordings[call] = [
+            *self._recordings.get(call, ()),
+            unseen(self._record, module, call),
+        ]
         return self._recordings[call][-1].programs
 
     @leaving_no_cycles

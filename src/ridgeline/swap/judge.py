@@ -33,6 +33,7 @@ from . import devices, patch, probe, purity
 from .access import is_watched
 from .forwards import BuiltIn, Packaged, StandIn, skipped_member
 from .functions import functions_of, modules_and_functions
+from .generating import GENERATE
 from .mapping import Miss, current_registry
 from .marks import Mark, mark_of, unspoken_mark
 from .mode import KernelizeFallback, Mode, spelled
@@ -119,7 +120,7 @@ class Judge:
         self._workers = Workers()  # so that the probes' kernels compile side by side
         self._loaded: dict[int, type[nn.Module] | Exception] = {}
         self._marks: set[str] = set()
-        self._unused_patterns = [p for p in wishes.patterns if p not in LAYER_NAMES]
+        self._unused_patterns = [p for p in wishes.patterns if p not in (*LAYER_NAMES, GENERATE)]
 
     def verdicts(self) -> list[tuple[str, nn.Module, Verdict]]:
         """Members are judged first, since a fusion takes in only those that are swapped."""

@@ -13,11 +13,13 @@ from torch.compiler import is_dynamo_compiling
 
 from ..arrays.opaque import constant, is_exporting
 from ..errors import UnsupportedError
+from ..integrations.generation import can_generate
 from ..system import torch_private
 from . import pickling
 from .access import PATCH, has_original_forward
 from .forwards import BuiltIn, Packaged, StandIn, warn_of
 from .functions import modules_and_functions
+from .generating import Generate
 from .wrappers import innermost, rewrapped
 
 # A module keeps its own (swapped, reason), so the report follows copies and pickles.
@@ -43,6 +45,7 @@ class Patch:
     """
 
     __name__ = "forward"
+    is_passed_over = False  # by the module's calls, so that it only brings `generate`
 
     def __init__(self, module: nn.Module, stand_in: StandIn | None) -> None:
         self._kind, self._attributes = type(module), vars(module)
@@ -131,7 +134,7 @@ class Patch:
     def replicate(self) -> nn.Module:
         module = self.module
         replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-        install(replica, self.stand_in)
+        install_aside(replica) if self.is_passed_over else install(replica, self.stand_in)
         return replica
 
     def reduce_module(self, protocol: int) -> Any:
@@ -155,7 +158,9 @@ class Patch:
         stand_in = self.stand_in
         if isinstance(stand_in, BuiltIn):
             return {"recipes": stand_in.names, "group": stand_in.token}
-        return {"package": pickling.Shared(stand_in)} if stand_in else {}
+        return (
+            {"package": pickling.Shared(stand_in)} if stand_in else {"passed": self.is_passed_over}
+        )
 
     def refuse_scripting(self) -> NoReturn:
         name = type(self.module).__name__
@@ -178,13 +183,17 @@ def _same(module: nn.Module) -> nn.Module:
 
 
 def _leave(
-    attributes: dict[str, Any], _: object = None, ours: Any = (PATCH, *_METHODS), kind: type = Patch
+    attributes: dict[str, Any],
+    _: object = None,
+    ours: Any = (PATCH, *_METHODS),
+    kinds: Any = (("forward", Patch), ("generate", Generate)),
 ) -> None:
     """It reads no global, since at exit those may be gone before the module."""
     for name in ours:
         attributes.pop(name, None)
-    if isinstance(attributes.get("forward"), kind):
-        del attributes["forward"]
+    for name, kind in kinds:
+        if isinstance(attributes.get(name), kind):
+            del attributes[name]
 
 
 def stand_in_from(settings: dict[str, Any], kind: type[nn.Module]) -> StandIn | None:
@@ -211,7 +220,8 @@ def _is_rebound(module: nn.Module) -> bool:
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """A wrapper that was removed may leave the original, or our patch, on the instance."""
-    is_ours = isinstance(module.forward, Patch) or patch_of(module) or _is_rebound(module)
+    is_inside = (patch := patch_of(module)) and not patch.is_passed_over
+    is_ours = isinstance(module.forward, Patch) or is_inside or _is_rebound(module)
     return not (is_ours or has_original_forward(module))
 
 
@@ -227,14 +237,23 @@ def install(module: nn.Module, stand_in: StandIn | None) -> None:
         patch.take(stand_in)
     else:  # a replica starts with its original's
         patch, is_reached = Patch(module, stand_in), is_reached and _is_rebound(module)
+    patch.is_passed_over = False
     attach(patch)
     if not is_reached:
         vars(module)["forward"] = patch
 
 
+def install_aside(module: nn.Module) -> None:
+    """A patch that leaves the forward as it is."""
+    attach(patch := Patch(module, None))
+    patch.is_passed_over = True
+
+
 def attach(patch: Patch) -> None:
     methods = {name: getattr(patch, method) for name, method in _METHODS.items()}
-    vars(patch.module).update(methods | {PATCH: patch})
+    (state := vars(patch.module)).update(methods | {PATCH: patch})
+    if can_generate(patch.module) and isinstance(state.get("generate"), Generate | None):
+        state["generate"] = Generate(patch)
 
 
 def remove(module: nn.Module) -> None:
@@ -247,14 +266,14 @@ def remove(module: nn.Module) -> None:
 def suspended(model: nn.Module) -> Iterator[None]:
     """Runs the original forwards inside, with no trace of the patches."""
     patched = [
-        (module, patch.stand_in)
+        (module, patch.stand_in, patch.is_passed_over)
         for _, module in modules_and_functions(model)
         if (patch := patch_of(module))
     ]
-    for module, _ in patched:
+    for module, *_ in patched:
         remove(module)
     try:
         yield
     finally:
-        for module, stand_in in patched:
-            install(module, stand_in)
+        for module, stand_in, is_passed_over in patched:
+            install_aside(module) if is_passed_over else install(module, stand_in)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..errors import ArgumentTypeError
+from ..generation.entry import outcome_of
 from ..recipes.fusion import (
     ATTENTION,
     EXPERTS,
@@ -113,7 +114,7 @@ def _outcome(module: nn.Module) -> tuple[bool, str]:
 
 
 def kernel_report(model: nn.Module) -> Report:
-    """Say what `kernelize` did with each layer.
+    """Say what `kernelize` did with each layer, and on which loop `generate` last ran.
 
     Args:
         model: A kernelized model, or a part of one.
@@ -122,11 +123,14 @@ def kernel_report(model: nn.Module) -> Report:
         A tuple of entries with `.path`, `.layer`, `.swapped` and `.reason`. It prints as a summary.
     """
     check_model("kernel_report", model)
-    return Report(
-        Entry(path, type(module).__name__, *_outcome(module))
-        for path, module in modules_and_functions(model)
-        if OUTCOME in vars(module)
-    )
+    entries = []
+    for path, module in modules_and_functions(model):
+        name = type(module).__name__
+        if OUTCOME in vars(module):
+            entries.append(Entry(path, name, *_outcome(module)))
+        if last_call := outcome_of(module):
+            entries.append(Entry(f"{path}.generate".lstrip("."), name, *last_call))
+    return Report(entries)
 
 
 @dataclass(frozen=True)
@@ -162,7 +166,7 @@ def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
     check_model("get_kernelized_layers", model)
     found = KernelizedLayers()
     for path, module in model.named_modules():
-        if patch := patch_of(module):
+        if (patch := patch_of(module)) and patch.stand_in:
             found.layers[path] = KernelizedLayer(module, _repository_of(patch))
         for name, function in functions_of(module).items():
             if patch := patch_of(function):

@@ -83,3 +83,4 @@ def test_a_real_model_says_the_same():
     text, logits = generate(rl.kernelize(model), *inputs)
     assert text.tolist() == expected.tolist()
     assert 0 < (logits - stock_logits).norm() < 1e-4 * stock_logits.norm()
+    assert "the fast loop" in str(rl.kernel_report(model))

@@ -95,13 +95,27 @@ def _field(field, given, values):
     if isinstance(field, Tensor):
         return struct.pack("Q", given[field.name].data_ptr())
     if isinstance(field, Var) and not field.is_integer:
-        return struct.pack("f4x", given[field.name])
+        return struct.pack("d" if field.dtype == "float64" else "f4x", given[field.name])
     return struct.pack("q", 0 if field is None else evaluate(field, values))
+
+
+def run(code, dtypes, structs, blocks, threads, bounds=(0, 2**63)):
+    """Asynchronous copies have to stay within one of the pairs of addresses in `bounds`."""
+    launch = _runtime()
+    failure = launch(
+        _entry(code, tuple(dtypes.items())),
+        (ctypes.c_char_p * len(structs))(*structs),
+        blocks,
+        threads,
+        (ctypes.c_uint64 * len(bounds))(*bounds),
+        len(bounds),
+    )
+    assert not failure, f"{code.interface.name}: {failure.decode()}"
 
 
 def launcher(code, dtypes):
     """What `Code._load` gives, for tensors on the CPU. Whatever a kernel writes starts as NaN."""
-    run, entry, params = _runtime(), _entry(code, tuple(dtypes.items())), code.interface.params
+    params = code.interface.params
 
     def launch(*args):
         if len(args) > len(params):  # with a fingerprint, which it never confirms
@@ -110,26 +124,21 @@ def launcher(code, dtypes):
         for param, x in zip(params, args, strict=True):
             if isinstance(param, Shape):
                 values |= {dim.name: int(n) for dim, n in zip(param.dims, x, strict=True)}
+            elif isinstance(param, Var):
+                values[param.name] = x
             elif isinstance(param, Tensor):
                 if not isinstance(param, View):
-                    values[param.shape[0].name] = len(x)
-                    values |= {stride.name: x.stride(0) for stride in param.strides or ()}
+                    declared = zip(param.shape + (param.strides or ()), x.shape + x.stride())  # noqa: B905
+                    values |= {size.name: n for size, n in declared if isinstance(size, Var)}
                 if param.is_written:
-                    x.data.fill_(0 if param.zeroed else math.nan)
+                    x.data.fill_(0 if param.zeroed else math.nan if x.is_floating_point() else -7)
                 last = sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
                 bounds += x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
         structs = [
             b"".join(_field(x, given, values) for x in s.fields) for s in code.interface.args
         ]
         geometry = (evaluate(x[0], values) for x in (code._geometry.grid, code._geometry.block))
-        failure = run(
-            entry,
-            (ctypes.c_char_p * len(structs))(*structs),
-            *geometry,
-            (ctypes.c_uint64 * len(bounds))(*bounds),
-            len(bounds),
-        )
-        assert not failure, f"{code.interface.name}: {failure.decode()}"
+        run(code, dtypes, structs, *geometry, bounds)
         return 1
 
     return launch

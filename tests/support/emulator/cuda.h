@@ -18,6 +18,9 @@ struct alignas(16) float4 {
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct dim3 {
   unsigned x, y, z;
 };
@@ -48,10 +51,18 @@ extern int block_threads;
 }  // namespace emulator
 
 template <class Value> Value __shfl_sync(unsigned, Value value, int lane) {
-  return emulator::bits_as<Value>(emulator::exchange(emulator::bits_as<unsigned>(value))[lane]);
+  const unsigned long own = emulator::bits_as<unsigned long>(value);
+  unsigned long other = emulator::exchange(own)[lane];
+  if (sizeof value > 4) other |= (unsigned long)emulator::exchange(own >> 32)[lane] << 32;
+  return emulator::bits_as<Value>(other);
 }
 template <class Value> Value __shfl_xor_sync(unsigned lanes, Value value, int bits) {
   return __shfl_sync(lanes, value, (threadIdx.x % 32) ^ bits);
+}
+inline unsigned __reduce_max_sync(unsigned, unsigned own) {
+  const unsigned* words = emulator::exchange(own);
+  for (int lane = 0; lane < 32; ++lane) own = words[lane] > own ? words[lane] : own;
+  return own;
 }
 inline bool __any_sync(unsigned, bool vote) {
   const unsigned* votes = emulator::exchange(vote);
@@ -66,7 +77,8 @@ inline void __syncthreads() { __syncthreads_or(false); }
 
 inline unsigned __cvta_generic_to_shared(const void* at) { return (const char*)at - memory; }
 inline const void* __cvta_generic_to_global(const void* at) { return at; }
-inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
+template <class Count> Count atomicAdd(Count* at, Count value) { return (*at += value) - value; }
+inline void __threadfence() {}
 
 template <class Number> Number min(Number a, Number b) { return a < b ? a : b; }
 template <class Number> Number max(Number a, Number b) { return a < b ? b : a; }
@@ -74,11 +86,16 @@ inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long)high << 32 | low) << min(shift, 32u) >> 32;
 }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
+inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
+inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rd(float a, float b) {
   return a * b > double(a) * b ? __builtin_nextafterf(a * b, -__builtin_inff()) : a * b;
 }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
 #define __log2f __builtin_log2f
+#define __expf __builtin_expf
+#define fabsf __builtin_fabsf
+#define tanhf __builtin_tanhf
 #define fmaxf __builtin_fmaxf
 #define fmaf __builtin_fmaf

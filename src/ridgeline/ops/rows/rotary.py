@@ -291,3 +291,4 @@ def _define(names: Sequence[str], whole_tables: bool = False) -> tuple[Routine, 
 _one, _one_op = _define(["x"])
 _two, _two_op = _define(["x[0]", "x[1]"])
 _whole, _whole_op = _define(["x[0]", "x[1]"], whole_tables=True)
+OF_PAIRS = {_two: False, _whole: True}  # for queries and keys, with whether the tables are whole

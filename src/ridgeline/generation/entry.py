@@ -1,0 +1,196 @@
+"""A kernelized model's `generate`: transformers' own, with our loop in place of its one."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import CompileError, NotBuiltError, SetupError
+from ..integrations import generation as theirs
+from .loop import Call, Loop
+from .requests import request_of
+from .step import CAPTURING, Step
+from .tracing import Refusal, trace
+
+_MOST_STEPS = 4  # that a model keeps, each for one batch size
+
+
+class _State:
+    """Of a model. It is kept beside that, so copies and pickles have none of it."""
+
+    def __init__(self) -> None:
+        self.idle: list[tuple[Any, Step]] = []  # the latest last. A call takes its own out
+        self.outcome: tuple[bool, str] | None = None
+        self.lock = threading.Lock()
+
+    def take(self, key: Any) -> Step | None:
+        with self.lock:
+            at = next((at for at, (own, _) in enumerate(self.idle) if own == key), None)
+            return None if at is None else self.idle.pop(at)[1]
+
+    def keep(self, key: Any, step: Step) -> None:
+        with self.lock:
+            self.idle = [*self.idle, (key, step)][-_MOST_STEPS:]
+
+
+_STATES: dict[int, _State] = {}  # by id, since a module need not be hashable
+
+
+def _state_of(model: nn.Module) -> _State:
+    if id(model) not in _STATES:
+        weakref.finalize(model, _STATES.pop, id(model), None)
+    return _STATES.setdefault(id(model), _State())
+
+
+def outcome_of(model: nn.Module) -> tuple[bool, str] | None:
+    """Whether the last call of its `generate` ran on our loop, and how or why not."""
+    return _STATES[id(model)].outcome if id(model) in _STATES else None
+
+
+def forget(model: nn.Module) -> None:
+    _STATES.pop(id(model), None)
+
+
+def _built(traced: list[Any]) -> Step:
+    """It takes the trace out of the list, so that only the model then holds its tensors."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            step = Step(traced.pop())
+        if step.weights() is None:
+            raise Refusal("the model computes with tensors that PyTorch does not see being made")
+        step.rehearse()
+    except (CompileError, NotBuiltError, SetupError) as error:
+        raise Refusal(f"its kernels cannot be compiled: {str(error).splitlines()[0]}") from None
+    return step
+
+
+@contextmanager
+def _running(state: _State, key: Any, step: Step) -> Iterator[None]:
+    weights = step.weights()
+    try:
+        yield
+    finally:
+        if step.device.type == "cuda":  # steps may still be writing to the call's memory
+            torch.cuda.current_stream().synchronize()
+        step.close()
+        del weights
+    state.keep(key, step)
+
+
+def _finished(state: _State, loop: Loop, step: Step) -> Any:
+    result = loop.finish()
+    how = "one CUDA graph a token" if step.can_capture else "fused steps, with no CUDA graph"
+    waits = "; each token waits for the host, where a processor or a criterion has to see it"
+    state.outcome = True, f"the fast loop: {how}{waits * (not loop.runs_ahead)}"
+    return result
+
+
+def _decode(state: _State, call: Call) -> Any:
+    """The forward is traced on every call, since anything about the model may have changed.
+
+    If an earlier step is likely to fit, the GPU runs it meanwhile, and nothing is shown until the
+    trace has confirmed it.
+    """
+    request = request_of(call)
+    key = request.items, request.device, request.is_padded
+    step, traced = state.take(key), []
+    step = step if step and step.weights() is not None else None
+    loop = step and Loop(call, step, request)
+    if step and loop and loop.runs_ahead and not theirs.is_users(request.cache):
+        with _running(state, key, step), _draws_undone(call) as keep_draws:
+            loop.start()
+            loop.keep_busy()
+            traced.append(trace(call.model._call_impl, request, loop.keep_busy))
+            if traced[0].signature(loop.keep_busy) == step.signature:
+                keep_draws()
+                traced.clear()
+                return _finished(state, loop, step)
+        state.take(key)
+    loop = None  # with its cache
+    traced = traced or [trace(call.model._call_impl, request)]
+    if step is None or traced[0].signature() != step.signature:
+        step = _built(traced)
+    traced.clear()
+    with _running(state, key, step):
+        (loop := Loop(call, step, request)).start()
+        return _finished(state, loop, step)
+
+
+@contextmanager
+def _draws_undone(call: Call) -> Iterator[Callable[[], Any]]:
+    """Unless the function that it gives is called. A seed then repeats its sample."""
+    device = call.prompt.device
+    generator = torch.default_generator
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else generator
+    with CAPTURING:
+        saved = [generator.get_state()] if call.config.do_sample else []
+    try:
+        yield saved.clear
+    finally:
+        for before in saved:
+            with CAPTURING:
+                generator.set_state(before)
+
+
+def _sample(
+    stand_in: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **inputs: Any,
+) -> Any:
+    model, given = (
+        stand_in.model_itself,
+        (input_ids, logits_processor, stopping_criteria, generation_config),
+    )
+    state, call = _state_of(model), Call(model, *given, streamer, inputs)
+    try:
+        if synced_gpus:
+            raise Refusal("the GPUs take their steps together")
+        with torch.cuda.device(input_ids.device) if input_ids.is_cuda else nullcontext():
+            return _decode(state, call)
+    except Refusal as refusal:
+        state.outcome = False, f"the stock loop, since {refusal}"
+    return type(model)._sample(model, *given, synced_gpus=synced_gpus, streamer=streamer, **inputs)
+
+
+class _StandIn:
+    """transformers looks its loop up on the class. An instance has a model's own attributes."""
+
+    __slots__ = ()
+    model_itself: Any
+    _sample = _sample
+
+    def __init_subclass__(cls) -> None:
+        """In place of transformers' own, which would register the class."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model_itself(*args, **kwargs)
+
+
+@lru_cache(64)
+def _stand_in_for(kind: type) -> Any:
+    names = {"__slots__": ("model_itself",), "__module__": kind.__module__}
+    return type(kind.__name__, (_StandIn, kind), names)
+
+
+def generate(model: Any, obstacle: str | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`obstacle` is a reason for the stock loop, if the caller knows one."""
+    state = _state_of(model)
+    obstacle = obstacle or theirs.obstacle_in_loop(type(model))
+    state.outcome = False, f"the stock loop, since {obstacle or theirs.OTHER_SEARCH}"
+    if obstacle:
+        return type(model).generate(model, *args, **kwargs)
+    kind: Any = type(model)
+    stand_in = object.__new__(_stand_in_for(kind))
+    object.__setattr__(stand_in, "__dict__", vars(model))
+    object.__setattr__(stand_in, "model_itself", model)
+    return type(model).generate(stand_in, *args, **kwargs)

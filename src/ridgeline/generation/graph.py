@@ -1,0 +1,123 @@
+"""A traced step as a graph of `Node`s. Each holds the value that it had, which shows its layout."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays.routine import Routine
+from ..recording.graph import Node, nodes_in
+
+# Of these, only a result that is not the input's own memory has to be named.
+_COPIES = ("clone", "contiguous", "reshape")
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", "") or getattr(function, "title", ""))
+
+
+def with_tensors(structure: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
+    """A copy in which each tensor, or each of another kind, is changed."""
+    if isinstance(structure, kind):
+        return change(structure)
+    if isinstance(structure, tuple | list) and type(structure) is not torch.Size:
+        parts = [with_tensors(x, change, kind) for x in structure]
+        return parts if type(structure) is list else tuple(parts)
+    if type(structure) is dict:
+        return {name: with_tensors(x, change, kind) for name, x in structure.items()}
+    if type(structure) is slice:
+        return slice(*with_tensors((structure.start, structure.stop, structure.step), change, kind))
+    return structure
+
+
+def written(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """An operation in place, on a copy."""
+    function(x := x.clone(), *args, **kwargs)
+    return x
+
+
+def operation_of(node: Node) -> tuple[str, tuple[Any, ...]]:
+    """Its name, however it is spelled, and its operands."""
+    function, *args = node.args if node.target is written else (node.target, *node.args)
+    name = name_of(function)
+    name = name[3:] if node.target is written and name.startswith("__i") else name
+    is_pytorchs = not isinstance(function, Routine) and not hasattr(function, "_schema")
+    return name.strip("_") * is_pytorchs, tuple(args)
+
+
+def result_of(results: Any, at: int, shape: tuple[int, ...]) -> Any:
+    """One of a fused step's results."""
+    return results[at].reshape(shape)
+
+
+def inputs_of(node: Node) -> list[Node]:
+    """As `node.inputs`, in a third of the time."""
+    found, parts = [], [*node.args, *node.kwargs.values()]
+    for part in parts:
+        if (kind := type(part)) is Node:
+            found.append(part)
+        elif kind is tuple or kind is list:
+            parts += part
+        elif kind is slice or kind is dict:
+            parts += nodes_in(part)
+    return found
+
+
+def in_order(last: Node) -> dict[Node, list[Node]]:
+    """It and all that it comes from, each with its inputs and after them."""
+    found: dict[Node, list[Node]] = {}
+    waiting = [(last, inputs_of(last))]
+    while waiting:
+        for earlier in waiting[-1][1]:
+            if earlier not in found:
+                waiting.append((earlier, inputs_of(earlier)))
+                break
+        else:
+            node, found[node] = waiting.pop()
+    return found
+
+
+def viewed(node: Node) -> Node | None:
+    """The input whose memory it shares."""
+    first = node.args[0] if node.args else None
+    if type(first) is not Node or not isinstance(node.value, Tensor):
+        return None
+    if isinstance(first.value, tuple | list):  # one of the pieces of a split
+        first = first.args[0] if first.args and type(first.args[0]) is Node else first
+    if not isinstance(first.value, Tensor) or node.target is written:
+        return None
+    is_shared = node.value.untyped_storage().data_ptr() == first.value.untyped_storage().data_ptr()
+    return first if is_shared else None
+
+
+def passed_on(node: Node) -> Node | None:
+    """The input whose elements it has, in the same order. With one token, most views do."""
+    first = node.args[0] if name_of(node.target) in _COPIES and node.args else viewed(node)
+    if first is None or type(first) is not Node:
+        return None
+    x, y = first.value, node.value
+    if (x.numel(), x.dtype) != (y.numel(), y.dtype):
+        return None
+    is_same = x.is_contiguous() and y.is_contiguous() and x.data_ptr() == y.data_ptr()
+    return first if is_same or name_of(node.target) in _COPIES else None
+
+
+def source_of(node: Node) -> Node:
+    while earlier := passed_on(node):
+        node = earlier
+    return node
+
+
+def users_in(nodes: dict[Node, list[Node]]) -> dict[Node, list[Node | None]]:
+    """Of each source, once for each use. None stands for whoever reads the last node."""
+    sources: dict[Node, Node] = {}
+    users: dict[Node, list[Node | None]] = defaultdict(list)
+    for node, inputs in nodes.items():
+        earlier = passed_on(node)
+        sources[node] = sources[earlier] if earlier else node
+        for x in () if earlier else inputs:
+            users[sources[x]].append(node)
+    users[sources[node]].append(None)
+    return users

@@ -1,0 +1,351 @@
+"""Runs the model's own forward for one token, and notes what it does to tensors.
+
+The kernelized layers run, so norms, RoPE, gates and attention each show as one call. Python's side
+of the forward is not noted, so it must not depend on what changes from token to token: a read of a
+tensor's values, or of the text's length, ends the trace.
+"""
+
+import operator
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..arrays.interception import TRACERS
+from ..arrays.library import autocast_dtype
+from ..arrays.routine import Routine
+from ..blocks import product_dtype
+from ..blocks.attention import attend
+from ..blocks.masks import LazyMask
+from ..blocks.projections import adapted
+from ..integrations.generation import window_of
+from ..recording.garbage import uncollected
+from ..recording.graph import Node, Role
+from .graph import in_order, name_of, result_of, with_tensors, written
+from .kernels import attention
+
+# These say nothing of a tensor's values.
+_METADATA = {
+    *"""__get__ __hash__ __len__ dim element_size get_device is_complex is_conj is_contiguous
+    is_floating_point is_inference is_neg ndimension nelement numel result_type size storage_offset
+    stride type""".split()  # noqa: SIM905
+}
+_UNSEALED = ("ndim", "dim", "dtype", "device")  # which do not grow with the text
+_SHAPED_BY_VALUES = {
+    "argwhere",
+    "bincount",
+    "masked_select",
+    "nonzero",
+    "unique",
+    "unique_consecutive",
+}
+_WRITING_OPERATORS = {
+    f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or", "div")
+}
+_LINES_AT_ONCE = 32
+# What may lie between the positions and a branch, so that its answer changes at most once.
+_RISING = {"add", "max", "amax"}
+_COMPARISONS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
+
+
+class Refusal(Exception):
+    """Why a call runs on transformers' own loop."""
+
+
+class Request(NamedTuple):
+    """The steps of a call."""
+
+    device: torch.device
+    counts: Tensor  # on the host: those of a `Cache` before the first
+    steps: int
+    is_padded: bool
+    options: dict[str, Any]  # the forward's arguments, with None in place of those that change
+    cache: Any  # transformers' own
+
+    @property
+    def items(self) -> int:
+        return len(self.counts) // 2
+
+
+class Trace(NamedTuple):
+    logits: Node
+    tokens: Node
+    positions: Node
+    cache: Node
+    held: dict[Node, Tensor]  # the tensors that were there before: weights and buffers
+    casts: dict[Node, str]  # the operations that ran under autocast, with its dtype
+
+    def signature(self, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
+        """Equal for two traces that launch the same kernels on the same weights."""
+        names: dict[Node, Any] = {self.tokens: "tokens", self.positions: "positions"}
+        lines: list[Any] = []
+        for node in in_order(self.logits):
+            names.setdefault(node, len(names))
+            if (x := self.held.get(node)) is not None:
+                lines.append(place_of(x))
+            else:
+                call = with_tensors((node.args, node.kwargs), lambda y: (Node, names[y]), Node)
+                lines.append((node.target, call, self.casts.get(node)))
+            if len(lines) % _LINES_AT_ONCE == 0:
+                meanwhile()
+        return lines
+
+
+def place_of(x: Tensor) -> tuple[Any, ...]:
+    return x.data_ptr(), x.shape, x.stride(), x.dtype
+
+
+def _memory_of(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+def _is_shaped_by_values(name: str, args: Any) -> bool:
+    if name in ("__getitem__", "__setitem__"):
+        return any(x.dtype == torch.bool for x in _tensors_in(args[1]))
+    repeats = name == "repeat_interleave" and isinstance(args[:2][-1], Tensor)
+    return name in _SHAPED_BY_VALUES or repeats or (name == "where" and len(args) == 1)
+
+
+def _tensors_in(structure: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    with_tensors(structure, found.append)
+    return found
+
+
+class _Length:
+    """Stands for the number of tokens so far. Any use of it raises."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Refusal("the model's code depends on the length of the text")
+
+    __bool__ = __index__ = __int__ = __eq__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+
+
+class CacheStandIn:
+    """The keys that it returns are only for attention to read."""
+
+    is_compileable = False
+
+    def __init__(self, real: Any, tracer: Any = None) -> None:
+        self._tracer, self.is_sliding = tracer, real.is_sliding
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any) -> Any:
+        return self._tracer.unseen(self._tracer.cached, keys, values, layer)
+
+    def get_seq_length(self, *_: Any, **__: Any) -> _Length:
+        return _Length()
+
+    get_query_offset = get_seq_length
+
+    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+        return 1, 0
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"the model asks its cache for `{name}`")
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, request: Request, meanwhile: Callable[[], None]) -> None:
+        super().__init__()
+        self.request, self.is_padded, self._meanwhile = request, request.is_padded, meanwhile
+        self._first = int(request.counts[: request.items].max())
+        self.nodes: dict[int, Node] = {}  # by a tensor's id. Each keeps its tensor alive
+        self.held: dict[Node, Tensor] = {}
+        self.casts: dict[Node, str] = {}
+        self.sealed: dict[int, tuple[Tensor, str]] = {}  # with what it is
+        self.updates: dict[int, tuple[Any, ...]] = {}  # by the id of the keys that were returned
+        self.layers: set[int] = set()
+        self.overwritten: dict[int, set[Node]] = {}  # by memory: the nodes that still stand for it
+        self.refusal: str | None = None  # in case the model's code catches the exception
+        self.cache = Node(None, role=Role.EARLY)
+        shape, device = (request.items, 1), request.device
+        tokens, positions = (torch.zeros(shape, dtype=torch.int64, device=device) for _ in range(2))
+        self.tokens, self.positions = map(self._input, (tokens, positions + self._first))
+        self.mask = tokens.clone()
+        self.sealed[id(self.mask)] = self.mask, "its mask"
+
+    def _input(self, x: Tensor) -> Node:
+        self.nodes[id(x)] = node = Node(None, role=Role.EARLY, value=x)
+        return node
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.refusal = self.refusal or reason
+        raise Refusal(reason)
+
+    def node_of(self, x: Tensor) -> Node:
+        if (node := self.nodes.get(id(x))) is None:
+            if type(x) not in (Tensor, torch.nn.Parameter) and not x.data_ptr():
+                self.refuse(f"the model computes with a {type(x).__name__}")
+            self.held[node := self._input(x)] = x
+        elif self.overwritten and node not in self.overwritten.get(_memory_of(x), (node,)):
+            self.refuse("the model reads a tensor that it has changed through another view")
+        return node
+
+    def noted(self, function: Any, args: Any, kwargs: Any, result: Any) -> Node:
+        args, kwargs = with_tensors((args, kwargs), self.node_of)
+        return self._with_result(Node(function, args, kwargs, Role.PURE, result))
+
+    def _with_result(self, node: Node) -> Node:
+        result = node.value
+        if isinstance(result, Tensor):
+            self.nodes[id(result)] = node
+            if self.overwritten and _memory_of(result) in self.overwritten:
+                self.overwritten[_memory_of(result)].add(node)
+        elif isinstance(result, tuple | list):
+            for at, x in enumerate(result):
+                self._with_result(Node(operator.getitem, (node, at), {}, Role.PURE, x))
+        return node
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, name_of(function)
+        if args and (seal := self.sealed.get(id(args[0]))):
+            if name == "view" and args[0] is self.mask and args[1:] == (len(self.mask), -1):
+                return self.mask
+            if name_of(getattr(function, "__self__", function)) in _UNSEALED:
+                return function(*args)
+            self.refuse(f"the model reads {seal[1]} itself")
+        if name in _METADATA and type(args[0]) is not LazyMask:
+            result = function(*args, **kwargs)
+            if isinstance(result, Tensor):
+                self.noted(function, args, kwargs, result)
+            return result
+        given = _tensors_in((args, kwargs))
+        for x in given:
+            if id(x) in self.sealed or type(x) is LazyMask:
+                self.refuse(f"the model reads {self.sealed.get(id(x), (x, 'its mask'))[1]} itself")
+        if _is_shaped_by_values(name, args):
+            self.refuse(f"the model calls `{name}`, whose result's shape depends on values")
+        if name == "__bool__":
+            return self._branch(self.node_of(args[0]))
+        if given and _writes(function, name, kwargs):
+            return self._write(function, name, args, kwargs)
+        result = self._run(function, args, kwargs)
+        if given and not _tensors_in(result):
+            self.refuse(f"the model reads a tensor's values, by `{name}`")
+        return result
+
+    def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if function in (functional.linear, adapted) and len(args) > 1 and args[1].ndim == 2:
+            shape = (*args[0].shape[:-1], len(args[1]))  # the values do not matter
+            result = args[0].new_zeros(shape, dtype=product_dtype(args[0]))
+        else:
+            result = function(*args, **kwargs)
+        if results := _tensors_in(result):
+            node = self.noted(function, args, kwargs, result)
+            if cast := autocast_dtype(results[0]):
+                self.casts[node] = cast
+        return result
+
+    def _write(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_first = "out" not in kwargs and args and isinstance(args[0], Tensor)
+        memory = _memory_of((self.node_of(args[0]) if is_first else self.tokens).value)
+        if any(memory == _memory_of(x.value) for x in (self.tokens, self.positions, *self.held)):
+            self.refuse(f"the model changes its state, by `{name}`")
+        listed, named = with_tensors(((function, *args), kwargs), self.node_of)
+        result = function(*args, **kwargs)
+        self.overwritten[memory] = set()
+        self._with_result(Node(written, listed, named, Role.PURE, args[0]))
+        return result
+
+    def _branch(self, node: Node) -> bool:
+        """Rotary tables may change past some position, if the text stays on one side of it."""
+        *steps, last = in_order(node)
+        compare = _COMPARISONS.get(name_of(last.target).strip("_"))
+        are_rising = all(
+            name_of(x.target).strip("_") in _RISING and len(x.inputs) == 1 for x in steps[1:]
+        )
+        if not (
+            compare and steps[:1] == [self.positions] and are_rising and type(last.args[1]) is int
+        ):
+            self.refuse("the model branches on a tensor's values")
+        first, final = self._first, self._first + self.request.steps - 1
+        offset = sum(x.args[1] for x in steps[1:] if name_of(x.target).strip("_") == "add")
+        if compare(first + offset, last.args[1]) != compare(final + offset, last.args[1]):
+            self.refuse(f"the model changes its ways near position {last.args[1]}")
+        return bool(compare(first + offset, last.args[1]))
+
+    def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(*args)
+
+    def cached(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if layer in self.layers or keys.ndim != 4 or keys.shape[0::2] != (self.request.items, 1):
+            self.refuse("the model does not cache one key a token for each layer")
+        self.layers.add(layer)
+        every = keys.detach(), values.detach()
+        self.sealed |= {id(x): (x, "its cached keys and values") for x in every}
+        self.updates[id(every[0])] = every[1], self.node_of(keys), self.node_of(values), layer
+        return every
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        del TRACERS[get_ident()]
+        try:
+            self.unseen(self._meanwhile)
+            return self.unseen(self._attend if function is attend else self._call, function, *args)
+        finally:
+            TRACERS[get_ident()] = self
+
+    def _call(self, function: Any, *args: Any) -> Any:
+        if any(id(x) in self.sealed for x in _tensors_in(args)):
+            self.refuse("the model reads its cached keys and values itself")
+        if isinstance(function, Routine) and any(args[at] is not None for at in function.written):
+            self.refuse(f"the model has {function.title} write to a tensor")
+        return self._run(function, args, {})
+
+    def _attend(self, _: Any, q: Any, k: Any, v: Any, ranges: Any, scale: Any, *more: Any) -> Any:
+        values, *heads, layer = self.updates.pop(id(k), (None, None))
+        if values is not v or q.shape[2] != 1 or (self.is_padded and not ranges.causal):
+            self.refuse("the model's attention is not one over its cache")
+        softcap, sinks = more
+        windows = filter(None, (ranges.window, window_of(self.request.cache, layer)))
+        softmax = layer, product_dtype(q), min(windows, default=None), scale, softcap, sinks
+        y = q.new_zeros(len(q), 1, q.shape[1], v.shape[3], dtype=softmax[1])
+        operands = {
+            "heads": (self.node_of(q), *heads),
+            "softmax": with_tensors(softmax, self.node_of),
+        }
+        step = Node(attention.attend, (self.cache,), operands, Role.PURE)
+        self._with_result(Node(result_of, (step, 0, tuple(y.shape)), {}, Role.PURE, y))
+        return y
+
+
+def _writes(function: Any, name: str, kwargs: dict[str, Any]) -> bool:
+    is_named_so = (name.endswith("_") and not name.endswith("__")) or name in _WRITING_OPERATORS
+    is_asked_to = kwargs.get("inplace") or kwargs.get("out") is not None
+    is_mutable = getattr(getattr(function, "_schema", None), "is_mutable", False)
+    return bool(is_named_so or is_asked_to or is_mutable or name in ("__setitem__", "__set__"))
+
+
+def trace(
+    forward: Callable[..., Any], request: Request, meanwhile: Callable[[], None] = lambda: None
+) -> Trace:
+    """Raises a `Refusal` unless it stands for all of the steps. It often calls `meanwhile`."""
+    tracer = _Tracer(request, meanwhile)
+    changing = {
+        "input_ids": tracer.tokens.value,
+        "position_ids": tracer.positions.value,
+        "attention_mask": tracer.mask,
+        "past_key_values": CacheStandIn(request.cache, tracer),
+    }
+    given = {name: changing.get(name, x) for name, x in request.options.items()}
+    TRACERS[get_ident()] = tracer
+    try:
+        with uncollected(), tracer:  # or it would often go through all that the process holds
+            logits = forward(**given, return_dict=True).logits[:, -1]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # if the fault is the model's own, the stock loop meets it too
+        raise Refusal(tracer.refusal or str(error).partition("\n")[0]) from None
+    finally:
+        del TRACERS[get_ident()]
+    if tracer.refusal or tracer.updates or not tracer.layers:
+        raise Refusal(tracer.refusal or "the model's attention is not one over its cache")
+    nodes = tracer.node_of(logits), tracer.tokens, tracer.positions, tracer.cache
+    return Trace(*nodes, tracer.held, tracer.casts)

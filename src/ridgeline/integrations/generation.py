@@ -1,0 +1,235 @@
+"""What is known of transformers' `generate`: its loop, options, processors, criteria and caches."""
+
+import copy
+import inspect
+import math
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ..system.modules import imported
+from .decoders import is_hooked
+from .transformers import is_defined_in
+
+_UTILS = "transformers.generation.utils"
+_PROCESSORS = "transformers.generation.logits_process"
+OTHER_SEARCH = "it has beams, an assistant, or another search than greedy or sampling"
+
+# The options that their loop reads itself. All others reach it as processors and criteria.
+_KNOWN_OPTIONS = {
+    *"""_pad_token_tensor compile_config do_sample is_assistant max_length output_attentions
+    output_hidden_states output_logits output_scores return_dict_in_generate""".split()  # noqa: SIM905
+}
+_STOCK_OPTIONS = ("output_attentions", "output_hidden_states", "prefill_chunk_size", "is_assistant")
+_OWN_METHODS = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
+# In the order of `rl.sample`, with their arguments there.
+_FILTERS = {
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
+}
+# They keep no state, and leave their inputs as they are.
+_PURE = {
+    *_FILTERS,
+    *"""ForcedBOSTokenLogitsProcessor ForcedEOSTokenLogitsProcessor InfNanRemoveLogitsProcessor
+    LogitNormalization MinLengthLogitsProcessor MinNewTokensLengthLogitsProcessor
+    RepetitionPenaltyLogitsProcessor SuppressTokensAtBeginLogitsProcessor
+    SuppressTokensLogitsProcessor TypicalLogitsWarper""".split(),  # noqa: SIM905
+}
+# Their code does the same on each call. Accelerate's converts results, and TRL's adds an option.
+_LIBRARIES = (
+    *("torch.", "transformers.", "peft.", "bitsandbytes.", "ridgeline."),
+    *("accelerate.utils.operations", "trl.trainer.utils"),
+)
+
+
+def can_generate(module: nn.Module) -> bool:
+    mixin = getattr(imported(_UTILS), "GenerationMixin", None)
+    return mixin is not None and isinstance(module, mixin)
+
+
+def obstacle_in_loop(kind: Any) -> str | None:
+    """Why our loop cannot stand for the one of this class of model."""
+    for name in _OWN_METHODS:
+        if not is_defined_in(getattr(kind, name, None), _UTILS):
+            return f"the model has its own `{name}`"
+    return _unknown_option(kind._sample)
+
+
+@lru_cache(8)
+def _unknown_option(loop: Any) -> str | None:
+    options = vars(sys.modules[_UTILS].GenerationConfig())
+    unknown = sorted({*inspect.unwrap(loop).__code__.co_names} & options.keys() - _KNOWN_OPTIONS)
+    return f"this release of transformers has the option `{unknown[0]}`" if unknown else None
+
+
+def obstacle_in_options(config: Any, criteria: Any) -> str | None:
+    if name := next((name for name in _STOCK_OPTIONS if getattr(config, name, None)), None):
+        return f"`{name}` is set"
+    return "no criterion limits the length" if criteria.max_length is None else None
+
+
+def _home(function: Any) -> str:
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
+def _is_known(forward: Any) -> bool:
+    """Whether it, and all that it wraps, is a library's code or a layer that we have recorded."""
+    if type(forward).__module__.startswith("ridgeline."):
+        return (
+            bool(forward.stand_in.names)
+            if forward.stand_in
+            else _is_known(type(forward.__self__).forward)
+        )
+    function = getattr(forward, "__func__", forward)
+    called = function if inspect.isfunction(function) else type(function).__call__
+    if not _home(called).startswith(_LIBRARIES):
+        return False
+    cells = zip(called.__code__.co_freevars, called.__closure__ or (), strict=True)
+    inner = [x.cell_contents for name, x in cells if name == "original_forward"]  # TRL's
+    inner = inner or [x for x in [getattr(function, "__wrapped__", None)] if x]
+    return all(map(_is_known, inner))
+
+
+_is_known_code = lru_cache(1024)(_is_known)
+
+
+def obstacle_in_model(model: Any) -> str | None:
+    """Code that a graph would run only once, where it expects to run for each token."""
+    if model.config.is_encoder_decoder:
+        return "the model has an encoder"
+    waiting = [model]
+    while waiting:
+        state, forward = vars(module := waiting.pop()), type(module).forward
+        waiting += [x for x in state["_modules"].values() if x is not None]
+        if (own := state.get("forward")) is None and forward is nn.Module.forward:
+            continue  # a container
+        if is_hooked(module, module is model):
+            return f"{_path_of(module, model)} has hooks"
+        if not (_is_known_code(forward) if own is None else _is_known(own)):
+            return f"{_path_of(module, model)} runs code that kernelize has not recognised"
+    return None
+
+
+def _path_of(module: nn.Module, model: nn.Module) -> str:
+    return next(path for path, x in model.named_modules() if x is module) or "the model"
+
+
+def longest_text(model: Any) -> int:
+    return getattr(model.config, "max_position_embeddings", None) or sys.maxsize
+
+
+# Caches
+
+
+def is_users(cache: Any) -> bool:
+    return bool(getattr(cache, "_is_user_defined", False))
+
+
+def empty_cache(model: Any) -> Any:
+    return sys.modules[_UTILS].DynamicCache(config=model.config.get_text_config(decoder=True))
+
+
+def cache_to_fill(cache: Any) -> Any:
+    """The user's own, or else a copy: a call may have to start again."""
+    if not is_users(cache):
+        cache = copy.copy(cache)
+        cache.layers = [*map(copy.copy, cache.layers)]
+    return cache
+
+
+def obstacle_in_cache(cache: Any) -> str | None:
+    caches = sys.modules["transformers.cache_utils"]
+    if cache is None:
+        return "there is no cache"
+    if type(cache) is not caches.DynamicCache:
+        return f"the cache is a {type(cache).__name__}"
+    if cache.offloading:
+        return "the cache is offloaded"
+    for layer in cache.layers:
+        is_plain = type(layer) in (caches.DynamicLayer, caches.DynamicSlidingWindowLayer)
+        if not is_plain or getattr(layer, "record_past", False):
+            return f"the cache has a {type(layer).__name__}"
+    return None
+
+
+def is_only_for_speed(cache: Any, config: Any) -> bool:
+    """Whether it is a static cache that nobody outside the call will see."""
+    is_static = type(cache) is sys.modules["transformers.cache_utils"].StaticCache
+    return is_static and not (cache.offloading or is_users(cache) or config.return_dict_in_generate)
+
+
+def window_of(cache: Any, layer: int) -> int | None:
+    """Of the keys that this layer of the cache gives back."""
+    return (
+        getattr(cache.layers[layer], "sliding_window", None) if layer < len(cache.layers) else None
+    )
+
+
+# Processors and criteria
+
+
+def _name_of(instance: Any, home: str = _PROCESSORS) -> str | None:
+    """That of its class, if that is one of theirs."""
+    return (
+        type(instance).__name__
+        if _home(type(instance).__call__) == type(instance).__module__ == home
+        else None
+    )
+
+
+def are_pure(processors: Any) -> bool:
+    """Whether it does no harm to call them for tokens that are then dropped."""
+    return _name_of(processors) == "LogitsProcessorList" and all(
+        _name_of(x) in _PURE for x in processors
+    )
+
+
+def split_off_filters(processors: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The others, and the arguments of `rl.sample` that stand for the last ones."""
+    rest, filters = [*processors], {}
+    for name, argument in reversed(_FILTERS.items()):
+        last = rest[-1] if rest else None
+        is_usual = getattr(last, "filter_value", -math.inf) == -math.inf
+        if _name_of(last) == name and is_usual and getattr(last, "min_tokens_to_keep", 1) == 1:
+            value = getattr(rest.pop(), argument)
+            filters[argument] = int(value) if argument == "top_k" else float(value)
+    return rest, filters
+
+
+def shortest_text(processor: Any) -> int | None:
+    """If all that it does is to rule out the end tokens until the text has this length."""
+    if (name := _name_of(processor)) == "MinNewTokensLengthLogitsProcessor":
+        return int(processor.prompt_length_to_skip + processor.min_new_tokens)
+    return processor.min_length if name == "MinLengthLogitsProcessor" else None
+
+
+class Stops(NamedTuple):
+    length: int
+    ends: list[int]
+    pad: int | None  # for rows that have ended
+    are_known: bool  # whether the length and the end tokens are all that the criteria look at
+
+
+def stops_of(criteria: Any, config: Any) -> Stops:
+    home = "transformers.generation.stopping_criteria"
+    names = [_name_of(x, home) for x in criteria]
+    ends = [
+        x.eos_token_id
+        for x, name in zip(criteria, names, strict=True)
+        if name == "EosTokenCriteria"
+    ]
+    pads = any(hasattr(x, "eos_token_id") for x in criteria)
+    are_known = sorted(map(str, names)) == [*["EosTokenCriteria"] * len(ends), "MaxLengthCriteria"]
+    listed = [token for x in ends for token in x.flatten().tolist()]
+    return Stops(
+        criteria.max_length, listed, int(config._pad_token_tensor) if pads else None, are_known
+    )
+
+
+def output(sequences: Any, scores: Any, logits: Any, cache: Any) -> Any:
+    kind = sys.modules[_UTILS].GenerateDecoderOnlyOutput
+    return kind(sequences=sequences, scores=scores, logits=logits, past_key_values=cache)

@@ -1,0 +1,515 @@
+"""`generate` of a kernelized model, beside that of its stock twin."""
+
+import copy
+import gc
+import inspect
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import ridgeline as rl
+from ridgeline.accuracy import check_no_worse
+from ridgeline.generation import choosing, entry, loop, text
+from tests.support.twins import tiny
+
+GREEDY = {"do_sample": False, "max_new_tokens": 9}
+EVERYTHING = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+EXPERTS = {
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
+    "mixtral": {"num_local_experts": 8},
+    "gpt_oss": {"num_local_experts": 4, "sliding_window": 8},
+}
+
+
+@cache
+def _made(family):
+    stock = tiny("cpu", family, **EXPERTS.get(family, {})).eval()
+    return stock, rl.kernelize(copy.deepcopy(stock))
+
+
+def twins(device="cpu", family="llama", dtype=torch.float32):
+    return [copy.deepcopy(model).to(device, dtype) for model in _made(family)]
+
+
+def prompts(device="cpu", rows=3, length=7, padding=3):
+    tokens = torch.randint(1, 131, (rows, length), generator=torch.Generator().manual_seed(length))
+    tokens[0, :padding] = 0
+    return {"input_ids": tokens.to(device), "attention_mask": (tokens != 0).long().to(device)}
+
+
+def outcome(model):
+    (found,) = (x for x in rl.kernel_report(model) if x.path.endswith("generate"))
+    assert found.swapped == found.reason.startswith("the fast loop")
+    return found.reason
+
+
+def check_same(ours, stock):
+    if isinstance(stock, torch.Tensor):
+        assert torch.equal(ours, stock)
+        assert ours.is_contiguous() or not stock.is_contiguous()
+        return
+    assert (type(ours), ours.keys()) == (type(stock), stock.keys())
+    check_same(ours.sequences, stock.sequences)
+    for name in {"logits", "scores"} & stock.keys():
+        torch.testing.assert_close(ours[name], stock[name], rtol=1e-4, atol=1e-4)
+    if "past_key_values" in stock:
+        check_caches(ours.past_key_values, stock.past_key_values)
+
+
+def check_caches(ours, stock):
+    assert type(ours) is type(stock)
+    for own, theirs in zip(ours.layers, stock.layers, strict=True):
+        assert own.get_seq_length() == theirs.get_seq_length()
+        # What a padded position holds is no one's concern, and it comes first.
+        for name in ("keys", "values"):
+            pair = [getattr(x, name) for x in (own, theirs)]
+            assert pair[0].shape == pair[1].shape
+            torch.testing.assert_close(*(x[:, :, 3:] for x in pair), rtol=1e-4, atol=1e-4)
+
+
+def both(stock, ours, expected="the fast loop", **options):
+    options = prompts(ours.device) | GREEDY | options
+    theirs = stock.generate(**options)
+    check_same(ours.generate(**options), theirs)
+    assert expected in outcome(ours)
+    return theirs
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    """A CPU then runs ahead too, and short texts fill several tails."""
+    monkeypatch.setitem(text.MOST_AHEAD, "cpu", 3)
+    for module in (loop, choosing):
+        monkeypatch.setattr(module, "LONGEST_TAIL", 5)
+
+
+FAMILIES = [
+    "llama",
+    *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma2", "gemma3_text", "gpt2")),
+    *(
+        pytest.param(x, marks=pytest.mark.slow)
+        for x in """cohere glm4 gpt_neox gpt_oss granite mistral mixtral olmo2 opt phi phi3 qwen2
+        qwen3 qwen3_moe smollm3 stablelm starcoder2""".split()  # noqa: SIM905
+    ),
+]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokens_logits_and_the_cache_are_stocks(device, family):
+    stock, ours = twins(device, family)
+    for given in ({}, prompts(device, 1, 11, 0), {}):
+        both(stock, ours, **given, **EVERYTHING, max_new_tokens=13)
+
+
+def test_a_layer_takes_five_steps():
+    ours = twins()[1]
+    ours.generate(**prompts(rows=1), **GREEDY)
+    ((_, step),) = entry._state_of(ours).idle
+    assert (step.operations.count("project"), step.operations.count("attend")) == (2 * 4 + 1, 2)
+    assert not {"linear", "normalize", "add", "rotary"} & {*step.operations}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["mixtral", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+def test_experts_take_three_more(family):
+    stock, ours = twins("cpu", family)
+    both(stock, ours, **EVERYTHING)
+    ((_, step),) = entry._state_of(ours).idle
+    assert (step.operations.count("route"), step.operations.count("mix")) == (2, 2)
+    assert not {"moe", "topk", "softmax"} & {*step.operations}
+
+
+def forced_logits(model, sequences, given):
+    """Of each new token's step, one token at a time as in `generate`."""
+    chosen = iter(sequences[:, given["input_ids"].shape[1] :].T)
+
+    def force(_, scores):
+        return torch.full_like(scores, -torch.inf).scatter_(1, next(chosen)[:, None], 0)
+
+    count = sequences.shape[1] - given["input_ids"].shape[1]
+    output = model.generate(**given, **EVERYTHING, max_new_tokens=count, logits_processor=[force])
+    return torch.stack(output.logits)
+
+
+def check_each_step(stock, ours, given):
+    output = ours.generate(**given, **GREEDY, **EVERYTHING)
+    assert "the fast loop" in outcome(ours)
+    assert ("one CUDA graph" in outcome(ours)) == given["input_ids"].is_cuda
+    assert torch.equal(ours.generate(**given, **GREEDY), output.sequences)
+    theirs = forced_logits(stock, output.sequences, given)
+    exact = forced_logits(copy.deepcopy(stock).float(), output.sequences, given)
+    for step in zip(output.logits, theirs, exact, strict=True):
+        check_no_worse(*step, "a step's logits")
+
+
+@pytest.mark.parametrize("rows", [1, 3, 12, 40, 70])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_each_step_in_16_bits(kernels, family, rows):
+    dtype = torch.float16 if rows == 3 else torch.bfloat16
+    check_each_step(*twins(kernels, family, dtype), prompts(kernels, rows, padding=3 * (rows > 1)))
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gpt_neox", "gpt_oss", "olmo2", "phi3", "qwen2", "qwen3"]
+)
+def test_other_families_in_16_bits(kernels, family):
+    check_each_step(*twins(kernels, family, torch.bfloat16), prompts(kernels))
+
+
+@pytest.mark.gpu
+def test_experts_in_16_bits():
+    """Each token takes all experts, so that its choice cannot depend on rounding."""
+    options = {"num_hidden_layers": 1, "num_experts": 8, "num_experts_per_tok": 8}
+    stock = tiny("cpu", "qwen3_moe", moe_intermediate_size=40, **options).eval().cuda().bfloat16()
+    ours = rl.kernelize(copy.deepcopy(stock))
+    check_each_step(stock, ours, prompts("cuda", 1, padding=0))
+    ((_, step),) = entry._state_of(ours).idle
+    assert {"route", "mix"} <= {*step.operations}
+
+
+def ends_of(stock, device):
+    """End tokens at which the rows stop one after the other, short of the limit."""
+    new = stock.generate(**prompts(device), **GREEDY)[:, 7:].tolist()
+    return [new[0][1], new[1][3], new[2][6]]
+
+
+@pytest.mark.parametrize("outputs", [{}, EVERYTHING])
+def test_rows_end_and_are_padded(device, outputs):
+    stock, ours = twins(device)
+    ends = ends_of(stock, device)
+    for options in ({}, {"min_new_tokens": 4}, {"min_length": 9}, {"max_new_tokens": 10**6}):
+        if "max_new_tokens" in options or not options:
+            found = both(stock, ours, eos_token_id=ends, **options, **outputs)
+            assert getattr(found, "sequences", found).shape[1] <= 14
+        else:
+            both(stock, ours, eos_token_id=ends, **options, **outputs)
+    first = stock.generate(**prompts(device), **GREEDY)[:, 7].tolist()
+    both(stock, ours, eos_token_id=first, **outputs)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"repetition_penalty": 1.7, "suppress_tokens": [5, 6], **EVERYTHING}, "the fast loop"),
+        ({"forced_eos_token_id": 9, "max_new_tokens": None, "max_length": 10}, "the fast loop"),
+        ({"do_sample": True, "top_k": 1, "num_return_sequences": 2}, "the fast loop"),
+        ({"cache_implementation": "static", "disable_compile": True}, "the fast loop"),
+        ({"attention_mask": None}, "the fast loop"),
+        ({"no_repeat_ngram_size": 1, **EVERYTHING}, "each token waits for the host"),
+        ({"max_time": 1000.0}, "each token waits for the host"),
+        ({"num_beams": 2}, "beams"),
+        ({"use_cache": False}, "there is no cache"),
+        ({"max_new_tokens": 1}, "one new token"),
+        ({"output_hidden_states": True, "return_dict_in_generate": True}, "`output_hidden_states`"),
+        ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1, 1]] * 3)}, "not all on the left"),
+    ],
+    ids=lambda x: ",".join(x) if isinstance(x, dict) else "",
+)
+def test_options(device, options, expected):
+    options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in options.items()}
+    both(*twins(device), expected, **options)
+
+
+def test_a_prompt_of_embeddings_and_positions_of_its_own(device):
+    stock, ours = twins(device)
+    embeds = stock.get_input_embeddings()(prompts(device)["input_ids"]).detach()
+    both(stock, ours, input_ids=None, inputs_embeds=embeds)
+    both(stock, ours, position_ids=3 * torch.arange(7, device=device)[None], **EVERYTHING)
+
+
+def test_a_conversation_goes_on_from_the_users_cache(device):
+    found = []
+    for model in twins(device):
+        cache, tokens = transformers.DynamicCache(), prompts(device, padding=0)["input_ids"]
+        for _ in range(2):
+            mask = torch.ones_like(tokens)
+            tokens = model.generate(tokens, attention_mask=mask, past_key_values=cache, **GREEDY)
+            tokens = torch.cat([tokens, tokens[:, :2]], 1)
+        found.append((tokens, cache))
+    assert "the fast loop" in outcome(model)
+    check_same(found[1][0], found[0][0])
+    check_caches(found[1][1], found[0][1])
+
+
+class Streamer(list):
+    def put(self, tokens):
+        assert tokens.is_cpu
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def test_streamers_processors_and_criteria_see_what_they_would(device):
+    models = twins(device)
+    ends, logs = ends_of(models[0], device), []
+    for model in models:
+        log = Streamer()
+
+        def process(tokens, scores, log=log):
+            log.append(("process", tokens.view(-1).tolist(), scores.dtype))
+            return scores.roll(1, -1)
+
+        def stop(tokens, scores, log=log):
+            log.append(("stop", tokens.tolist(), scores))
+            return torch.arange(3, device=device) + 9 < tokens.shape[1]
+
+        for options in ({}, {}, {"logits_processor": [process], "stopping_criteria": [stop]}):
+            given = prompts(device) | GREEDY | options
+            log.append(model.generate(**given, eos_token_id=ends, streamer=log).tolist())
+        logs.append(log)
+    assert logs[0] == logs[1]
+    assert "each token waits" in outcome(model)
+
+
+def test_a_seed_repeats_a_sample_on_each_path(device):
+    ours = twins(device)[1]
+
+    def sampled(seed, **more):
+        torch.manual_seed(seed)
+        filters = {"do_sample": True, "temperature": 1.3, "top_k": 20, "top_p": 0.9, "min_p": 0.02}
+        return ours.generate(**prompts(device), **filters, max_new_tokens=9, **more)
+
+    first = sampled(1)
+    assert torch.equal(first, sampled(1))
+    assert not torch.equal(first, sampled(2))
+    output = sampled(1, **EVERYTHING)
+    assert torch.equal(first, output.sequences)
+    assert torch.stack(output.scores, 1).gather(2, first[:, 7:, None]).isfinite().all()
+    ours.model.layers[0].self_attn.scaling *= 3  # the call starts on the old step, and again
+    assert torch.equal(sampled(1), sampled(1))
+
+
+def halve_the_norms(model):
+    model.model.norm.weight.data[::2] *= 0.1
+
+
+def load_other_weights(model):
+    flipped = {name: x.flip(0) for name, x in model.state_dict().items()}
+    model.load_state_dict(flipped, assign=True)
+
+
+CHANGES = {
+    "a write": (halve_the_norms, "the fast loop"),
+    "new tensors": (load_other_weights, "the fast loop"),
+    "a move": (lambda model: model.half().float(), "the fast loop"),
+    "a setting": (
+        lambda model: setattr(model.model.norm, "variance_epsilon", 9.0),
+        "the fast loop",
+    ),
+    "fewer layers": (lambda model: model.model.layers.pop(1), "loop"),
+    "an activation": (
+        lambda model: setattr(model.model.layers[1].mlp, "act_fn", nn.Tanh()),
+        "the fast loop",
+    ),
+    "a hook": (
+        lambda model: model.model.layers[1].register_forward_hook(lambda _, __, y: y.flip(-1)),
+        "model.layers.1 has hooks",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_calls_is_seen(device, name):
+    models, (change, expected) = twins(device), CHANGES[name]
+    outputs = {"return_dict_in_generate": True, "output_logits": True}
+    before = both(*models, **outputs)
+    for model in models:
+        change(model)
+    ours, stock = (model.generate(**prompts(device), **GREEDY, **outputs) for model in models[::-1])
+    assert not torch.equal(stock.logits[-1], before.logits[-1])
+    torch.testing.assert_close(ours.logits, stock.logits, rtol=1e-4, atol=1e-4)
+    assert expected in outcome(models[1])
+
+
+class Counting(nn.Module):
+    """Its result depends on how often it has run."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+@pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
+def test_code_with_a_state_of_its_own_runs_for_each_token():
+    models = twins()
+    for model in models:
+        model.model.layers[0].mlp.act_fn = Counting()
+    both(*models, "runs code that kernelize has not recognised")
+
+
+@pytest.mark.long
+def test_rotary_tables_that_change_with_the_length():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    stock = tiny(rope_parameters=rope, max_position_embeddings=18).eval()
+    ours = rl.kernelize(copy.deepcopy(stock))
+    both(stock, ours, **EVERYTHING)
+    both(stock, ours, "near position 18", **EVERYTHING, max_new_tokens=15)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_error_midway_leaves_the_model_usable(device, error):
+    stock, ours = twins(device)
+
+    class Failing(Streamer):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self) == 4:
+                raise error
+
+    for _ in range(2):
+        with pytest.raises(error):
+            ours.generate(**prompts(device), **GREEDY, streamer=Failing())
+        both(stock, ours)
+
+
+def test_logits_with_nothing_to_draw(device):
+    ours = twins(device)[1]
+    ours.lm_head.weight.data[3] = torch.nan
+    with pytest.raises(ValueError, match="NaN"):
+        ours.generate(**prompts(device), do_sample=True, max_new_tokens=5)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_calls_from_several_threads(device, dtype):
+    ours = twins(device, dtype=dtype)[1]
+
+    def call(length):
+        return ours.generate(**prompts(device, 2 + length % 2, length), **GREEDY).tolist()
+
+    lengths = [5, 6, 7, 8] * 2
+    expected = [*map(call, lengths[:4])] * 2
+    entry.forget(ours)
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(call, lengths)] == expected
+
+
+def test_any_mode_of_the_caller(device):
+    stock, ours = twins(device)
+    with torch.inference_mode():
+        both(stock, ours)
+    both(stock, ours)
+    with torch.autocast(device, torch.bfloat16):
+        output = ours.generate(**prompts(device), **GREEDY, **EVERYTHING)
+        theirs = forced_logits(stock, output.sequences, prompts(device))
+    assert "the fast loop" in outcome(ours)
+    exact = forced_logits(stock, output.sequences, prompts(device))
+    check_no_worse(torch.stack(output.logits), theirs, exact)
+
+
+def test_nothing_of_a_call_or_of_the_model_is_kept(device):
+    ours = twins(device)[1]
+    gc.collect()
+    gc.disable()
+    try:
+        output = ours.generate(**prompts(device), **GREEDY, **EVERYTHING)
+        kept = [
+            weakref.ref(x) for x in (output.past_key_values.layers[0].keys, ours.lm_head.weight)
+        ]
+        del output
+        assert kept[0]() is None
+        del ours
+        assert kept[1]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_the_cache_is_free_after_the_call(monkeypatch):
+    monkeypatch.setattr(loop, "LONGEST_TAIL", 256)
+    ours = twins("cuda", dtype=torch.bfloat16)[1]
+    ours.generate(**prompts("cuda", 64), **GREEDY)
+    before = torch.cuda.memory_allocated()
+    ours.generate(**prompts("cuda", 64, 900), do_sample=False, max_new_tokens=300)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_it_passes_for_the_method_and_goes_with_the_patch():
+    stock, ours = twins()
+    assert inspect.signature(ours.generate) == inspect.signature(stock.generate)
+    both(stock, ours)
+    both(stock, pickle.loads(pickle.dumps(ours)))
+    both(stock, rl.kernelize(ours, exclude="LinearLoss"))
+    both(stock, rl.kernelize(ours, exclude="Generate"), "it is excluded")
+    kept = ours.generate
+    assert vars(rl.restore(ours)).keys() == vars(stock).keys()
+    check_same(kept(**prompts(), **GREEDY), stock.generate(**prompts(), **GREEDY))
+    assert not rl.kernel_report(ours)
+
+
+def adapted(device, dtype):
+    peft = pytest.importorskip("peft")
+    models = []
+    for model in twins(device, dtype=dtype):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
+        models.append(peft.get_peft_model(model, config).eval())
+        models[-1].add_adapter(
+            "other", peft.LoraConfig(r=3, target_modules=["v_proj"], init_lora_weights=False)
+        )
+    return [model.eval() for model in models]
+
+
+@pytest.mark.long
+def test_adapters_are_fused_and_switched(device):
+    models = adapted(device, torch.float32)
+    texts = [both(*models).tolist()]
+    ((_, step),) = entry._state_of(models[1].get_base_model()).idle
+    assert not {"linear", "adapted", "matmul"} & {*step.operations}
+    with models[0].disable_adapter(), models[1].disable_adapter():
+        texts.append(both(*models).tolist())
+    for active in ("other", ["other", "default"]):
+        for model in models:
+            model.base_model.set_adapter(active)
+        texts.append(both(*models).tolist())
+    for model in models:
+        model.merge_adapter()
+    assert both(*models).tolist() == texts[-1]
+    assert len({str(x) for x in texts}) == 4
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_adapters_in_16_bits(kernels, rows):
+    check_each_step(*adapted(kernels, torch.bfloat16), prompts(kernels, rows))
+
+
+@pytest.mark.long
+def test_a_model_that_accelerate_has_prepared(device):
+    accelerate = pytest.importorskip("accelerate")
+    stock, ours = twins(device, dtype=torch.bfloat16)
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare(ours)
+    accelerate.state.AcceleratorState._reset_state(True)
+    check_each_step(stock, ours, prompts(device))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gpt2", pytest.param("opt", marks=pytest.mark.slow)])
+def test_a_text_may_reach_the_last_learned_position(device, family):
+    stock = tiny("cpu", family, max_position_embeddings=15).eval().to(device)
+    ours = rl.kernelize(copy.deepcopy(stock))
+    new = both(stock, ours)[:, 7:]
+    both(stock, ours, eos_token_id=new[:, -1].tolist(), max_new_tokens=50)
+
+
+@pytest.mark.gpu
+def test_a_step_that_cannot_be_captured_runs_as_it_is(monkeypatch):
+    stock, ours = twins("cuda")
+    advance = entry.Step._advance
+    monkeypatch.setattr(entry.Step, "_advance", lambda x: (x.tokens.sum().item(), advance(x)))
+    both(stock, ours, "no CUDA graph")
+    assert torch.rand(9, device="cuda").unique().numel() == 9
+    monkeypatch.undo()
+    both(stock, rl.kernelize(ours), "one CUDA graph")
+    torch.cuda.empty_cache()
