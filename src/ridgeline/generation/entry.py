@@ -108,6 +108,7 @@ def _decode(state: _State, call: Call) -> Any:
             traced.append(trace(call.model._call_impl, request, loop.keep_busy))
             if traced[0].signature(loop.keep_busy) == step.signature:
                 keep_draws()
+                loop.keep_busy()
                 traced.clear()
                 return _finished(state, loop, step)
         state.take(key)

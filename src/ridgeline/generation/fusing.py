@@ -33,7 +33,6 @@ _NORMS = {"rms_norm": False, "add_rms_norm": False, "layer_norm": True, "add_lay
 _GATES = ("swiglu", "geglu", "silu_and_mul", "gelu_and_mul")
 _GELUS = {None: "silu", "none": "gelu", "tanh": "gelu_tanh"}  # by `approximate`
 _NUMBERS = (int, float)
-_PRODUCTS_AHEAD = 3
 
 
 class _Rewriter:
@@ -343,18 +342,6 @@ def _is_outer_product(node: Node) -> bool:
     return bool(is_alike and a.ndim == b.ndim > 1 and a.shape[-1] == 1)
 
 
-def _note_upcoming(last: Node) -> None:
-    """Tells each attention of the weights that are read after it."""
-    upcoming: list[list[Node]] = []
-    for node in reversed(in_order(last)):
-        if node.target is attend:
-            node.kwargs["upcoming"] = upcoming[:_PRODUCTS_AHEAD]
-        elif node.target in (project, project_and_normalize):
-            layers = node.args[1] if node.target is project else [node.args[1]]
-            weights = [layer[0] for layer in layers if layer[0].value.is_contiguous()]
-            upcoming = [weights, *upcoming] if weights else upcoming
-
-
 def fuse(trace: Trace) -> None:
     """Rewrites its nodes."""
     rewriter = _Rewriter(trace)
@@ -370,4 +357,3 @@ def fuse(trace: Trace) -> None:
         rewriter.after_product,
     ):
         rewriter.apply(rule)
-    _note_upcoming(trace.logits)

@@ -1,5 +1,6 @@
 """A model's step for one token of each row: a fused trace, which a GPU replays as one graph."""
 
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,14 +24,15 @@ from .tracing import Refusal, Trace, place_of
 CAPTURING = threading.RLock()
 _LAST_STREAMS: dict[torch.device, Any] = {}
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_PRODUCT = re.compile("mm|mv$|matmul|linear|adapted|einsum|dot|conv")
 _RANDOM = ("rand", "randn", "randint", "randperm", "normal")
 # A table of positions may have no entry for the step after the last.
 _NEVER_EARLY = (*_RANDOM, "embedding", "gather", "index_select", "take")
 
 
 @cache
-def _streams(device: torch.device) -> tuple[Any, Any]:
-    """To capture on. cuBLAS keeps a workspace for each stream that it has seen."""
+def _streams(device: torch.device, is_lasting: bool) -> tuple[Any, Any]:
+    """To capture on. PyTorch frees a stream's cuBLAS workspace with any graph from it."""
     return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
 
@@ -119,6 +121,9 @@ class Step:
         given = [map_nodes(x.kwargs, lambda y: y.value) for x in attentions]
         self._dtypes = {x["softmax"][0]: [y.dtype for y in x["heads"][1:]] for x in given}
         self._has_table = all(has_kernel(x["heads"], Softmax(*x["softmax"])) for x in given)
+        # A graph outlives its call only if it holds no address of a cache, or of a workspace.
+        has_products = any(_PRODUCT.search(name_of(x.target)) for x in nodes)
+        self._is_lasting = self._has_table and not has_products
         heads = max(x["heads"][0].shape[1] for x in given)
         self.tokens = torch.zeros_like(trace.tokens.value)
         self.cache = Cache(len(self.tokens), max(self._dtypes) + 1, heads, self.device)
@@ -208,7 +213,7 @@ class Step:
         if self.device.type != "cuda":
             self._compute()
             return
-        main, side = _streams(self.device)
+        main, side = _streams(self.device, self._is_lasting)
         with CAPTURING:
             with _forked(main):
                 if graph is None:
@@ -257,7 +262,7 @@ class Step:
 
     def close(self) -> None:
         self.cache.layers.clear()
-        self._graph = self._graph if self._has_table else None
+        self._graph = self._graph if self._is_lasting else None
 
     def run(self) -> Tensor:
         """The logits after `tokens`. The next step may overwrite them."""

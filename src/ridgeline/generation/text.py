@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .kernels.launching import gpu_of, launch
 
-MOST_AHEAD = {"cuda": 4, "cpu": 1}  # tokens that the host has not seen
+MOST_AHEAD = {"cuda": 6, "cpu": 1}  # tokens that the host has not seen
 _THREADS = 256
 
 

@@ -177,7 +177,6 @@ Handler handler_of(const std::string& text) {
   ON("mma.sync.aligned.m16n8k16", mma(x, is_bfloat));
   ON("ldmatrix", move_matrices(x, false, transposed));
   ON("stmatrix", move_matrices(x, true, transposed));
-  ON("cp.async.bulk.prefetch", check_global(x[0], unsigned(x[1])));
   ON("cp.async.bulk.tensor.5d", load_box(x));
   ON("cp.reduce.async.bulk", reduce_bulk(x));
   ON("red.global.add.v2", check_global(x[0], 8), result<float>(x[0]) += real(x[1]),

@@ -14,7 +14,6 @@ from .heuristics import HEADS_A_BLOCK, WIDEST_HEAD, ceil_div
 from .launching import PIECE, floats, gpu_of, has_kernels, launch, norm_fields
 
 _NO_WINDOW = 2**31 - 1
-_MOST_UPCOMING = 4
 
 
 class Softmax(NamedTuple):
@@ -91,24 +90,8 @@ def _rotation_fields(rotation: Rotation | None) -> tuple[Any, ...]:
     return floats(cos), floats(sin), entries * (cos.numel() > entries), width, *rotation[2:]
 
 
-def _upcoming_fields(products: Any, config: heuristics.Attention) -> list[tuple[Any, ...]]:
-    """A product reads all of its weights side by side, from their starts."""
-    found, early, left = [], config.early_bytes, config.early_bytes + config.late_bytes
-    for weights in products:
-        share = min(left, sum(x.nbytes for x in weights)) // len(weights) // 16 * 16
-        first = min(share, early // len(weights) // 16 * 16)
-        found += [(x, min(first, x.nbytes), min(share, x.nbytes)) for x in weights]
-        early, left = early - first * len(weights), left - share * len(weights)
-    return [*found, *[(None, 0, 0)] * _MOST_UPCOMING][:_MOST_UPCOMING]
-
-
 def attend(
-    cache: Cache,
-    heads: Any,
-    softmax: Any,
-    norms: Any = (None, None),
-    rotation: Any = None,
-    upcoming: Any = (),
+    cache: Cache, heads: Any, softmax: Any, norms: Any = (None, None), rotation: Any = None
 ) -> tuple[Tensor]:
     """Gives (items, heads, width of the values).
 
@@ -118,7 +101,6 @@ def attend(
         softmax: The fields of a `Softmax`.
         norms: An RMSNorm with no bias, or None, for the queries and for the keys.
         rotation: The fields of a `Rotation`, or None.
-        upcoming: For each of the next products, its dense weights.
     """
     (q, k, v), softmax = (x[:, :, 0] for x in heads), Softmax(*softmax)
     rotation = rotation and Rotation(*rotation)
@@ -149,7 +131,6 @@ def attend(
         [key_heads, group, config.splits, min(softmax.window or _NO_WINDOW, _NO_WINDOW)],
         [float(softmax.scale or width**-0.5), float(softmax.softcap or 0), floats(sinks)],
         [*map(norm_fields, norms), _rotation_fields(rotation), partials, cache.arrivals],
-        _upcoming_fields(upcoming, config),
     )
     launch("attend", q, blocks, constants, *fields)
     return (y,)

@@ -83,9 +83,9 @@ def product(
         config = deeper
     parts = min(sms // ceil_div(rows, config.rows), width // config.columns // _FEWEST_STEPS)
     parts = max(1, min(parts, _MOST_PARTS) * (may_split and row_warps > 1))
-    # A few jobs more than SMs should not wait for a second round.
-    is_short = rows < 2 * config.rows * sms and width <= config.stages * config.columns
-    return config._replace(parts=parts, most_blocks=sms * (1 + (is_short or 16 <= tokens <= 32)))
+    # Where a block often stops to finish a job, a second one on its SM goes on loading.
+    is_paired = 16 <= tokens <= 32 or (width <= 2048 and tokens <= 2)
+    return config._replace(parts=parts, most_blocks=sms * (1 + is_paired))
 
 
 class Attention(NamedTuple):
@@ -96,10 +96,6 @@ class Attention(NamedTuple):
     stages: int
     splits: int
     alone_rounds: int = 3
-    # Of the next weights, which it has L2 fetch while the memory would be idle: before it waits for
-    # the previous kernel, and after.
-    early_bytes: int = 0
-    late_bytes: int = 0
 
     @property
     def shared_bytes(self) -> int:
@@ -111,9 +107,8 @@ class Attention(NamedTuple):
 def attention(gpu: Gpu, width: int, teams: int) -> Attention:
     """A team of heads is what one block takes."""
     splits = max(1, min(gpu.multiprocessors // teams, _MOST_SPLITS))
-    ahead = gpu.l2_bytes * 2 // 5 if gpu.has_clusters else 0
     for warps in (8, 4, 2)[(teams > 3 * gpu.multiprocessors) :]:
-        config = Attention(width, warps, 2, splits, early_bytes=ahead // 2, late_bytes=ahead // 2)
+        config = Attention(width, warps, 2, splits)
         if config.shared_bytes <= min(gpu.block_shared_bytes, 160 * 1024):
             break
     return config

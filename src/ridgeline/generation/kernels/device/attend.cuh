@@ -5,7 +5,6 @@
 // the new token and the sink. If there are several splits, the last block to end merges them.
 #include "operands.cuh"
 #include "ridgeline/ptx/cp_async.cuh"
-#include "ridgeline/ptx/l2.cuh"
 #include "ridgeline/ptx/math.cuh"
 #include "ridgeline/ptx/mma.cuh"
 using namespace ptx;
@@ -53,12 +52,6 @@ struct alignas(16) Partial {
   float sums[WIDTH], top, total;
 };
 
-// The start of a weight that a later kernel reads.
-struct Upcoming {
-  const char* data;
-  Int early_bytes, bytes;
-};
-
 struct Params {
   Heads q, k, v;
   T* y;
@@ -71,7 +64,6 @@ struct Params {
   Rotation rotation;
   Partial* partials;
   int* arrivals;  // zeros, which it leaves so
-  Upcoming upcoming[4];
 };
 
 constexpr int kHeads = 8, kKeys = 16, kWarps = THREADS / 32, kSlices = (WIDTH + 15) / 16;
@@ -155,19 +147,6 @@ struct Tiles {
 inline float logit_of(const Params& p, float product) {
   const float x = product * p.scale;
   return kLog2e * (HAS_SOFTCAP ? p.softcap * tanhf(x / p.softcap) : x);
-}
-
-// A short attention leaves the memory idle, so its first blocks have L2 fetch what comes next.
-template <bool is_early> void fetch_upcoming(const Params& p) {
-  constexpr int kBytes = 4096;
-  const int blocks = min(int(gridDim.x), 128);
-  if (blockIdx.x >= blocks || threadIdx.x < THREADS - 32) return;
-  for (const Upcoming& own : p.upcoming) {
-    const int first = is_early ? 0 : own.early_bytes, end = is_early ? own.early_bytes : own.bytes;
-    for (int at = first + (lane() * blocks + blockIdx.x) * kBytes; at < end;
-         at += 32 * blocks * kBytes)
-      prefetch_l2_bulk(own.data + at, min(kBytes, end - at));
-  }
 }
 
 // All loads are under way before the first is needed.
@@ -296,11 +275,7 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 64 ? 768 / THREADS : 1)
   // To merge splits takes about as long as to fill the rings twice more.
   const int rounds = ceil_div(tiles.count, kWarps * STAGES);
   const int splits = rounds <= ALONE_ROUNDS ? 1 : min(rounds, int(p.splits));
-  const bool is_short = int64_t(tiles.count) * (gridDim.x / p.splits) * sizeof(Stage) < 1 << 23;
-  if (job.split >= splits) {
-    if (is_short) fetch_upcoming<true>(p), rl_wait_for_previous_kernel(), fetch_upcoming<false>(p);
-    return;
-  }
+  if (job.split >= splits) return;
 
   const int warp = warp_index(), first = job.split * kWarps + warp, apart = splits * kWarps;
   Stage(&stages)[STAGES] = shared.warps[warp].stages;
@@ -315,10 +290,8 @@ __global__ void __launch_bounds__(THREADS, WIDTH <= 64 ? 768 / THREADS : 1)
   if (threadIdx.x < job.heads && p.sinks.data)
     shared.sinks[threadIdx.x] = kLog2e * p.sinks[job.first_head + threadIdx.x];
 
-  if (is_short) fetch_upcoming<true>(p);
   rl_wait_for_previous_kernel();
   load_heads(p, job, shared);
-  if (is_short) fetch_upcoming<false>(p);
   __syncthreads();
   for (int i = warp; i < job.heads + 2; i += kWarps)
     prepare_head(p, i < job.heads ? i : kHeads + i - job.heads, shared);

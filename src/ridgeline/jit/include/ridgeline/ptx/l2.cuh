@@ -1,5 +1,4 @@
-// What L2 holds: data that is read only once should not push other data out, and data that will be
-// read soon can be fetched ahead.
+// Copies of data that is read only once, and so should not push other data out of L2.
 #pragma once
 #include "ridgeline/ptx/shared.cuh"
 
@@ -15,13 +14,6 @@ inline uint64_t evict_first_policy() {
 inline void cp_async_with(uint64_t policy, uint32_t target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target),
                "l"(source), "r"(bytes), "l"(policy));
-}
-
-// Both are multiples of 16. Before sm_90 it does nothing.
-inline void prefetch_l2_bulk(const void* address, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
 }
 
 }  // namespace ptx
