@@ -3,7 +3,9 @@
 
 constexpr int kWarps = 8;
 
-__global__ void __launch_bounds__(32 * kWarps) thin_forward(const __grid_constant__ Params params) {
+// Without the second bound, ptxas saves registers by putting loads between the products.
+__global__ void __launch_bounds__(32 * kWarps, RANKS <= 32 ? 2 : 1)
+    thin_forward(const __grid_constant__ Params params) {
   __shared__ float shared[kWarps][16][32];
   const auto [first, adapter, width, place, wide] = Share(params);
   const int warp = threadIdx.x / 32, group = lane() / 4, top = place * 32, rows = params.rows;
