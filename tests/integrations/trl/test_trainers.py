@@ -3,6 +3,7 @@
 import copy
 import math
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import peft
@@ -44,6 +45,7 @@ def test_metrics_and_weights_are_those_of_stock(tmp_path, device, kind, family, 
     found = []
     for prepare in (lambda model: model, rl.kernelize):
         model = prepare(saved_model(tmp_path / "model", device=device, **family))
+        model.generate = partial(type(model).generate, model)  # so that both draw the same samples
         more = copy.deepcopy(given)
         if kind == "Distillation":
             more["teacher_model"] = saved_model(tmp_path / "teacher", device=device, seed=1)
