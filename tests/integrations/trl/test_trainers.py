@@ -67,7 +67,7 @@ def test_metrics_and_weights_are_those_of_stock(tmp_path, device, kind, family, 
     ("when", "given", "options"),
     [
         ("before", {}, {}),
-        ("after", {}, {"bf16": True}),
+        slow("after", {}, {"bf16": True}),
         slow("before", LORA, {"bf16": True}),
         slow("before", {}, {"precompute_ref_log_probs": True}),
         slow("after", LORA, {}),
@@ -158,6 +158,7 @@ def test_it_steps_aside_for_an_option_that_it_lacks():
     assert "TRL's own code ran where the call has support_ids" in reason(model, "")
 
 
+@pytest.mark.slow
 def test_a_head_that_is_padded_past_its_vocabulary():
     stock = tiny(unpadded_vocab_size=126)
     found = [scored(model) for model in (rl.kernelize(copy.deepcopy(stock)), stock)]

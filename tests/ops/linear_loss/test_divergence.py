@@ -198,7 +198,7 @@ def test_a_graph_follows_the_mask():
     assert all(map(torch.equal, found, sum(results(ours, given), ())))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_numpy_and_jax():
     given = operands("cpu", torch.float32, (2, 70), classes=100, bias=True)
     (expected,), gradients = results(stock, given)

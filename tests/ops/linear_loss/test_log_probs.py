@@ -214,8 +214,8 @@ def test_second_derivatives_and_vmap():
     torch.testing.assert_close(torch.vmap(ours, (0, None, None, 0))(*given), stock(*given))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("trained", [pytest.param(FROZEN, marks=pytest.mark.slow), TRAINED])
+@pytest.mark.slow
+@HEADS
 def test_compile_with_no_recompile_for_a_new_length(device, compiled, trained):
     function = compiled(partial(ours, entropy=False), dynamic=True, backend="aot_eager")
     for index, tokens in enumerate((50, 1500)):
