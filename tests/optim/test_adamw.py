@@ -165,6 +165,28 @@ def test_grad_scaler_skips_a_step_that_overflowed(device, unscales):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_grad_scaler_leaves_the_gradients_unscaled(device, dtype):
+    optimizer = rl.optim.AdamW(params := weights(device, dtype), max_grad_norm=1.0)
+    scaler = torch.amp.GradScaler(device, 2.0**16)
+    scaler.scale(sum(x.float().sum() for x in params) / 8).backward()
+    scaler.step(optimizer)
+    assert all(x.grad.eq(1 / 8).all() for x in params)
+
+
+def test_accelerate_learns_of_a_skipped_step():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True)
+    scaler, (weight,) = torch.amp.GradScaler("cpu", 4.0), weights("cpu", shapes=[(2,)])
+    optimizer = accelerate.optimizer.AcceleratedOptimizer(rl.optim.AdamW([weight]), scaler=scaler)
+    for factor in (1.0, math.inf, 2.0):
+        before, weight.grad = weight.clone(), None
+        scaler.scale(weight.sum() * factor).backward()
+        optimizer.step()
+        assert optimizer.step_was_skipped == (factor == math.inf) == torch.equal(before, weight)
+    assert weight.grad.tolist() == [2, 2]
+
+
 @pytest.mark.parametrize("option", [{"max_grad_norm": 1.0}, {"decoupled_weight_decay": False}])
 def test_a_group_has_no_option_that_would_be_ignored(option):
     with pytest.raises(rl.errors.RidgelineError, match=next(iter(option))):

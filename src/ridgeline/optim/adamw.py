@@ -69,10 +69,8 @@ class AdamW(torch.optim.AdamW):
     Args:
         params: Parameters or groups of them. These and the further arguments are PyTorch's.
         max_grad_norm: Scales all gradients down to this norm first, as `clip_grad_norm_` would.
-            `.grad` itself is not changed, and `grad_norm` keeps the norm from before.
+            `.grad` itself is not clipped, and `grad_norm` keeps the norm from before.
     """
-
-    _step_supports_amp_scaling = True  # so GradScaler leaves `grad_scale` and `found_inf` here
 
     def __init__(
         self, params: Iterable[Any], *args: Any, max_grad_norm: float | None = None, **options: Any
@@ -87,6 +85,14 @@ class AdamW(torch.optim.AdamW):
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
         self._captured: list[Tensor] = []
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
+        """Has GradScaler always call `step`, and leave `grad_scale` and `found_inf` here.
+
+        Accelerate wraps `step`, and learns of an overflow only if it is not called.
+        """
+        return not str(getattr(self.step, "__module__", "")).startswith("accelerate.")
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -174,6 +180,17 @@ class AdamW(torch.optim.AdamW):
             return factor
         return factor * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
 
+    def _unscale(self, scale: Tensor) -> None:
+        """PyTorch's optimizers leave the gradients unscaled too."""
+        alike = defaultdict(list)
+        for weight in chain(*(group["params"] for group in self.param_groups)):
+            if weight.grad is not None:
+                alike[weight.device, weight.grad.dtype].append(_local(weight.grad))
+        for (device, _), gradients in alike.items():
+            inverse = scale.double().reciprocal().to(device, torch.float32)
+            unused = torch.zeros_like(inverse)
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, unused, inverse)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -218,5 +235,7 @@ class AdamW(torch.optim.AdamW):
             table.update(group, factor, skips)
         for array, copy in later:
             array.copy_(copy)
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            self._unscale(scale)
         torch.autograd.graph.increment_version(changed)
         return loss
