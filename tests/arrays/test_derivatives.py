@@ -511,6 +511,20 @@ def test_nor_under_torch_compile(is_inside):
     assert run(fullgraph=True).tolist() == [1, 1]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_nor_does_a_plain_tensor_under_torch_compile(is_computed):
+    def run(x, w):
+        held = 2 * w if is_computed else w
+        op = rl.Op("times", lambda x: x[:] * held.t(), lambda ctx, dy: dy)
+        return op(x)
+
+    x, w = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    torch.compiler.reset()
+    with pytest.raises(NotImplementedError, match="its forward reads"):
+        torch.compile(run, backend="aot_eager")(x, w)
+
+
 @pytest.mark.parametrize("forward", [lambda x: {"y": 2 * x}, lambda x: (2 * x, [3 * x])])
 def test_an_op_refuses_an_output_that_autograd_would_not_see(forward):
     with pytest.raises(NotImplementedError, match="expected a tensor or a flat tuple"):

@@ -38,16 +38,17 @@ class _OnlyArguments(TorchFunctionMode):
     def __init__(self, name: str, args: tuple[Any, ...]) -> None:
         super().__init__()
         self._name, self._args = name, args
-        self._made: set[int] = set()
+        self._made: list[Any] = []  # eagerly only their ids, so that they are freed
         self.frozen: list[Any] = []
+
+    def _is_made(self, x: Tensor) -> bool:
+        return any(x is y for y in self._made) if is_dynamo_compiling() else id(x) in self._made
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        # torch.compile can keep no notes here, so only a parameter is surely from outside.
-        kind = nn.Parameter if is_dynamo_compiling() else Tensor
         for x in _differentiated(func, args, kwargs, result):
-            if isinstance(x, kind) and not any(x is arg for arg in self._args):
-                if x.requires_grad and (is_dynamo_compiling() or id(x) not in self._made):
+            if isinstance(x, Tensor) and not any(x is arg for arg in self._args):
+                if x.requires_grad and not self._is_made(x):
                     raise UnsupportedError(
                         f"{self._name}: its forward reads a tensor of shape {list(x.shape)} that "
                         "requires grad, and would get no gradient there. Pass it as an argument, "
@@ -55,8 +56,9 @@ class _OnlyArguments(TorchFunctionMode):
                     )
                 if isinstance(x, nn.Parameter) and not is_dynamo_compiling():
                     self.frozen.append(weakref.ref(x))
-        if not is_dynamo_compiling():
-            self._made |= {id(x) for x in tree_leaves(result) if not any(x is y for y in args)}
+        for x in tree_leaves(result):
+            if isinstance(x, Tensor) and not any(x is y for y in args):
+                self._made.append(x if is_dynamo_compiling() else id(x))
         return result
 
 
