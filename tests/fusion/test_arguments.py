@@ -33,7 +33,7 @@ def test_only_what_arrives_as_it_is_may_be_asked_for_its_type(function, compiles
     torch.compiler.reset()
     whole = torch.compile(run, backend="eager", fullgraph=True) if compiles else run
     assert torch.equal(whole(None), A @ A)
-    with pytest.raises(Exception, match=r"\(k\.\.\.\)` asks about a stand-in"):
+    with pytest.raises(Exception, match="asks about a stand-in"):
         whole(ROW)
 
 
@@ -183,3 +183,102 @@ def test_under_torch_compile_too():
 
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(run, backend="eager")(ROW), A @ A + ROW / 2)
+
+
+MISSING = object()
+MODES = [False, pytest.param(True, marks=pytest.mark.long)]
+
+
+def compiled_if(compiles, function, **options):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager", **options) if compiles else function
+
+
+def after_a_graph_break(acc, p, q):
+    torch._dynamo.graph_break()
+    return acc * 2 if isinstance(acc, torch.Tensor) else acc
+
+
+@pytest.mark.parametrize("compiles", MODES)
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda acc, p, q: acc * len(str(p)),
+        lambda acc, p, q: acc * 2 if f"{p}".startswith("tensor") else acc,
+        lambda acc, p, q: acc * len(repr([p])),
+        lambda acc, p, q: acc if p is q else acc + p,
+        lambda acc, p, q: acc if p is ROW else acc + p,
+        lambda acc, *ks: acc if ks[0] is ks[1] else acc * 2,
+        lambda acc, p, q: acc if id(p) == id(q) else acc + p,
+        lambda acc, p, q: acc * 2 if isinstance(acc, torch.Tensor) else acc,
+        after_a_graph_break,
+    ],
+)
+def test_text_identity_and_the_accumulators_type_are_refused(epilogue, compiles):
+    run = compiled_if(compiles, lambda: rl.gemm(A, A, epilogue=epilogue, args=(ROW, ROW)))
+    with pytest.raises(TypeError, match=r"a stand-in|exists only in the kernel"):
+        run()
+
+
+class Holder:
+    def __init__(self, helper):
+        self.helper = helper
+
+    def __call__(self, acc):
+        return self.helper(acc, acc)
+
+
+@pytest.mark.parametrize("compiles", MODES)
+@pytest.mark.parametrize("helper", [add_if_tensor, lambda x, k: x if type(k) is float else -x])
+def test_so_is_a_question_behind_a_closure_or_an_attribute(helper, compiles):
+    for epilogue in (lambda acc: helper(acc, acc), Holder(helper)):
+        with pytest.raises(TypeError, match="asks about a stand-in"):
+            compiled_if(compiles, lambda f: rl.gemm(A, A, epilogue=f))(epilogue)
+
+
+@pytest.mark.parametrize("compiles", MODES)
+def test_what_a_stand_in_answers_rightly_may_be_asked(compiles, capsys):
+    def epilogue(acc, k=MISSING):
+        print(acc, f"{k}")
+        y = acc if k is MISSING else acc + k
+        return y[0] if isinstance(y, tuple | list) else y if y is not acc else -y
+
+    run = compiled_if(compiles, lambda: rl.gemm(A, A, epilogue=epilogue, args=(ROW,)))
+    assert torch.equal(run(), A @ A + ROW)
+    assert "<stand-in> <stand-in>" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "kind", ["torch", "numpy", "inference", pytest.param("compiled", marks=pytest.mark.long)]
+)
+def test_an_operand_may_not_change_after_it_is_used(kind):
+    def epilogue(acc):
+        row[0] += 1
+        y = acc + row
+        if changes_later:
+            row[0] += 1
+        return y
+
+    a = A.numpy() if kind == "numpy" else A
+    run = compiled_if(kind == "compiled", lambda: rl.gemm(a, a, epilogue=epilogue))
+    with torch.inference_mode(kind == "inference"):
+        row, changes_later = a[0] * 0, False
+        if kind != "inference":
+            assert run().tolist() == [[3, 3], [7, 11]]
+        changes_later = True
+        with pytest.raises((ValueError, RuntimeError), match=r"in place after|Inplace update"):
+            run()
+
+
+def test_operands_count_as_floats_whatever_their_dtype(device):
+    zeros = torch.zeros(2, 2, device=device)
+    mask, byte, half = (
+        zeros[0].add(x).to(t) for x, t in ((1, bool), (200, torch.uint8), (0.1, torch.half))
+    )
+
+    def of_args(acc, mask, byte, half):
+        return acc + (mask + mask), acc + (byte + byte), acc + (half == 0.1)
+
+    found = rl.gemm(zeros, zeros, epilogue=of_args, args=(mask, byte, half))
+    torch.testing.assert_close(found, of_args(zeros, mask.float(), byte.float(), half.float()))
+    assert [x[0, 0] for x in found] == [2, 400, 0]

@@ -26,12 +26,22 @@ def with_a_constant_gate(acc):
     return acc * gate
 
 
+class Holder:
+    def __init__(self, held):
+        self.held = held
+
+    def __call__(self, acc):
+        return self.held.apply(acc)
+
+
 OP = rl.Op("reversed", lambda x: 1 * x, lambda ctx, dy: -dy)
 reverse = Reversed.apply
 EPILOGUES = [
     with_a_constant_gate,
     rl.epilogue(lambda acc: Reversed.apply(acc)),
     lambda acc: reverse(acc),
+    (lambda held: lambda acc: held(acc))(Reversed.apply),
+    Holder(Reversed),
     lambda acc: OP(acc),
 ]
 

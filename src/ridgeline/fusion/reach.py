@@ -1,6 +1,5 @@
 """The user's code that a function may call, found by the names that it uses."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -33,26 +32,15 @@ def _held_by(function: FunctionType) -> list[Any]:
     return held
 
 
-def _globals_of(code: CodeType) -> dict[str, Any]:
-    """A notebook's code is in no module's file."""
-    spaces = [vars(x) for x in [*sys.modules.values()] if type(x) is ModuleType]
-    found = (x for x in spaces if x.get("__file__") == code.co_filename)
-    return next(found, vars(sys.modules["__main__"]))
-
-
-def reached(start: Any) -> Iterator[Any]:
-    """The code and the classes on the way. Looking runs no code."""
+def code_reached(start: Any) -> Iterator[CodeType]:
+    """Looking runs no code."""
     waiting, seen, used, tables = [start], {id(None): None}, {*_IMPLIED}, list[Any]()
     while waiting:
         for x in waiting:
             if id(x) in seen:
                 continue
             seen[id(x)] = x
-            if type(x) is CodeType:
-                yield from with_nested(x)
-                used |= (names := _names_in(x))
-                waiting += map(_globals_of(x).get, names)
-            elif type(x) is FunctionType:
+            if type(x) is FunctionType:
                 if not _is_librarys(x):
                     yield from with_nested(x.__code__)
                     used |= (names := _names_in(x.__code__))
@@ -66,23 +54,7 @@ def reached(start: Any) -> Iterator[Any]:
             elif isinstance(x, tuple | list | dict):
                 waiting += islice(x.values() if isinstance(x, dict) else x, _MAX_ITEMS)
             elif not (isinstance(x, type | ModuleType) and _is_librarys(x)):
-                yield from [x] if isinstance(x, type) else []
                 waiting += x.__bases__ if isinstance(x, type) else [type(x)]
                 tables += [vars(x)] if type(x).__dictoffset__ else []
         members = (table[name] for table in tables for name in used if name in table)
         waiting = [x for x in members if id(x) not in seen]
-
-
-def code_reached(start: Any) -> Iterator[CodeType]:
-    return (x for x in reached(start) if type(x) is CodeType)
-
-
-def constant_parts(function: Any) -> list[Any]:
-    """Under torch.compile a function may have no value yet, but its class and its code have.
-
-    A look at its globals or its closure would break the graph.
-    """
-    function = getattr(function, "function", function)
-    function = function.func if isinstance(function, partial) else function
-    owner, code = getattr(function, "__self__", function), getattr(function, "__code__", None)
-    return [owner if isinstance(owner, type) else type(owner), *([code] if code else [])]

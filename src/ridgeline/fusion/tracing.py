@@ -5,13 +5,10 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..arrays import dynamo_is_tracing
-from ..arrays.opaque import constant
 from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineError
-from ..system.modules import imported
 from .graph import Graph, Result
-from .reach import constant_parts, reached
-from .values import OUTSIDE, OWN_GRADIENT, TILE, Tape, Value
+from .values import OUTSIDE, TILE, Tape, Value
+from .versions import keeping_versions
 
 MAX_RESULTS = 8
 
@@ -32,26 +29,10 @@ def _located(op: str, error: Exception) -> Exception:
     return kind(f"{op}: epilogue: {place}{reason}" + f"\n    {quoted}" * bool(quoted))
 
 
-@constant
-def _has_backward(start: Any) -> bool:
-    kind = imported("torch").autograd.Function
-    return any(isinstance(x, type) and issubclass(x, kind) for x in reached(start))
-
-
 def run(op: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    if not callable(function):
-        raise ArgumentTypeError(
-            f"{op}: epilogue: expected a function, got {type(function).__name__}"
-        )
-    if dynamo_is_tracing():
-        # It would leave out an autograd.Function unseen. This error has it run the call eagerly.
-        if imported("torch").is_grad_enabled() and any(
-            map(_has_backward, constant_parts(function))
-        ):
-            raise ArgumentTypeError(f"{op}: epilogue: {OWN_GRADIENT}")
-        return function(*arguments)
     try:
-        return function(*arguments)
+        with keeping_versions():
+            return function(*arguments)
     except (TypeError, AttributeError, ArgumentValueError) as error:
         raise _located(op, error) from error
 
@@ -59,6 +40,11 @@ def run(op: str, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 def results_of(op: str, returned: Any, accumulator: Value) -> tuple[Result, ...]:
     if accumulator.tape.refusal:
         raise ArgumentTypeError(f"{op}: epilogue: it caught this: {accumulator.tape.refusal}")
+    if accumulator.tape.has_changed():
+        raise ArgumentValueError(
+            f"{op}: epilogue: it changes an array in place after using it, but the kernel reads "
+            "each operand afterwards. Make a new array, or change it outside"
+        )
     values = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not 1 <= len(values) <= MAX_RESULTS:
         raise ArgumentValueError(

@@ -8,6 +8,7 @@ from ..errors import ArgumentTypeError, ArgumentValueError
 from ..spec.dtypes import dtype_name
 from ..system.modules import imported
 from .graph import COMPARISONS, MASK, Node
+from .versions import version_of
 
 MAX_NODES = 512
 CASTS = ("float16", "bfloat16", "float32", "bool")
@@ -52,7 +53,8 @@ class Tape:
         self.nodes: list[Node] = []
         self.captured: list[Any] = []
         self.trusts_numbers = trusts_numbers
-        self.outside = Value  # the class of those that depend on no accumulator
+        self.kind = Value
+        self.versions: list[tuple[Any, int | None]] = []
         self.refusal: str | None = None
         self.needs_autograd = not trusts_numbers and _is_grad_enabled()
 
@@ -61,13 +63,16 @@ class Tape:
         self.refusal = reason
         raise ArgumentTypeError(reason)
 
+    def has_changed(self) -> bool:
+        return True in [version_of(operand) != version for operand, version in self.versions]
+
     def add(self, node: Node, stage: int = OUTSIDE, dtype: str | None = None) -> "Value":
         if len(self.nodes) >= MAX_NODES and not self.trusts_numbers:
             raise ArgumentValueError(f"expected at most {MAX_NODES} operations, got more")
         if self.needs_autograd and not _is_grad_enabled():
             self.refuse(OWN_GRADIENT)
         self.nodes.append(node)
-        return (Value if stage else self.outside)(self, len(self.nodes) - 1, stage, dtype)
+        return self.kind(self, len(self.nodes) - 1, stage, dtype)
 
     def constant(self, number: float) -> "Value":
         return self.add(("constant", (), float(number)))
@@ -90,8 +95,9 @@ class Tape:
         for position, earlier in enumerate(self.captured):
             if is_array(operand) and earlier is operand:
                 node = "input", (), f"closure[{position}]"
-                return Value(self, self.nodes.index(node), OUTSIDE, None)
+                return self.kind(self, self.nodes.index(node), OUTSIDE, None)
         self.captured.append(operand)
+        self.versions.append((operand, version_of(operand)))
         return self.input(f"closure[{len(self.captured) - 1}]")
 
     def apply(self, operation: str, *operands: Any, detail: Any = None) -> "Value":
@@ -282,6 +288,11 @@ class Value:
 
     def __float__(self) -> NoReturn:
         self.tape.refuse("this needs a value that exists only in the kernel. Use rl.math")
+
+    def __repr__(self, *_: str) -> str:
+        raise ArgumentTypeError("text needs a value that exists only in the kernel")
+
+    __str__ = __format__ = __repr__
 
     def __array__(self, *args: Any, **named: Any) -> NoReturn:
         raise ArgumentTypeError("a NumPy call cannot be fused. Use rl.math")

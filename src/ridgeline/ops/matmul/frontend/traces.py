@@ -96,8 +96,8 @@ def trace_call(
     names += [f"args[{index}]" for index in range(count)]
 
     tape = Tape()
-    if count and not dynamo_is_tracing():
-        tape.outside = WatchedValue
+    if epilogue is not None and not dynamo_is_tracing():
+        tape.kind = WatchedValue
     sums = [tape.add(("accumulator", (), index), TILE) for index in range(accumulators)]
     values = []
     for name, value in zip(names, given, strict=True):
@@ -115,7 +115,10 @@ def trace_call(
     returned = sums[0]
     if epilogue is not None:
         arguments = [*sums, *values[3 + biases :]]
-        returned = (run_unasked if count else tracing.run)(op, epilogue, arguments)
+        try:  # Dynamo cannot resume in here, so after a graph break the whole trace is watched
+            returned = run_unasked(op, epilogue, arguments)
+        except ArgumentTypeError:
+            raise
     results = tracing.results_of(op, returned, sums[0])
     names += [f"closure[{index}]" for index in range(len(tape.captured))]
     arrays = sum([is_array(value) for value in (*given, *tape.captured)])
