@@ -13,14 +13,19 @@ from ..arrays.opaque import constant, opaque
 from ..arrays.routine import Routine
 from ..arrays.torch_autograd import is_transformed
 from ..fusion.tracing import graph_of
+from ..ops import GemmConfig
 from ..ops.matmul.planning.heuristics import is_tuned_for
 from ..ops.matmul.planning.signature import HALVES
 from ..ops.matmul.routines.sums import sum_of_products
 from ..spec.dtypes import dtype_name
-from ..system import Device
+from ..system import Device, cuda
 
 # Smaller results do not fill the SMs a few times over, and then the framework's tiles fit better.
 FEWEST_ROWS, FEWEST_RESULTS = 256, 2**22
+# Real batches differ in length, and each further config would stall a step to be compiled.
+_WIDE = GemmConfig(tile_m=128, tile_n=256, cluster=(2, 1))
+_NARROW = GemmConfig(kind="pingpong", tile_m=192, tile_n=128, cluster=(1, 2), band=10)
+_COST_OF_NARROW = 1.05
 
 Pair: TypeAlias = tuple[Tensor, Tensor]  # stands for `first @ second.T`
 
@@ -48,14 +53,30 @@ def pays_to_fuse(x: Tensor, weight: Tensor, width: int) -> bool:
 
 
 @cache
-def _summing_gemm(pairs: int, addends: int) -> Routine:
+def _summing_gemm(pairs: int, addends: int, is_wide: bool) -> Routine:
     names = [f"addend{at}" for at in range(addends)]
-    return sum_of_products(graph_of(lambda acc, *rest: [sum(rest, acc)], 1, names), pairs)
+    graph = graph_of(lambda acc, *rest: [sum(rest, acc)], 1, names)
+    return sum_of_products(graph, pairs, _WIDE if is_wide else _NARROW)
+
+
+def _suits_wide_tiles(x: Tensor, matrix: Tensor) -> bool:
+    """Unless the others waste less of the last wave of SMs."""
+    rows, columns = x.shape[0], matrix.shape[0]
+    if not (x.is_cuda and type(rows) is type(columns) is int):
+        return True
+    sms = cuda.gpu(x.device.index).multiprocessors
+
+    def work(config: GemmConfig) -> int:
+        tiles = -(-rows // config.tile_m) * -(-columns // config.tile_n)
+        return -(-tiles // sms) * config.tile_m * config.tile_n
+
+    return work(_WIDE) <= _COST_OF_NARROW * work(_NARROW)
 
 
 @opaque
 def _run_sum(pairs: int, *arrays: Tensor) -> Any:
-    return _summing_gemm(pairs, len(arrays) - 2 * pairs)(*arrays, None)
+    addends = len(arrays) - 2 * pairs
+    return _summing_gemm(pairs, addends, _suits_wide_tiles(*arrays[:2]))(*arrays, None)
 
 
 def summed(pairs: Sequence[Pair], *addends: Tensor | None) -> Tensor:
