@@ -329,6 +329,66 @@ def test_a_change_between_calls_is_seen(device, name):
     assert expected in outcome(models[1])
 
 
+def grow_the_vocabulary(model):
+    torch.manual_seed(0)
+    model.resize_token_embeddings(400, mean_resizing=False)
+    model.lm_head.weight.data[:131] = 0
+
+
+def train_with_checkpoints(model):
+    model.train().gradient_checkpointing_enable()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        grow_the_vocabulary,
+        train_with_checkpoints,
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+    ],
+)
+def test_an_old_step_does_not_run_on_what_it_cannot_read(device, change):
+    models = twins(device)
+    both(*models)
+    kept = [*models[1].parameters()]  # as an optimizer does
+    for model in models:
+        change(model)
+    both(*models, "loop")
+    del kept
+
+
+def test_a_seed_repeats_dropout_from_the_first_call_on(device):
+    ours = rl.kernelize(tiny("cpu", "phi3", resid_pdrop=0.5).to(device).train())
+
+    def text(seed):
+        torch.manual_seed(seed)
+        return ours.generate(**prompts(device), **GREEDY).tolist()
+
+    assert text(1) == text(1) == text(1) != text(2)
+    assert "the fast loop" in outcome(ours)
+
+
+def test_methods_of_the_users_run_for_each_token():
+    models = twins()
+    for model in models:
+
+        def prepare(tokens, model=model, **kwargs):
+            found = type(model).prepare_inputs_for_generation(model, tokens, **kwargs)
+            return found | {"position_ids": found["position_ids"] * (tokens.shape[1] % 3)}
+
+        model.prepare_inputs_for_generation = prepare
+    both(*models, "its own `prepare_inputs_for_generation`", **EVERYTHING)
+
+
+def test_a_loop_of_the_users_gets_the_model_itself():
+    ours = twins()[1]
+    assert ours.generate(**prompts(), **GREEDY, custom_generate=lambda x, *_, **__: x) is ours
+    assert "`custom_generate`" in outcome(ours)
+    with pytest.raises(ValueError, match="not used by the model"):
+        ours.generate(**prompts(), unheard_of=1)
+    assert "beams" not in outcome(ours)
+
+
 class Counting(nn.Module):
     """Its result depends on how often it has run."""
 
@@ -354,6 +414,8 @@ def test_rotary_tables_that_change_with_the_length():
     ours = rl.kernelize(copy.deepcopy(stock))
     both(stock, ours, **EVERYTHING)
     both(stock, ours, "near position 18", **EVERYTHING, max_new_tokens=15)
+    stock = tiny(rope_parameters=rope, max_position_embeddings=18).eval()
+    both(stock, rl.kernelize(copy.deepcopy(stock)), "near position 18", **prompts(length=25))
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])

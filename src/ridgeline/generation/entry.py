@@ -48,7 +48,7 @@ def _state_of(model: nn.Module) -> _State:
 
 
 def outcome_of(model: nn.Module) -> tuple[bool, str] | None:
-    """Whether the last call of its `generate` ran on our loop, and how or why not."""
+    """Whether the last loop of its `generate` was ours, and how or why not."""
     return _STATES[id(model)].outcome if id(model) in _STATES else None
 
 
@@ -56,17 +56,32 @@ def forget(model: nn.Module) -> None:
     _STATES.pop(id(model), None)
 
 
-def _built(traced: list[Any]) -> Step:
-    """It takes the trace out of the list, so that only the model then holds its tensors."""
+@contextmanager
+def _compiling() -> Iterator[None]:
     try:
-        with torch.inference_mode(False), torch.no_grad():
-            step = Step(traced.pop())
-        if step.weights() is None:
-            raise Refusal("the model computes with tensors that PyTorch does not see being made")
-        step.rehearse()
+        yield
     except (CompileError, NotBuiltError, SetupError) as error:
         raise Refusal(f"its kernels cannot be compiled: {str(error).splitlines()[0]}") from None
+
+
+def _built(traced: list[Any]) -> Step:
+    """It takes the trace out of the list, so that only the model then holds its tensors."""
+    with _compiling(), torch.inference_mode(False), torch.no_grad():
+        step = Step(traced.pop())
+    if step.weights() is None:
+        raise Refusal("the model computes with tensors that PyTorch does not see being made")
     return step
+
+
+def _inventory(model: nn.Module) -> list[int] | None:
+    """The ids of its tensors, or None if a part of it is in training, and so may draw numbers."""
+    found, waiting = [], [model]
+    for module in waiting:
+        if (state := vars(module))["training"]:
+            return None
+        waiting += [x for x in state["_modules"].values() if x is not None]
+        found += map(id, (*state["_parameters"].values(), *state["_buffers"].values()))
+    return found
 
 
 @contextmanager
@@ -93,20 +108,22 @@ def _finished(state: _State, loop: Loop, step: Step) -> Any:
 def _decode(state: _State, call: Call) -> Any:
     """The forward is traced on every call, since anything about the model may have changed.
 
-    If an earlier step is likely to fit, the GPU runs it meanwhile, and nothing is shown until the
+    If an earlier step is safe to run, the GPU runs it meanwhile, and nothing is shown until the
     trace has confirmed it.
     """
-    request = request_of(call)
+    request, inventory = request_of(call), _inventory(call.model)
     key = request.items, request.device, request.is_padded
     step, traced = state.take(key), []
     step = step if step and step.weights() is not None else None
-    loop = step and Loop(call, step, request)
+    is_likely = step and inventory and step.inventory == inventory
+    loop = Loop(call, step, request) if step and is_likely else None
     if step and loop and loop.runs_ahead and not theirs.is_users(request.cache):
         with _running(state, key, step), _draws_undone(call) as keep_draws:
             loop.start()
-            loop.keep_busy()
-            traced.append(trace(call.model._call_impl, request, loop.keep_busy))
-            if traced[0].signature(loop.keep_busy) == step.signature:
+            if loop.fits_its_cache():
+                loop.keep_busy()
+                traced.append(trace(call.model._call_impl, request, loop.keep_busy))
+            if traced and traced[0].signature(loop.keep_busy) == step.signature:
                 keep_draws()
                 loop.keep_busy()
                 traced.clear()
@@ -114,9 +131,13 @@ def _decode(state: _State, call: Call) -> Any:
         state.take(key)
     loop = None  # with its cache
     traced = traced or [trace(call.model._call_impl, request)]
-    if step is None or traced[0].signature() != step.signature:
-        step = _built(traced)
+    is_new = step is None or traced[0].signature() != step.signature
+    step = _built(traced) if step is None or is_new else step
     traced.clear()
+    if is_new or inventory is None:  # then each call draws as many numbers, and a seed repeats it
+        with _compiling():
+            step.rehearse()
+    step.inventory = inventory
     with _running(state, key, step):
         (loop := Loop(call, step, request)).start()
         return _finished(state, loop, step)
@@ -153,6 +174,7 @@ def _sample(
         (input_ids, logits_processor, stopping_criteria, generation_config),
     )
     state, call = _state_of(model), Call(model, *given, streamer, inputs)
+    object.__setattr__(stand_in, "has_sampled", True)
     try:
         if synced_gpus:
             raise Refusal("the GPUs take their steps together")
@@ -179,19 +201,21 @@ class _StandIn:
 
 @lru_cache(64)
 def _stand_in_for(kind: type) -> Any:
-    names = {"__slots__": ("model_itself",), "__module__": kind.__module__}
+    names = {"__slots__": ("model_itself", "has_sampled"), "__module__": kind.__module__}
     return type(kind.__name__, (_StandIn, kind), names)
 
 
 def generate(model: Any, obstacle: str | None, args: Any, kwargs: dict[str, Any]) -> Any:
     """`obstacle` is a reason for the stock loop, if the caller knows one."""
     state = _state_of(model)
-    obstacle = obstacle or theirs.obstacle_in_loop(type(model))
-    state.outcome = False, f"the stock loop, since {obstacle or theirs.OTHER_SEARCH}"
-    if obstacle:
-        return type(model).generate(model, *args, **kwargs)
     kind: Any = type(model)
+    if obstacle := obstacle or theirs.obstacle_in_loop(model, kwargs):
+        state.outcome = False, f"the stock loop, since {obstacle}"
+        return kind.generate(model, *args, **kwargs)
     stand_in = object.__new__(_stand_in_for(kind))
-    object.__setattr__(stand_in, "__dict__", vars(model))
-    object.__setattr__(stand_in, "model_itself", model)
-    return type(model).generate(stand_in, *args, **kwargs)
+    for name, value in (("__dict__", vars(model)), ("model_itself", model), ("has_sampled", False)):
+        object.__setattr__(stand_in, name, value)
+    result = kind.generate(stand_in, *args, **kwargs)
+    if not stand_in.has_sampled:
+        state.outcome = False, f"the stock loop, since {theirs.OTHER_SEARCH}"
+    return result

@@ -55,6 +55,9 @@ class Loop:
         self._append(output.logits[:, -1])
         self._opened = self._full = self._text.length
 
+    def fits_its_cache(self) -> bool:
+        return self._step.fits(self._cache)
+
     def _open(self) -> None:
         text, cache = self._text, self._cache
         self._step.cache.append_to(cache, text.length - self._opened)

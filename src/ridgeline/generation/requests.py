@@ -45,10 +45,14 @@ def _real_tokens(call: Call, cache: Any) -> tuple[Any, bool]:
     return is_real.sum(1), not is_real.all()
 
 
+def _is_equal(found: Any, expected: torch.Tensor) -> bool:
+    return getattr(found, "device", None) == expected.device and torch.equal(found, expected)
+
+
 def _options(call: Call, cache: Any) -> dict[str, Any]:
     """The arguments of a step's forward. A model's own code for them sees the longest text."""
     model, prompt, _, criteria, *_, inputs = call
-    longest = prompt.new_empty(1, 1).expand(len(prompt), criteria.max_length - 1)
+    longest = prompt.new_ones(1, 1).expand(len(prompt), criteria.max_length - 1)
     given = inputs | {"past_key_values": cache}
     try:
         found = model.prepare_inputs_for_generation(longest, next_sequence_length=1, **given)
@@ -59,8 +63,8 @@ def _options(call: Call, cache: Any) -> dict[str, Any]:
     is_passed = found.get("past_key_values") is cache and found.get("attention_mask") is given.get(
         "attention_mask"
     )
-    shapes = [getattr(found.get(name), "shape", ())[1:] for name in _CHANGING[:2]]
-    if not is_passed or shapes != [(1,), (1,)]:
+    lasts = {"input_ids": longest[:, -1:], "position_ids": inputs["position_ids"][:, -1:]}
+    if not is_passed or not all(_is_equal(found.get(name), x) for name, x in lasts.items()):
         raise Refusal("the model prepares its inputs in a way of its own")
     for name, value in found.items():
         if name not in _CHANGING and not is_plain(value):

@@ -119,7 +119,9 @@ class Step:
         nodes = [*in_order(trace.logits)]
         attentions = [x for x in nodes if x.target is attend]
         given = [map_nodes(x.kwargs, lambda y: y.value) for x in attentions]
-        self._dtypes = {x["softmax"][0]: [y.dtype for y in x["heads"][1:]] for x in given}
+        cached = {x["softmax"][0]: x["heads"][1:] for x in given}
+        self._dtypes = {at: [x.dtype for x in pair] for at, pair in cached.items()}
+        self._shapes = {at: [x.shape[1::2] for x in pair] for at, pair in cached.items()}
         self._has_table = all(has_kernel(x["heads"], Softmax(*x["softmax"])) for x in given)
         # A graph outlives its call only if it holds no address of a cache, or of a workspace.
         has_products = any(_PRODUCT.search(name_of(x.target)) for x in nodes)
@@ -136,6 +138,7 @@ class Step:
             x: (weakref.ref(x.value), place_of(x.value)) for x in nodes if x in trace.held
         }
         self._schedule(nodes, trace)
+        self.inventory: list[int] | None = None  # of the model, when a trace last confirmed it
         self._graph: Any = None
         self._logits: Any = None
         self.can_capture = self.device.type == "cuda"
@@ -177,6 +180,14 @@ class Step:
             x is not None and place_of(x) == at for x, at in zip(found, places, strict=True)
         )
         return found if is_current else None
+
+    def fits(self, theirs: Any) -> bool:
+        """Whether transformers' cache has the heads that it reads."""
+        pairs = ((x.keys, x.values) for x in theirs.layers)
+        shapes = dict(
+            enumerate([x if x is None else x.shape[1::2] for x in pair] for pair in pairs)
+        )
+        return all(shapes.get(at) == own for at, own in self._shapes.items())
 
     def _values(self) -> dict[Node, Any]:
         return self._fixed | {node: reference() for node, (reference, _) in self._held.items()}

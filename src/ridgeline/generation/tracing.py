@@ -255,7 +255,7 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def _branch(self, node: Node) -> bool:
-        """Rotary tables may change past some position, if the text stays on one side of it."""
+        """Rotary tables may change past some position, if the text stays short of it."""
         *steps, last = in_order(node)
         compare = _COMPARISONS.get(name_of(last.target).strip("_"))
         are_rising = all(
@@ -265,11 +265,11 @@ class _Tracer(TorchFunctionMode):
             compare and steps[:1] == [self.positions] and are_rising and type(last.args[1]) is int
         ):
             self.refuse("the model branches on a tensor's values")
-        first, final = self._first, self._first + self.request.steps - 1
         offset = sum(x.args[1] for x in steps[1:] if name_of(x.target).strip("_") == "add")
-        if compare(first + offset, last.args[1]) != compare(final + offset, last.args[1]):
+        final, before = self._first + self.request.steps - 1 + offset, compare(0, 1)
+        if compare(final, last.args[1]) != before:
             self.refuse(f"the model changes its ways near position {last.args[1]}")
-        return bool(compare(first + offset, last.args[1]))
+        return bool(before)
 
     def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
         with torch._C.DisableTorchFunction():

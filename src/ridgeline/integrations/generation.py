@@ -51,12 +51,16 @@ def can_generate(module: nn.Module) -> bool:
     return mixin is not None and isinstance(module, mixin)
 
 
-def obstacle_in_loop(kind: Any) -> str | None:
-    """Why our loop cannot stand for the one of this class of model."""
+def obstacle_in_loop(model: Any, options: dict[str, Any]) -> str | None:
+    """Why our loop cannot stand for this model's, which calls its methods for each token."""
+    if options.get("custom_generate") is not None:
+        return "`custom_generate` is set"
     for name in _OWN_METHODS:
-        if not is_defined_in(getattr(kind, name, None), _UTILS):
+        if not is_defined_in(getattr(model, name, None), _UTILS):
             return f"the model has its own `{name}`"
-    return _unknown_option(kind._sample)
+    if not _is_known(model.prepare_inputs_for_generation):
+        return "the model has its own `prepare_inputs_for_generation`"
+    return _unknown_option(type(model)._sample)
 
 
 @lru_cache(8)
