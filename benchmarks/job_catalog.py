@@ -12,6 +12,7 @@ from job_kinds import (
     STOCK,
     AdamW,
     Decoding,
+    Float8,
     Loss,
     Packed,
     Padded,
@@ -29,6 +30,8 @@ AT_LLAMAS_SIZE = ("smollm3", "olmo3", "glm4", "qwen2.5-vl")
 JOBS: dict[str, Step] = {
     "step": Step(LLAMA_1B, 4, 2048, contenders=(STOCK, COMPILE, LIGER, OURS, OURS_COMPILED)),
     "step8b": Step(LLAMA_8B, 2, 4096, changes={"num_hidden_layers": 8}),
+    "step-float8": Float8(LLAMA_1B, 4, 2048),
+    "step8b-float8": Float8(LLAMA_8B, 2, 4096, changes={"num_hidden_layers": 8}),
     "adamw": AdamW(LLAMA_1B, 4, 2048),
     "amp": AdamW(LLAMA_1B, 4, 2048, torch.float32),
     "trainer": ThroughTrainer(LLAMA_1B, 4, 2048),

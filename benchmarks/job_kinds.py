@@ -139,6 +139,16 @@ class Step(Job):
         }
 
 
+class Float8(Step):
+    """Ridgeline's products are in float8, and the other contenders' stay in bfloat16."""
+
+    def apply(self, contender: str, model: Any) -> None:
+        if contender == OURS:
+            rl.kernelize(model, precision="float8")
+        else:
+            super().apply(contender, model)
+
+
 class Padded(Step):
     """The sequences' real lengths rise evenly to `tokens`, and they are padded on the right."""
 

@@ -11,14 +11,18 @@ from torch.nn import functional
 
 from .. import ops
 from ..accuracy import check_no_worse, relative_error
+from ..blocks import float8
+from ..errors import AccuracyError
 from ..spec.dtypes import dtype_name
 from ..swap import kernel_report, kernelize
 from ..swap.patch import suspended
+from ..swap.precision import check_precision
 from . import machine
 from .job import CAUSAL, Inputs, Job, task_of
 from .timing import Call, estimate, take_turns, wall_clock
 
 _CHECKED_TOKENS, _CHECKED_STEPS = 256, 16
+_FLOAT8_ERROR = 0.5  # of a whole model, where unrelated results are 1.4 apart
 # The op that takes the place of `activation(gate) * up`.
 _GATED_OPS: dict[Callable[[Tensor], Tensor], Callable[..., Any]] = {
     functional.silu: ops.swiglu,
@@ -48,11 +52,15 @@ def _precise_loss(model: Any, logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, -2).double(), labels.flatten())
 
 
-def _outputs(model: Any, inputs: Inputs, is_reference: bool = False) -> dict[str, Tensor]:
-    """For the start of the first item. The gradient has passed through every layer's backward."""
+def _outputs(
+    model: Any, inputs: Inputs, precision: str | None, is_reference: bool = False
+) -> dict[str, Tensor]:
+    """For the start of the batch. The gradient has passed through every layer's backward."""
     train, given = "labels" in inputs, dict(inputs)
     for name in given.keys() & {"input_ids", "labels"}:
-        given[name] = given[name][:1][..., :_CHECKED_TOKENS]
+        most = float8.FEWEST_TOKENS if precision else _CHECKED_TOKENS
+        items = -(-most // given[name].shape[-1]) if precision and "input_ids" in given else 1
+        given[name] = given[name][:items][..., :most]
     with torch.set_grad_enabled(train):
         if "input_ids" in given:
             name, x = "inputs_embeds", model.get_input_embeddings()(given.pop("input_ids"))
@@ -84,10 +92,17 @@ def _decoder(job: Job, model: Any, inputs: Inputs) -> Callable[..., dict[str, Te
     return outputs
 
 
-def _errors(job: Job, model: Any, inputs: Inputs) -> dict[str, Any]:
-    """Raises if the kernelized model is more than twice as far from float32 as the stock one."""
+def _errors(job: Job, model: Any, inputs: Inputs, precision: str | None) -> dict[str, Any]:
+    """Raises if the kernelized model is more than twice as far from float32 as the stock one.
+
+    In float8 it is meant to be, so it only has to stay near.
+    """
     model.eval().training = train = "labels" in inputs  # the fused loss, but no dropout
-    outputs = _decoder(job, model, inputs) if job.new_tokens else partial(_outputs, model, inputs)
+    outputs = (
+        _decoder(job, model, inputs)
+        if job.new_tokens
+        else partial(_outputs, model, inputs, precision)
+    )
     ours = outputs()
     with suspended(model):
         stock = outputs()
@@ -96,10 +111,14 @@ def _errors(job: Job, model: Any, inputs: Inputs) -> dict[str, Any]:
     model.train(train)
     errors = {}
     for name, exact in reference.items():
-        check_no_worse(ours[name], stock[name], exact, f"the kernelized model's {name}")
+        what, error = f"the kernelized model's {name}", relative_error(ours[name], exact)
+        if not precision:
+            check_no_worse(ours[name], stock[name], exact, what)
+        elif not error <= _FLOAT8_ERROR:
+            raise AccuracyError(f"{what}: an error of {error:.2g}, above {_FLOAT8_ERROR}")
         errors[name] = {
             "stock": relative_error(stock[name], exact),
-            "kernelized": relative_error(ours[name], exact),
+            "kernelized": error,
         }
     return errors
 
@@ -163,19 +182,24 @@ def _times(
 
 
 def run(
-    job: Job, device: torch.device, rounds: int, progress: Callable[[str], None]
+    job: Job,
+    device: torch.device,
+    rounds: int,
+    progress: Callable[[str], None],
+    precision: str | None = None,
 ) -> tuple[str, dict[str, Any]]:
     """Checks the kernelized model against the stock one, and times them in `rounds` turns.
 
     Returns:
         The swap report as text, and the whole report as data.
     """
+    check_precision(precision)
     progress(f"loading {job.source}")
     model, inputs = job.load(device)
     progress("swapping and checking layers")
-    swaps = kernel_report(kernelize(model))
+    swaps = kernel_report(kernelize(model, precision=precision))
     progress("comparing outputs with float32")
-    errors, step = _errors(job, model, inputs), job.step(model, inputs)
+    errors, step = _errors(job, model, inputs, precision), job.step(model, inputs)
     progress("timing the whole model")
     times = {"model": _times(model, step, step, device, rounds)}
     peak = {"kernelized": machine.peak_bytes(model, step, device)}
@@ -191,6 +215,7 @@ def run(
         "model": job.source,
         "random_weights": job.random_weights,
         "dtype": dtype_name(job.dtype),
+        "precision": precision,
         "train": job.train,
         "new_tokens": job.new_tokens,
         "batch": list(next(iter(inputs.values())).shape),

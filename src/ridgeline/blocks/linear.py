@@ -46,6 +46,7 @@ class Linear(NamedTuple):
         format: Makes the matrix from `weight` and `scales`. With None, `weight` is the matrix.
         scales: The other tensors that the format reads.
         adapters: Low-rank terms.
+        is_float8: Whether blocks may multiply in float8. Then it has no format and no adapter.
     """
 
     weight: Tensor
@@ -53,6 +54,7 @@ class Linear(NamedTuple):
     format: Format | None = None
     scales: tuple[Tensor, ...] = ()
     adapters: tuple[Adapter, ...] = ()
+    is_float8: bool = False
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         """A weight with no format keeps its own dtype."""
@@ -62,7 +64,7 @@ class Linear(NamedTuple):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """In ops that autograd can follow. With a residual, `x` has two axes."""
-        matrix, bias, format, _, adapters = self
+        matrix, bias, format, _, adapters, _ = self
         if format is not None:
             matrix = self.matrix(x.dtype)
         if residual is None:
@@ -99,7 +101,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def needs_input(layers: Sequence[Linear]) -> bool:
     """Whether a gradient of theirs depends on the values of their input."""
-    for weight, _, _, scales, adapters in layers:
+    for weight, _, _, scales, adapters, _ in layers:
         for x in (weight, *scales, *[factor for adapter in adapters for factor in adapter[:2]]):
             if x.requires_grad:
                 return True
@@ -120,7 +122,7 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
     outlines: list[Outline] = []
     tensors: list[Any] = [*autocast((x,))] if cast else [x]
     for layer in layers:
-        weight, bias, format, scales, adapters = layer
+        weight, bias, format, scales, adapters, _ = layer
         if format is not None and any(part.requires_grad for part in (weight, *scales)):
             weight, format, scales = layer.matrix(tensors[0].dtype), None, ()
         if cast:

@@ -17,7 +17,7 @@ from ..arrays.routine import Routine
 from ..fusion.tracing import graph_of
 from ..ops import GemmConfig
 from ..ops.matmul.routines.sums import sum_of_products
-from . import adapters
+from . import adapters, float8
 from .activations import gated_activation, named
 from .adapters import Backward, Stack, can_stack, stacked, with_masks
 from .backward import needs_gradient, without_autocast
@@ -31,6 +31,8 @@ _BACKWARD = GemmConfig(kind="pingpong", cluster=(2, 1))
 
 def _fuses(x: Tensor, layers: Sequence[Linear], width: int) -> bool:
     """A format dequantises to the dtype of `x`."""
+    if float8.takes(x, layers):
+        return False
     if not pays_to_fuse(x, layers[0].weight if layers[0].format is None else x, width):
         return False
     return len({(layer.weight if layer.format is None else x).dtype for layer in layers}) == 1
@@ -211,6 +213,8 @@ def gated_mlp(
     """
     width = inward[0].weight.shape[0] // (2 if len(inward) == 1 else 1)
     is_paired = sum([layer.weight.shape[0] for layer in inward]) == 2 * width
+    if is_paired and float8.fuses(x, activation, inward, down):
+        return float8.gated_mlp(x, activation, inward, down, residual)
     stacks = can_stack(x, inward) and can_stack(x, [down])
     if is_paired and stacks and _fuses(x, (*inward, down), width):
         outlines, (x, *parts) = flatten(x, (down, *inward))

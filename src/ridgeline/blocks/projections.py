@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from ..arrays.interception import Tracer, current_tracer
 from ..arrays.library import needs_formula, vjp
 from ..arrays.torch_autograd import is_transformed
-from . import adapters
+from . import adapters, float8
 from .adapters import Backward, Stack, can_round, can_stack, with_masks
 from .backward import blank, needs_gradient, without_autocast
 from .linear import Adapter, Linear, flatten, needs_input, product_dtype, unflatten
@@ -97,6 +97,8 @@ def projected(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     Returns:
         For each layer (..., outputs), in the dtype of its product.
     """
+    if float8.takes(x, layers):
+        return float8.projected(x, layers)
     is_plain = all(layer.format is None and len(layer.adapters) == 0 for layer in layers)
     if is_plain or is_transformed() or not x.shape[-1]:
         return [layer.forward(x) for layer in layers]

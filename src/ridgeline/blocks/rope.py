@@ -14,6 +14,7 @@ from ..arrays.library import needs_formula, vjp
 from ..ops.rows import formulas
 from ..ops.rows.norm import rms_norm_gradients
 from ..ops.rows.rotary import rotate_halves, rotate_halves_gradients
+from . import float8
 from .adapters import Backward, Stack, can_stack, with_masks
 from .backward import takes_own_backward, without_autocast
 from .linear import Linear, flatten, unflatten
@@ -155,7 +156,7 @@ def rotated_heads(
     """
     settings = _Settings(head_dim, norms_tokens, interleaved, dtype)
     is_one_node = takes_own_backward(x) and not _trains(cos, sin) and all(map(is_plain_rms, norms))
-    if not (is_one_node and can_stack(x, projections)):
+    if not (is_one_node and can_stack(x, projections)) or float8.takes(x, projections):
         return _heads(settings, projected(x, projections), norms, cos, sin)[0]
     outlines, (x, *tensors) = flatten(x, projections)
     options = []

@@ -20,6 +20,9 @@ def speedup(
     dtype: Annotated[
         str | None, typer.Option(help="The default is bfloat16 on a GPU and float32 on a CPU.")
     ] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="With float8, large layers multiply in that.")
+    ] = None,
     device: DeviceOption = None,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Read only the config.")
@@ -47,17 +50,20 @@ def speedup(
     kind = machine.pick_dtype(dtype or ("bfloat16" if place.type == "cuda" else "float32"))
     if train and generate:
         raise ArgumentValueError("--train and --generate time different jobs: pass one of them")
+    if precision and generate:
+        raise ArgumentValueError("--generate stays in 16 bits, so it takes no --precision")
     job = Job(model, batch, tokens, kind, train, random_weights)
     if generate:
         job = Job(model, batch or 1, tokens or _PROMPT, kind, False, random_weights, _NEW_TOKENS)
-    swaps, report = run(job, place, rounds, progress)
+    swaps, report = run(job, place, rounds, progress, precision)
     if as_json:
         print_json(report)
         return
     work = "forward and backward" if train else "forward"
     work = f"{_NEW_TOKENS} new tokens" if generate else work
     size = " x ".join(map(str, report["batch"])) + (" pixels" if report["batch"][2:] else " tokens")
-    print(f"\n{model}, {report['dtype']}, {work} on {size}, {report['machine']['name']}")
+    dtypes = f"{report['dtype']} against {precision}" if precision else report["dtype"]
+    print(f"\n{model}, {dtypes}, {work} on {size}, {report['machine']['name']}")
     print(f"\n{swaps}\n")
     print_table(["", "stock", "kernelized", ""], _rows(report))
     print("\nTimes are medians, with their 95% intervals.")

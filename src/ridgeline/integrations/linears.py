@@ -18,6 +18,8 @@ _KINDS = {
     **dict.fromkeys(peft.FORWARDS, _ADAPTED),
 }
 _ORDINARY = (Tensor, nn.Parameter)
+# On a projection, from `kernelize`: whether it runs in float8, and what the report says of that.
+FLOAT8 = "_ridgeline_float8"
 
 
 @lru_cache(1024)
@@ -48,7 +50,8 @@ def _base(module: Any) -> Linear | str:
     weight, bias = held["weight"], held["bias"]
     if type(weight) not in _ORDINARY or not (bias is None or type(bias) in _ORDINARY):
         return f"its weight is a {type(weight).__name__}"
-    return Linear(weight.T if kind == _TRANSPOSED else weight, bias)
+    is_float8 = FLOAT8 in module.__dict__ and module.__dict__[FLOAT8][0]
+    return Linear(weight.T if kind == _TRANSPOSED else weight, bias, is_float8=is_float8)
 
 
 def _read(module: Any) -> tuple[Linear, list[tuple[Adapter, Any]]] | str:
@@ -65,8 +68,21 @@ def _read(module: Any) -> tuple[Linear, list[tuple[Adapter, Any]]] | str:
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    """Whether its class is one of those that add adapters or a format to a linear layer."""
-    return _kind_of(type(module)) in (_ADAPTED, _FOUR_BITS)
+    """Whether it adds adapters, a format or a choice of precision to a linear layer."""
+    return _kind_of(type(module)) in (_ADAPTED, _FOUR_BITS) or FLOAT8 in module.__dict__
+
+
+def base_of(module: Any) -> nn.Module | None:
+    """The plain linear layer that it is, or that it adds adapters to."""
+    base = module._modules["base_layer"] if _kind_of(type(module)) == _ADAPTED else module
+    is_plain = _kind_of(type(base)) in (_PLAIN, _TRANSPOSED)
+    return base if is_plain and base._parameters.get("weight") is not None else None
+
+
+def matrix_of(base: Any) -> Tensor:
+    """(outputs, inputs), for what `base_of` gives."""
+    weight: Tensor = base.weight
+    return weight.T if _kind_of(type(base)) == _TRANSPOSED else weight
 
 
 def obstacle_to_record(module: nn.Module) -> str | None:
@@ -87,9 +103,10 @@ def linear_of(module: nn.Module) -> Linear | None:
     """
     if isinstance(found := _read(module), str):
         return None
-    (weight, bias, format, scales, _), active = found
+    (weight, bias, format, scales, _, is_float8), active = found
     for adapter, own in active:
         if own is not None:
             dtype = getattr(format, "dtype", (weight if bias is None else bias).dtype)
             bias = (own * adapter.scale + (0 if bias is None else bias)).to(dtype)
-    return Linear(weight, bias, format, scales, tuple([adapter for adapter, _ in active]))
+    adapters = tuple([adapter for adapter, _ in active])
+    return Linear(weight, bias, format, scales, adapters, is_float8 and len(adapters) == 0)

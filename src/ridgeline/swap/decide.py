@@ -11,6 +11,7 @@ from .. import settings
 from ..errors import ArgumentTypeError, ArgumentValueError, RidgelineWarning, SwapError
 from ..generation import entry
 from ..integrations.generation import can_generate
+from ..integrations.linears import FLOAT8
 from ..recording.garbage import leaving_no_cycles
 from ..system import torch_private
 from . import patch, trainers
@@ -21,6 +22,7 @@ from .generating import GENERATE, STOCK_LOOP
 from .judge import UNMET_CONDITION, Judge, Verdict, Wishes
 from .mode import KernelizeFallback, Mode, needs_of
 from .patch import OUTCOME
+from .precision import check_precision, marks_for, why_none
 from .report import check_model
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
@@ -34,6 +36,7 @@ def kernelize(
     use_fallback: bool | KernelizeFallback = True,
     exclude: str | Iterable[str] = (),
     check: bool = True,
+    precision: str | None = None,
 ) -> ModelT:
     """Swap kernels into a model: those of the mapping, or else Ridgeline's own.
 
@@ -45,12 +48,15 @@ def kernelize(
             is swapping nothing. Flags name the causes that are only a warning.
         exclude: Layer names, class names or path patterns to leave alone.
         check: Whether to compare each kernel with the original on random tensors first.
+        precision: With "float8", the large projections of attention and MLPs multiply in float8,
+            forward and backward. That changes results by more than rounding to 16 bits does.
 
     Returns:
         `model`.
     """
     check_model("kernelize", model)
     _check_mode(mode)
+    check_precision(precision)
     fallback = _as_fallback(use_fallback)
     wishes = Wishes(
         needs_of(mode), *as_target(device), fallback, _as_patterns(exclude), bool(check)
@@ -72,8 +78,14 @@ def kernelize(
     if forbidden := [(path, v) for path, v in declined if v.cause not in fallback]:
         raise SwapError(_left_alone(forbidden))
 
+    marks = marks_for(verdicts, wishes) if precision else {}
+    if precision and not settings.mapping_disabled() and (unmet := why_none(marks)):
+        if not fallback:
+            raise SwapError(f"kernelize: {unmet}")
+        slips.append(unmet)
+
     for _, module, verdict in verdicts:
-        _apply(module, verdict)
+        _apply(module, verdict, marks.get(id(module)))
     for _, module, _ in verdicts:
         if can_generate(module):
             _serve_generate(module, bool({GENERATE, type(module).__name__} & {*wishes.patterns}))
@@ -97,6 +109,7 @@ def restore(model: ModelT) -> ModelT:
         patch.remove(module)
         vars(module).pop(OUTCOME, None)
         vars(module).pop(EXCLUDED, None)
+        vars(module).pop(FLOAT8, None)
         vars(module).pop(STOCK_LOOP, None)
         entry.forget(module)
     trainers.note_change(model)
@@ -128,7 +141,7 @@ def _left_alone(declined: list[tuple[str, Verdict]]) -> str:
     return f"kernelize left {len(declined)} layer(s) alone, such as {path}: {verdict.reason}"
 
 
-def _apply(module: nn.Module, verdict: Verdict) -> None:
+def _apply(module: nn.Module, verdict: Verdict, mark: Any) -> None:
     if verdict.stand_in:
         patch.install(module, verdict.stand_in)
     else:
@@ -136,6 +149,8 @@ def _apply(module: nn.Module, verdict: Verdict) -> None:
     state = vars(module)
     state.pop(EXCLUDED, None)
     state.pop(OUTCOME, None)
+    state.pop(FLOAT8, None)
+    state |= {FLOAT8: mark} if mark else {}
     state |= {EXCLUDED: True} if verdict.is_excluded else {}
     state |= {OUTCOME: (bool(verdict.stand_in), verdict.reason)} if verdict.is_listed else {}
 

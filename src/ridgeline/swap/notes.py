@@ -1,9 +1,12 @@
 """What the report adds about a swapped layer: what it will fuse, as things stand."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import nn
 
 from .. import blocks
+from ..blocks.float8 import FEWEST_TOKENS
 from ..integrations import linears, peft
 from ..recipes import small_steps
 from ..recipes.fusion import EXPERTS, LINEAR_LOSS, MLPS, is_ordinary
@@ -32,7 +35,8 @@ def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | 
 
 def _note_on_projection(member: nn.Module) -> str | None:
     """With `{}` for the names of those that it is true of."""
-    if not (linears.is_wrapper(member) or peft.is_theirs(member)):
+    is_plain = linears.base_of(member) is member
+    if is_plain or not (linears.is_wrapper(member) or peft.is_theirs(member)):
         return None
     if layer := linears.linear_of(member):
         kinds = ["LoRA"] * bool(layer.adapters) + ["4-bit weights"] * bool(layer.format)
@@ -43,10 +47,29 @@ def _note_on_projection(member: nn.Module) -> str | None:
     return f"{owner} own code runs {{}}, since {linears.obstacle_to_record(member)}"
 
 
+def projections_in(module: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
+    """The linear layers that its own forward calls: each one's path, itself and its base layer."""
+    for name, member in module.named_children():
+        if isinstance(member, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            yield from ((f"{name}.{path}", *rest) for path, *rest in projections_in(member))  # type: ignore[misc]
+        elif (base := linears.base_of(member)) is not None:
+            yield name, member, base
+
+
+def _note_on_precision(member: nn.Module, is_float8: bool, text: str) -> str:
+    if is_float8 and getattr(linears.linear_of(member), "is_float8", False):
+        return f"float8 in {{}} from {FEWEST_TOKENS} tokens on{text}"
+    cause = (linears.obstacle_to_record(member) or "they have adapters") if is_float8 else text
+    return f"no float8 in {{}}, since {cause}"
+
+
 def notes_on_projections(module: nn.Module) -> list[str]:
     """Adapters come and go after `kernelize`, so the report asks each time."""
     names: dict[str, list[str]] = {}
     for name, member in module.named_children():
         if note := _note_on_projection(member):
             names.setdefault(note, []).append(name)
+    for name, member, base in projections_in(module):
+        if mark := vars(base).get(linears.FLOAT8):
+            names.setdefault(_note_on_precision(member, *mark), []).append(name)
     return [note.replace("{}", ", ".join(listed), 1) for note, listed in names.items()]

@@ -5,6 +5,7 @@ from itertools import count
 from torch import nn
 
 from ..integrations import trl
+from ..integrations.linears import FLOAT8
 from ..recipes import small_steps
 from ..recipes.fusion import LINEAR_LOSS
 from . import patch
@@ -54,7 +55,7 @@ def _mirror(policy: nn.Module, reference: nn.Module) -> None:
             patch.install(layer, found.stand_in)
         else:
             patch.remove(layer)
-        for name in (OUTCOME, EXCLUDED):
+        for name in (OUTCOME, EXCLUDED, FLOAT8):
             vars(layer).pop(name, None)
             vars(layer).update({name: vars(original)[name]} if name in vars(original) else {})
     vars(reference)[_MIRRORS] = _latest

@@ -36,6 +36,15 @@ unsigned narrow(float value, bool is_bfloat) {
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// To nearest even, and finite. e4m3 has 3 `bits` of fraction, and e5m2 has 2.
+unsigned to_fp8(float value, int bits) {
+  if (value != value) return 0x7f;
+  const float size = std::fmin(std::fabs(value), bits == 3 ? 448.f : 57344.f);
+  const int least = bits == 3 ? -6 : -14, exponent = std::max(least, std::ilogb(size));
+  const int steps = std::nearbyint(std::ldexp(size, bits - exponent));
+  return std::signbit(value) << 7 | (((exponent - least) << bits) + steps);
+}
+
 struct Mbarrier {
   int arrivals, pending, bytes, parity;
 
@@ -168,6 +177,7 @@ void reduce_bulk(Operands x) {
 Handler handler_of(const std::string& text) {
   const auto has = [&](const char* part) { return text.find(part) != text.npos; };
   const bool is_bfloat = has("bf16"), transposed = has(".trans");
+  const int bits = has("e4m3") ? 3 : 2;
   const int sums = has("m64n") ? atoi(&text[text.find("m64n") + 4]) / 2 : 0;
 #define ON(part, ...) \
   if (has(part)) return [=](Operands x, int count) { __VA_ARGS__; }
@@ -197,13 +207,16 @@ Handler handler_of(const std::string& text) {
   ON("bar.sync", barrier(x[0], x[1], true, false));
   ON("bar.arrive", barrier(x[0], x[1], false, false));
   ON("elect.sync", result<int>(x[0]) = threadIdx.x % 32 == 0);
+  ON("satfinite",
+     result<unsigned short>(x[0]) = to_fp8(real(x[1]), bits) << 8 | to_fp8(real(x[2]), bits));
   ON("x2.f32",
      result<unsigned>(x[0]) = narrow(real(x[1]), is_bfloat) << 16 | narrow(real(x[2]), is_bfloat));
   ON("f16.f32", result<unsigned short>(x[0]) = narrow(real(x[1]), is_bfloat));
   ON("cvt.f32.f16", result<float>(x[0]) = widen(x[1], false));
   ON("ex2.approx", result<float>(x[0]) = real(x[1]) < -126 ? 0 : exp2f(real(x[1])));
   ON("tanh.approx", result<float>(x[0]) = tanhf(real(x[1])));
-  for (const char* hint : {"fence", "prefetch", "setmaxnreg", "griddepcontrol", "createpolicy"}) ON(hint);
+  for (const char* hint : {"fence", "prefetch", "setmaxnreg", "griddepcontrol", "createpolicy"})
+    ON(hint);
   fail("this instruction is not emulated: " + text);
 }
 

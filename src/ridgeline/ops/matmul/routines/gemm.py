@@ -56,7 +56,7 @@ from .on_cpu import record_on_cpu
 from .resizing import other_epilogues, other_gemms
 from .shards import axes_of_gemm
 
-_FIRST_WITH_FLOAT8 = 89
+FIRST_WITH_FLOAT8 = 89
 _SCALED_OPERANDS = {"scale_a": 0, "scale_b": 1, "scale_b[0]": 1, "scale_b[1]": 2}
 _INPUT_DTYPES = tuple(
     name for name, element in ELEMENTS.items() if element.kind in ("float", "int", "uint", "bool")
@@ -319,9 +319,9 @@ class Gemm:
     def _check_gpu(self, gpu: cuda.Gpu, request: Request) -> None:
         check_supported(gpu.architecture)
         for array in (*request.operands, *request.results):
-            if array.dtype in FLOAT8S and gpu.capability < _FIRST_WITH_FLOAT8:
+            if array.dtype in FLOAT8S and gpu.capability < FIRST_WITH_FLOAT8:
                 raise UnsupportedError(
-                    f"{self.options.op}: {array.dtype} needs sm_{_FIRST_WITH_FLOAT8} or later, and "
+                    f"{self.options.op}: {array.dtype} needs sm_{FIRST_WITH_FLOAT8} or later, and "
                     f"{gpu.name} is {gpu.architecture}"
                 )
 
