@@ -14,7 +14,7 @@ from ..arrays.library import autocast_dtype
 from ..arrays.opaque import opaque
 from ..ops.matmul.routines import low_rank
 from .linear import Adapter, Linear, product_dtype
-from .products import Pair, summed
+from .products import Pair, pays_to_fuse, summed
 
 
 def drops_in_kernels(x: Tensor) -> bool:
@@ -92,11 +92,16 @@ def outputs(
     """Each layer's, for the rows `x`."""
     (stack, bs), found = stacked(x, layers), []
     for at, layer in enumerate(layers):
-        if len(layer.adapters) == 0:
-            found.append(layer.forward(x, residual))
+        terms = [(stack.reduced, bs[at])] if len(layer.adapters) > 0 else []
+        is_adapted = len(terms) > 0 or layer.has_idle_adapters
+        weight = layer.weight if layer.format is None else x
+        if is_adapted and pays_to_fuse(x, weight, layer.weight.shape[0]):
+            y = summed([(x, layer.matrix(x.dtype)), *terms], layer.bias, residual)
         else:
-            pairs = (x, layer.matrix(x.dtype)), (stack.reduced, bs[at])
-            found.append(summed(pairs, layer.bias, residual))
+            y = (layer._replace(adapters=()) if len(terms) > 0 else layer).forward(x, residual)
+            for reduced, b in terms:
+                y.addmm_(reduced, b.T)
+        found.append(y)
     return found, stack
 
 

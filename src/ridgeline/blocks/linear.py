@@ -47,6 +47,8 @@ class Linear(NamedTuple):
         scales: The other tensors that the format reads.
         adapters: Low-rank terms.
         is_float8: Whether blocks may multiply in float8. Then it has no format and no adapter.
+        has_idle_adapters: Whether it has some that are switched off. It then takes the kernels that
+            they would, so that a policy with new adapters has its reference's bits.
     """
 
     weight: Tensor
@@ -55,6 +57,11 @@ class Linear(NamedTuple):
     scales: tuple[Tensor, ...] = ()
     adapters: tuple[Adapter, ...] = ()
     is_float8: bool = False
+    has_idle_adapters: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.format is None and len(self.adapters) == 0 and not self.has_idle_adapters
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         """A weight with no format keeps its own dtype."""
@@ -64,7 +71,7 @@ class Linear(NamedTuple):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """In ops that autograd can follow. With a residual, `x` has two axes."""
-        matrix, bias, format, _, adapters, _ = self
+        matrix, bias, format, _, adapters = self[:5]
         if format is not None:
             matrix = self.matrix(x.dtype)
         if residual is None:
@@ -101,15 +108,16 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def needs_input(layers: Sequence[Linear]) -> bool:
     """Whether a gradient of theirs depends on the values of their input."""
-    for weight, _, _, scales, adapters, _ in layers:
+    for weight, _, _, scales, adapters, _, _ in layers:
         for x in (weight, *scales, *[factor for adapter in adapters for factor in adapter[:2]]):
             if x.requires_grad:
                 return True
     return False
 
 
-# A layer less its tensors: the format, the count of scales, and each adapter's scale and dropout.
-Outline: TypeAlias = tuple[Format | None, int, list[tuple[float, float]]] | None
+# A layer less its tensors: the format, the count of scales, each adapter's scale and dropout, and
+# whether it has idle ones.
+Outline: TypeAlias = tuple[Format | None, int, list[tuple[float, float]], bool] | None
 
 
 def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[Any]]:
@@ -122,7 +130,7 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
     outlines: list[Outline] = []
     tensors: list[Any] = [*autocast((x,))] if cast else [x]
     for layer in layers:
-        weight, bias, format, scales, adapters, _ = layer
+        weight, bias, format, scales, adapters, _, is_idle = layer
         if format is not None and any(part.requires_grad for part in (weight, *scales)):
             weight, format, scales = layer.matrix(tensors[0].dtype), None, ()
         if cast:
@@ -131,9 +139,9 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
         tensors += weight, bias, *scales
         for adapter in adapters:
             tensors += adapter.a, adapter.b
-        is_plain = format is None and len(adapters) == 0
+        is_plain = format is None and len(adapters) == 0 and not is_idle
         settings = [(adapter.scale, adapter.dropout) for adapter in adapters]
-        outlines.append(None if is_plain else (format, len(scales), settings))
+        outlines.append(None if is_plain else (format, len(scales), settings, is_idle))
     return outlines, tensors
 
 
@@ -143,9 +151,9 @@ def unflatten(outlines: Sequence[Outline], tensors: Sequence[Any]) -> list[Linea
     for outline in outlines:
         layer = Linear(next(rest), next(rest))
         if outline is not None:
-            format, count, settings = outline
+            format, count, settings, is_idle = outline
             scales = tuple([next(rest) for _ in range(count)])
             adapters = tuple([Adapter(next(rest), next(rest), *own) for own in settings])
-            layer = Linear(layer.weight, layer.bias, format, scales, adapters)
+            layer = Linear(layer.weight, layer.bias, format, scales, adapters, False, is_idle)
         layers.append(layer)
     return layers

@@ -99,15 +99,15 @@ def projected(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     """
     if float8.takes(x, layers):
         return float8.projected(x, layers)
-    is_plain = all(layer.format is None and len(layer.adapters) == 0 for layer in layers)
-    if is_plain or is_transformed() or not x.shape[-1]:
+    if all(layer.is_plain for layer in layers) or is_transformed() or not x.shape[-1]:
         return [layer.forward(x) for layer in layers]
     if tracer := current_tracer():
         return [_traced(tracer, x, layer) for layer in layers]
     if not can_stack(x, layers):
         found = []
         for layer in layers:
-            (y,) = projected(x, (layer._replace(adapters=()),))
+            is_adapted = len(layer.adapters) > 0 or layer.has_idle_adapters
+            (y,) = projected(x, (layer._replace(adapters=(), has_idle_adapters=is_adapted),))
             found.append(sum([adapter.term(x) for adapter in layer.adapters], y).to(y.dtype))
         return found
     outlines, (x, *parts) = flatten(x, layers)

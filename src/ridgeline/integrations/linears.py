@@ -103,10 +103,14 @@ def linear_of(module: nn.Module) -> Linear | None:
     """
     if isinstance(found := _read(module), str):
         return None
-    (weight, bias, format, scales, _, is_float8), active = found
+    base, active = found
+    if _kind_of(type(module)) != _ADAPTED:
+        return base
+    weight, bias, format, scales = base[:4]
     for adapter, own in active:
         if own is not None:
             dtype = getattr(format, "dtype", (weight if bias is None else bias).dtype)
             bias = (own * adapter.scale + (0 if bias is None else bias)).to(dtype)
     adapters = tuple([adapter for adapter, _ in active])
-    return Linear(weight, bias, format, scales, adapters, is_float8 and len(adapters) == 0)
+    is_float8, is_idle = base.is_float8 and module.merged, len(active) == 0 and not module.merged
+    return Linear(weight, bias, format, scales, adapters, is_float8, is_idle)

@@ -350,11 +350,17 @@ def test_excluded_adapters_run_pefts_code():
     assert nodes["_Loss"] == 1
 
 
-def test_a_new_adapter_changes_no_bit(device):
+@pytest.mark.parametrize(
+    ("device", "rows"),
+    [("cpu", 0), *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in (0, 3, 9, 20))],
+)
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]], ids=["all", "qv"])
+def test_a_new_adapter_changes_no_bit(device, rows, targets):
     """DPO and GRPO take the model with its adapter disabled for their reference."""
-    model = rl.kernelize(tiny(device, attention_bias=True).bfloat16())
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-    tokens = batch(device)["input_ids"]
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 128} if rows else {}
+    model = rl.kernelize(tiny(device, attention_bias=True, **sizes).bfloat16())
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
+    tokens = torch.randint(100, (rows, 901), device=device) if rows else batch(device)["input_ids"]
     with torch.no_grad(), model.disable_adapter():
         reference = model(tokens).logits
     assert torch.equal(model(tokens).logits, reference)
