@@ -75,8 +75,8 @@ def _built(traced: list[Any]) -> Step:
 
 def _inventory(model: nn.Module) -> list[int] | None:
     """The ids of its tensors, or None if a part of it is in training, and so may draw numbers."""
-    found, waiting = [], [model]
-    for module in waiting:
+    found: list[int] = []
+    for module in (waiting := [model]):
         if (state := vars(module))["training"]:
             return None
         waiting += [x for x in state["_modules"].values() if x is not None]

@@ -35,7 +35,7 @@ TRAINS_ENTROPY = "_ridgeline_trains_entropy"
 _UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
 _BASE = "trl.trainer.base_trainer"
 _RESULTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # after the log-probabilities
-_MOST_FRAMES = 8
+_MOST_FRAMES = 9
 
 
 class _Declined(Exception):
@@ -224,9 +224,12 @@ class _StandIn:
         update_wrapper(self, original, updated=())
         self._seam, self._serves, self._signature = seam, serves, _signature(original)
         self._original = getattr(original, "apply", original)
+        self._uncompiled = torch.compiler.disable(self._run)  # this imports Dynamo, which is slow
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._uncompiled(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         model = _calling_model(self._seam.home, self._seam.model)
         if model is not None and self._serves(model):
             ran, given = vars(model).setdefault(RAN, {}), self._signature.bind(*args, **kwargs)

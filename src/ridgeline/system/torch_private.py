@@ -10,12 +10,13 @@ FOR_OPS = """
     _C._dynamo.guards _C._functorch.is_legacy_batchedtensor _C._is_any_autocast_enabled
     _C._is_tracing _C._len_torch_dispatch_stack _add_batch_dim _remove_batch_dim
     _C._is_fwd_grad_enabled utils._python_dispatch.TorchDispatchMode utils._pytree.tree_leaves
-    _assert_async _foreach_add_
+    _amp_foreach_non_finite_check_and_unscale_ _assert_async _foreach_add_
     _subclasses.FakeTensor autograd.forward_ad._current_level Tensor._base Tensor._version
 """.split()  # noqa: SIM905
 FOR_MODELS = """
     _C._autograd._get_current_graph_task_keep_graph _C._disabled_torch_function_impl
     _C._dispatch_has_kernel_for_dispatch_key _C._len_torch_function_stack
+    _C.DisableTorchFunction
     _C._set_throw_on_mutable_data_ptr Tensor._make_wrapper_subclass nn.Module._compiled_call_impl
     nn.Module._wrapped_call_impl nn.modules.module._global_backward_hooks
     nn.modules.module._global_backward_pre_hooks nn.modules.module._global_forward_hooks
