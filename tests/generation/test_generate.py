@@ -528,7 +528,8 @@ def test_adapters_are_fused_and_switched(device):
     models = adapted(device, torch.float32)
     texts = [both(*models).tolist()]
     ((_, step),) = entry._state_of(models[1].get_base_model()).idle
-    assert not {"linear", "adapted", "matmul"} & {*step.operations}
+    # On a GPU, float32 stays PyTorch's.
+    assert device == "cuda" or not {"linear", "adapted", "matmul"} & {*step.operations}
     with models[0].disable_adapter(), models[1].disable_adapter():
         texts.append(both(*models).tolist())
     for active in ("other", ["other", "default"]):

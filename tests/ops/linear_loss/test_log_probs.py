@@ -192,13 +192,15 @@ def test_float16_keeps_small_gradients(place):
 
 @HEADS
 def test_it_never_holds_all_the_logits(device, trained):
-    given = operands(device, torch.float32, (8192,), ignored=0, width=16, classes=1024)
+    sizes = (torch.bfloat16, 32768, 8192) if device == "cuda" else (torch.float32, 8192, 1024)
+    dtype, tokens, classes = sizes
+    given = operands(device, dtype, (tokens,), ignored=0, width=16, classes=classes)
     results(ours, given, trained)
     held = torch.cuda.memory_allocated() if device == "cuda" else 0
     peak = peak_bytes(
         torch.nn.Identity(), lambda: results(ours, given, trained), torch.device(device)
     )
-    assert peak - held < (1.6 if device == "cuda" else 0.5) * 8192 * 1024 * 4
+    assert peak - held < tokens * classes * 2
 
 
 def test_second_derivatives_and_vmap():
@@ -233,7 +235,7 @@ def test_a_graph_follows_the_targets(trained):
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         found = sum(results(ours, given, trained), ())
-    given[3].random_(1001)
+    given[3].random_(len(given[1]))
     graph.replay()
     assert all(map(torch.equal, found, sum(results(ours, given, trained), ())))
 
