@@ -46,6 +46,7 @@ class Config(NamedTuple):
     # On Hopper: the stages of the rows, of the columns, and in a tile of queries of the values.
     stages: tuple[int, int, int] = (1, 2, 2)
     turns: bool = False  # whether the warpgroups take turns, which keeps them out of step
+    prefetched: int = 0  # the steps that are sent for before the kernel before has ended
     warp_rows: int = 16  # on other GPUs
     blocks_per_sm: int = 1
 

@@ -73,6 +73,7 @@ def _constants(config: Config, head: Head) -> dict[str, int]:
         "SPLITS": config.splits,
         "ROLES": config.roles,
         "TURNS": config.turns,
+        "PREFETCHED": config.prefetched,
         **dict(zip(("ROW_STAGES", "STAGES", "VALUE_STAGES"), config.stages, strict=True)),
         "BACKWARD": work is not Work.FORWARD,
         "OF_KEYS": work.of_keys,
@@ -116,6 +117,7 @@ def kernel(what: Config | str, head: Head, operands: Operands) -> Kernel:
     else:
         name, threads = f"attention_{what}", PASS_THREADS
         source = f'#define PASS {what}\n#include "passes.cuh"\n'
+        constants["RELEASES_EARLY"] = what == "merge_parts"  # it leaves the SMs nearly empty
     shared = constants.get("SHARED_BYTES", 0)
     return Kernel(
         name,

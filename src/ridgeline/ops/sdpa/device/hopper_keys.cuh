@@ -27,6 +27,7 @@ struct Shared {
   Ring<2> of_shares;
 #elif ROLES
   float4 weights[2][kLogits / 4][128];
+  Ring<2> of_weights;
 #endif
   ColumnStatistics statistics[STAGES];
   Ring<ROW_STAGES> of_keys;
@@ -106,30 +107,30 @@ inline void load_keys(const Maps& maps, const Params& p, Shared& shared) {
 // Thread i of one warpgroup has the same places in the tile as thread i of the other.
 class Handover {
   Shared& shared_;
-  Gates<12, 2, 256> given_;
-  Gates<14, 2, 256> taken_;
+  Writer<2> writer_;
+  Reader<2, true> reader_;
 
  public:
-  Handover(Shared& shared, bool takes) : shared_(shared) {
-    if (takes) taken_.open_all();
-  }
+  explicit Handover(Shared& shared)
+      : shared_(shared), writer_(shared.of_weights), reader_(shared.of_weights) {}
 
   void give(const Logits& x) {
-    auto& places = shared_.weights[taken_.wait()];
+    const auto stage = writer_.acquire();
+    auto& places = shared_.weights[stage.number];
 #pragma unroll
     for (int i = 0; i < kLogits; i += 4)
       places[i / 4][threadIdx.x % 128] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
-    given_.open();
+    stage.full.arrive();
   }
 
   void take(Logits& x) {
-    const auto& places = shared_.weights[given_.wait()];
+    const auto& places = shared_.weights[reader_.wait()];
 #pragma unroll
     for (int i = 0; i < kLogits; i += 4) {
       const float4 four = places[i / 4][threadIdx.x % 128];
       x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
     }
-    taken_.open();
+    reader_.release();
   }
 };
 #endif
@@ -146,7 +147,7 @@ void consume(const Params& p, Shared& shared, int consumer, int warp) {
 #if FUSED
   QueryShares shares(shared.shares, shared.of_shares, consumer, warp);
 #elif ROLES
-  Handover handover(shared, of_k);
+  Handover handover(shared);
 #endif
   shared.jobs.for_each<false>([&](const Job& job) {
     const KeyGradient<64> rows(job, first_row + 16 * warp);
@@ -224,6 +225,8 @@ __global__ void __launch_bounds__(THREADS, 1)
   shared.jobs.init(32 + 1);
 #if FUSED
   shared.of_shares.init(kConsumerWarps, kConsumerWarps);
+#elif ROLES
+  shared.of_weights.init(128, 128);
 #endif
   begin();
   const Schedule schedule(p);

@@ -42,6 +42,20 @@ void load_columns(const TensorMap& map, const Heads<T>& array, const Job& job,
   }
 }
 
+// Keeps the memory busy while the kernel before this one ends. L2 sees what that still writes, but
+// ranges could not be read yet.
+inline void prefetch_columns(const Maps& maps, const Params& p) {
+  if (p.offsets.dtype || p.key_start.dtype || p.key_end.dtype || p.query_start.dtype) return;
+  const Job job = Schedule(p).of_queries(blockIdx.x);
+  const Source k(maps.k, p.k, job.item, job.first_key, job.key_head, job.band.columns);
+  const Source v(maps.v, p.v, job.item, job.first_key, job.key_head, job.band.columns);
+#pragma unroll 1
+  for (int step = 0; step < min(job.steps, PREFETCHED); ++step) {
+    const int column = job.column + step * COLUMNS;
+    k.prefetch(WIDTH, column, 0), v.prefetch(VALUE_WIDTH, column, 0);
+  }
+}
+
 inline void load_queries(const Maps& maps, const Params& p, Shared& shared) {
   Ring<ROW_STAGES>::State state;
   shared.jobs.for_each<true>([&](const Job& job) {
@@ -158,6 +172,7 @@ __global__ void __launch_bounds__(THREADS, 1)
   if (threadIdx.x < sizeof(Maps) / sizeof(TensorMap)) prefetch_tensormap((&maps.q)[threadIdx.x]);
   for (auto& ring : shared.of_queries) ring.init(1, 4);
   shared.of_k.init(1, kConsumerWarps), shared.of_v.init(1, kConsumerWarps), shared.jobs.init(2);
+  if (PREFETCHED && threadIdx.x == 96) prefetch_columns(maps, p);
   begin();
   const Schedule schedule(p);
   const auto load = [&](int warp) {
