@@ -126,7 +126,7 @@ def _lies_turned(weights: Sequence[Tensor]) -> bool:
 def _cast_weights(weights: Sequence[Tensor], turns: bool) -> Cast:
     if _lies_turned(weights):
         weights, turns = [weights[0].T], not turns
-    return _cast(casts.WEIGHTS, weights, not turns, turns)[turns]
+    return _cast(casts.WEIGHTS, weights, not turns, turns)[int(turns)]
 
 
 @cache

@@ -389,3 +389,15 @@ def test_the_loss_curve_is_stocks_and_the_adapter_loads_alone(device, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)
     assert distance(loaded(tokens).logits, model(tokens).logits) < 0.03
+
+
+@pytest.mark.slow
+def test_a_disabled_adapter_compiled(device, compiled):
+    model = rl.kernelize(tiny(device, num_hidden_layers=1))
+    tokens = batch(device)["input_ids"]
+    expected = model(tokens, use_cache=False).logits
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    with model.disable_adapter():
+        found = compiled(model.get_base_model(), backend="aot_eager")(tokens, use_cache=False)
+    torch.testing.assert_close(found.logits, expected, rtol=1e-4, atol=1e-4)
