@@ -30,7 +30,7 @@ test-long: .venv/.dev
 	$(PYTEST) -m 'long and not slow' $(ARGS)
 
 test-newest: .venv/.newest
-	PYTHONPATH=$(CURDIR)/.venv/newest $(PYTEST) -m 'not hub' \
+	PYTHONPATH=$(CURDIR)/.venv/newest $(PYTEST) -m 'not hub and not slow' \
 		$(addprefix tests/integrations/transformers/test_,attention.py families.py generation.py \
 		lora.py padding.py) \
 		tests/recipes/test_masks.py tests/hub/test_sources.py $(ARGS)

@@ -31,7 +31,7 @@ def files_in(folder):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 def test_an_installed_copy_runs(origin, tmp_path):
     sdists = pytest.importorskip("hatchling.builders.sdist")
     if origin == "wheel":

@@ -43,6 +43,7 @@ def test_ops_compile_once_for_all_shapes(device, compiled, backend):
 
 
 @pytest.mark.parametrize("backend", ["eager", *BACKENDS])
+@pytest.mark.long
 def test_a_kernel_compiles_with_no_further_code(device, compiled, backend):
     scale = scale_kernel()
 

@@ -222,6 +222,7 @@ def test_a_file_of_the_package_is_not_lost_to_the_metadata(copy, ridgeline):
     assert "rename this one" in ridgeline("build", copy, fails=True)
 
 
+@pytest.mark.long
 def test_examples_run_as_a_script_and_their_data_counts(copy, ridgeline):
     script = """
 import argparse, pathlib, sys

@@ -270,7 +270,7 @@ def test_second_derivatives(device, calls):
         ("gemma3", "model"),
         ("mistral", "layers"),
         ("gemma2 eager", "written mask"),
-        ("llama eager", "written between graphs"),
+        pytest.param("llama eager", "written between graphs", marks=pytest.mark.slow),
     ],
 )
 def test_compiled(device, name, part, compiled, monkeypatch):

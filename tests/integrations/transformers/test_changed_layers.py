@@ -128,7 +128,8 @@ OTHER_FAMILIES = ["qwen3", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt2"]
 @pytest.mark.parametrize(
     ("family", "change"),
     [("llama", change) for change in CHANGES]
-    + [(family, change) for family in OTHER_FAMILIES for change in (forward_hook, parametrization)],
+    + [(family, forward_hook) for family in OTHER_FAMILIES]
+    + [pytest.param(x, parametrization, marks=pytest.mark.slow) for x in OTHER_FAMILIES],
 )
 def test_a_changed_layer_is_never_bypassed(device, family, change):
     def scenario(model, kernelize):

@@ -175,6 +175,7 @@ def test_compiles_whole_for_any_length(device, compiled, decorate):
             check_near(ours, eager, 2e-2)
 
 
+@pytest.mark.long
 def test_a_compiled_closure_is_never_stale(device, compiled):
     a, out = torch.ones(8, 1, device=device).half(), torch.empty(8, 8, device=device).half()
     function = compiled(

@@ -23,6 +23,7 @@ HERE = dict.fromkeys([cpu.baseline(), cpu.instruction_set()])
         ("aarch64-linux-gnu-gcc", "armv8-a", ["qemu-aarch64"]),
     ],
 )
+@pytest.mark.long
 def test_skeleton_runs_and_kernels_compile(compiler, target, emulator, tmp_path, monkeypatch):
     for tool in (compiler, *emulator):
         if not shutil.which(tool):
