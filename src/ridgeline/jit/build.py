@@ -6,7 +6,7 @@ import time
 from .. import settings
 from ..errors import NotBuiltError, SetupError
 from ..system import cuda
-from . import cache, cc, nvrtc
+from . import cache, cc, nvrtc, progress
 from .unit import Binary, Source, Unit
 
 
@@ -24,7 +24,8 @@ def build(unit: Unit) -> Binary:
             f"{source.name} for {source.target} is not in the cache at {cache.folder()}, "
             "and RIDGELINE_NO_COMPILE is set"
         )
-    binary: Binary = (nvrtc if source.kind == "cuda" else cc).compile_unit(unit)
+    with progress.compiling():
+        binary: Binary = (nvrtc if source.kind == "cuda" else cc).compile_unit(unit)
     if settings.debug():
         seconds, key = time.perf_counter() - started, unit.key_of(binary)
         print(f"ridgeline: compiled {source.name} ({key}) in {seconds:.2f} s", file=sys.stderr)
