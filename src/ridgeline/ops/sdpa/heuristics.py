@@ -97,9 +97,8 @@ def forward(problem: Problem) -> Config:
     is_small = 2 * jobs_of(problem, config) < problem.gpu.multiprocessors
     if problem.sequences is None and (is_thin or (is_small and problem.span(problem.keys) > 1024)):
         pack = min(1 << (problem.group - 1).bit_length(), _MOST_PACKED)
-        config = new(
-            64, 128 if problem.is_hopper and head.widest <= 128 else 64, pack=pack, splits=True
-        )
+        columns = 128 if problem.is_hopper and head.widest <= 128 else 64
+        config = new(64, columns, pack=pack, splits=True, prefetched=int(problem.is_hopper))
     return fitted(problem, config)
 
 
