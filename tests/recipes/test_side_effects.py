@@ -137,6 +137,29 @@ def test_it_gives_what_the_original_does(forward):
     check(layer_of(forward, writer=Hidden(torch.relu_)))
 
 
+def scales_in_place(self, x):
+    y = functional.rms_norm(x, (32,))
+    y *= self.wide
+    return y
+
+
+def gates_in_place(self, x):
+    return functional.silu(self.linear(x)).mul_(self.up(x).float())
+
+
+def adds_to_an_mlp_in_place(self, x):
+    y = self.down(functional.silu(self.linear(x)) * self.up(x))
+    y += x.float()
+    return y
+
+
+@pytest.mark.parametrize("forward", [scales_in_place, gates_in_place, adds_to_an_mlp_in_place])
+def test_an_operation_in_place_keeps_its_dtype(forward):
+    layer = layer_of(forward, up=nn.Linear(32, 32), down=nn.Linear(32, 32)).bfloat16()
+    layer.wide = nn.Parameter(torch.rand(32))
+    assert check(layer, rtol=0.05, atol=0.05)
+
+
 def counts(self, x):
     self.state[0] += 1
     return self.norm(x + x) * self.state[0]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from ..recording.graph import Node, is_plain, nodes_in
+from ..recording.graph import Node, Role, is_plain, nodes_in
 from .patterns import Reader, bound, operation
 
 # A factor is a node, or a function's name and its argument. Each has an exponent.
@@ -227,7 +227,9 @@ class Formula:
             given = native_norm(x)
             tensors = nodes_in(given[0] if given else (x.args, x.kwargs))
             own = frozenset({operation(x)}) & WIDENED
-            return own.union(*(sources(y) for y in tensors if not is_plain(y.value)))
+            found = own.union(*(sources(y) for y in tensors if not is_plain(y.value)))
+            # `y *= weight` is not promoted.
+            return sources(x.args[0]) if x.role is Role.IN_PLACE and x.args else found
 
         found, first = sources(result), self._variables[0]
         wanted = found - WIDENED

@@ -52,6 +52,14 @@ def run_gated_mlp(x: Any, activation: str, operands: Any, half: Any, residual: A
     return (y if y.dtype is dtype else y.to(torch.promote_types(y.dtype, dtype)),)
 
 
+def run_gated_mlp_and_iadd(x: Any, activation: str, operands: Any, *rest: Any) -> Any:
+    """`y += residual` keeps the dtype of `y`, where the block would promote it."""
+    if not (found := run_gated_mlp(x, activation, operands, *rest)):
+        return None
+    down: Any = layer_for(x, *operands[-1])
+    return (found[0].to(output_dtype(x, down)),)
+
+
 def run_gated(activation: str, gate: Any, up: Any, half: Any, sources: Any) -> Any:
     """With no `up`, `gate` has both halves."""
     if not fit(gate, up) or not gate.ndim or not gate.is_contiguous():
@@ -174,7 +182,9 @@ def _whole_mlps(reader: Reader, found: Activated, name: str) -> Iterator[Fusion 
         total = users[0]  # type: ignore[assignment]
     given = bound(users[0], "add", "input", "other") if mlp and len(users) == 1 else None
     if given and type(residual := given[given[0] is total]) is Node and residual.kind is not tuple:
-        with_sum = (*call, residual), users, lambda draw: samples(draw, residual)
+        is_in_place = any(user and user.role is Role.IN_PLACE for user in users)
+        run = run_gated_mlp_and_iadd if is_in_place else run_gated_mlp
+        with_sum = (run, *call[1:], residual), users, lambda draw: samples(draw, residual)
         yield fusion(reader, RESIDUAL, *with_sum, parts=(mlp,))  # type: ignore[arg-type]
     yield mlp
 
