@@ -1,6 +1,7 @@
 """What a forward does around a fused call happens as it is written, and in that order."""
 
 import copy
+import sys
 from collections import deque
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import ridgeline as rl
+from ridgeline.recipes.fusion import fit
 
 
 class Norm(nn.Module):
@@ -158,6 +160,28 @@ def test_an_operation_in_place_keeps_its_dtype(forward):
     layer = layer_of(forward, up=nn.Linear(32, 32), down=nn.Linear(32, 32)).bfloat16()
     layer.wide = nn.Parameter(torch.rand(32))
     assert check(layer, rtol=0.05, atol=0.05)
+
+
+def test_a_parametrization_runs_as_often_as_in_the_original():
+    down = nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32))
+    layer = layer_of(lambda self, x: self.down(functional.gelu(self.linear(x))), down=down)
+    ours = rl.kernelize(copy.deepcopy(layer))
+    for twin in (ours, layer):
+        twin(torch.ones(2, 32))
+    torch.testing.assert_close(ours.state_dict(), layer.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(Norm, torch.float32), (None, torch.float16)])
+def test_a_square_that_autocast_widens_stays_wide_unless_a_product_follows(
+    kind, dtype, monkeypatch
+):
+    widened = {"pow": torch.float32}  # as on a GPU
+    monkeypatch.setattr(sys.modules[fit.__module__], "widened_dtype", lambda x, _: widened.get(x))
+    after, seen = kind() if kind else nn.Linear(32, 32), []
+    layer = layer_of(lambda self, x: self.after(self.linear(x).relu() ** 2), after=after)
+    after.register_forward_pre_hook(lambda _, given: seen.append(given[0].dtype))
+    rl.kernelize(layer.half(), check=False)(torch.ones(2, 32).half())
+    assert seen == [dtype]
 
 
 def counts(self, x):

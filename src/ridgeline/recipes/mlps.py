@@ -7,6 +7,7 @@ import torch
 
 from .. import blocks
 from ..recording.graph import Node, Role
+from ..recording.kinds import descriptor_of
 from .algebra import ACTIVATIONS, Formula, as_sum
 from .fusion import (
     GATED_MLP,
@@ -121,13 +122,19 @@ def _activations(reader: Reader) -> Iterator[Activated]:
                         yield Activated(result, name, x, up, sources)
 
 
+def _has_matrix(layer: Any) -> bool:
+    """It runs no property, since a parametrization may draw numbers or change its own state."""
+    weight = descriptor_of(layer, "weight") or getattr(layer, "weight", None)
+    return weight is not None and getattr(weight, "ndim", 2) > 1
+
+
 def _feeds_product(reader: Reader, node: Node) -> bool:
     """Then autocast rounds it at once, and need not widen it first."""
     users = reader.tensor_users(node)
     user = users[0] if len(users) == 1 else None
     if user and operation(user) == "view":
         return _feeds_product(reader, user)
-    is_layer = user and hasattr(getattr(user.target, "value", None), "weight")
+    is_layer = user and _has_matrix(getattr(user.target, "value", None))
     return bool(is_layer or projection(reader, user))
 
 
