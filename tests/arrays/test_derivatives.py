@@ -493,6 +493,30 @@ def test_nor_does_one_that_is_read_or_trained_only_later():
         op(x, True)
 
 
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_nor_does_a_plain_tensor_that_is_trained_later(is_replaced):
+    held, x = [torch.ones(2)], torch.ones(2, requires_grad=True)
+    op = rl.Op("scale", lambda x: x * held[0], lambda ctx, dy: dy * held[0])
+    op(x)
+    held[0] = (torch.ones(2) if is_replaced else held[0]).requires_grad_()
+    with pytest.raises(NotImplementedError, match="its forward reads"):
+        op(x)
+
+
+def test_a_kernels_own_results_do_not_have_it_watched_again():
+    kernel, modes = scale_kernel(), []
+
+    def forward(x):
+        modes.append(torch._C._len_torch_function_stack())
+        y = kernel(kernel(x, 2.0) + 1, 2.0)
+        return y, y + torch.from_numpy(x.detach().numpy())
+
+    op = rl.Op("twice", forward, lambda ctx, dy, dz: 4 * dy + 5 * dz)
+    for _ in range(3):
+        op(torch.ones(2, requires_grad=True))
+    assert modes == [1, 0, 0]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_nor_under_torch_compile(is_inside):

@@ -21,7 +21,7 @@ _TAKING_NONE = (
     *(getattr(torch, f"{x}_like") for x in ("empty", "zeros", "ones", "full", "rand", "randn")),
 )
 _TAKING_FIRST = (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as)
-# For each op and kind of call that has passed, the frozen parameters that it read.
+# For each op and kind of call that has passed, the frozen tensors that it read.
 _PASSED = weakref.WeakKeyDictionary[Differentiable, dict[Any, list[Any]]]()
 
 
@@ -54,7 +54,7 @@ class _OnlyArguments(TorchFunctionMode):
                         "requires grad, and would get no gradient there. Pass it as an argument, "
                         "or detach it"
                     )
-                if isinstance(x, nn.Parameter) and not is_dynamo_compiling():
+                if not is_dynamo_compiling() and not self._is_made(x):
                     self.frozen.append(weakref.ref(x))
         for x in tree_leaves(result):
             if isinstance(x, Tensor) and not any(x is y for y in args):
@@ -76,5 +76,7 @@ def watched_forward(op: Differentiable, args: tuple[Any, ...]) -> Any:
         outputs_and_saved = op.forward_and_save(args)
     if len(passed) >= _MAX_CALLS:
         passed.clear()
-    passed[call] = watch.frozen
+    # What a kernel made inside it looks as if it came from outside, but is gone or returned by now.
+    own = {id(None), *map(id, tree_leaves(outputs_and_saved))}
+    passed[call] = [x for x in watch.frozen if isinstance(x(), nn.Parameter) or id(x()) not in own]
     return outputs_and_saved
