@@ -50,3 +50,11 @@ def test_the_result_has_the_dtype_asked_for_or_the_inputs(device):
 
 def test_compiled(device, compiled):
     assert_agrees(compiled(all_three, backend="aot_eager"), reference, *arguments(device, "rms"))
+
+
+def test_a_norm_that_nothing_used_gets_no_gradient():
+    x, weight = torch.randn(3, 8, requires_grad=True), torch.ones(8, requires_grad=True)
+    blocks.norm_beside_input(x, Norm(weight, None, 1e-6))[1].sum().backward()
+    assert weight.grad is None and x.grad.eq(1).all()
+    blocks.norm_beside_input(x, Norm(weight, None, 1e-6))[0].sum().backward()
+    torch.testing.assert_close(weight.grad, torch.rms_norm(x, [8], eps=1e-6).sum(0))

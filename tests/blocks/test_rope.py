@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ridgeline import blocks
 from ridgeline.blocks import Norm
@@ -93,3 +94,15 @@ def test_autocast(device):
 def test_compiled(device, compiled):
     block = compiled(blocks.rotated_heads, backend="aot_eager")
     assert_agrees(block, reference, *arguments(device))
+
+
+@pytest.mark.parametrize("kind", ["biased", "adapted"])
+@pytest.mark.parametrize("used", range(3))
+def test_a_projection_that_nothing_used_gets_no_gradient(kind, used):
+    args = arguments("cpu", kind)
+    leaves = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.requires_grad]
+    pairs = [(blocks.rotated_heads(*args), reference(*args))]
+    pairs += [(blocks.projected(*args[:2]), [linear(args[0], x) for x in args[1]])]
+    for pair in pairs:
+        ours, theirs = (torch.autograd.grad(x[used].sum(), leaves, allow_unused=True) for x in pair)
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)

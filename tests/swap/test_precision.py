@@ -177,3 +177,11 @@ def test_a_gpu_without_float8_is_refused_and_the_model_stays(monkeypatch):
     assert not rl.kernel_report(model)
     with pytest.raises(rl.RidgelineError, match=message):  # as after `model.cuda()`
         float8._serves(torch.device("cuda"))
+
+
+def test_a_layer_that_is_pruned_later_goes_back_to_16_bits(products):
+    model = in_float8(wide(num_hidden_layers=1))
+    mlp = model.get_submodule(MLP)
+    for layer, axis in ((mlp.gate_proj, 0), (mlp.up_proj, 0), (mlp.down_proj, 1)):
+        layer.weight.data = layer.weight.data.narrow(axis, 0, 200).clone()
+    assert forward(model, products)[1] == 4

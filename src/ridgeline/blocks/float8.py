@@ -68,6 +68,8 @@ def takes(x: Tensor, layers: Sequence[Linear]) -> bool:
     for layer in layers:
         if not layer.is_float8 or layer.weight.dtype is not layers[0].weight.dtype:
             return False
+        if not has_whole_tiles(*layer.weight.shape):  # it may have been pruned since
+            return False
     if not _serves(x.device) or is_transformed() or current_tracer():
         return False
     return x.numel() >= FEWEST_TOKENS * x.shape[-1] > 0

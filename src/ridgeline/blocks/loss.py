@@ -180,7 +180,11 @@ class _Loss(torch.autograd.Function):
         if needs_formula(dloss):
             logits = _Valued.apply(ctx.blank, snapshot.compute())  # type: ignore[no-untyped-call]
             return None, None, labels.gradient(logits, dloss)
-        return None, None, LazyTensor(Cell(_LossGradient(snapshot, labels, dloss)), *ctx.layout)
+        return (
+            None,
+            None,
+            LazyTensor(Cell(_LossGradient(snapshot, labels, dloss.clone())), *ctx.layout),
+        )
 
 
 def linear_loss(

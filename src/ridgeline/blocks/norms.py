@@ -71,11 +71,14 @@ class _NormBesideInput(torch.autograd.Function):
     def forward(ctx: Any, n: Norm, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
         ctx.options = n[1:]
+        ctx.set_materialize_grads(False)
         return norm(x, n), x.detach()
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dy: Tensor, dtotal: Tensor) -> Any:
+        if dy is None:
+            return None, dtotal, None
         saved, options = ctx.saved_tensors, ctx.options
         if needs_formula(dy, dtotal):
             return None, *vjp(lambda x, w: (norm(x, Norm(w, *options)), x), saved, (dy, dtotal))

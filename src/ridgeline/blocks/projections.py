@@ -45,6 +45,30 @@ def project(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], Stack]:
     return [shaped_like(x, y) for y in ys], stack
 
 
+def as_outputs(ctx: Any, ys: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Of a node, one for each layer. The backward then gets None for one that nothing used."""
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+        ctx.layouts = [(y.shape, y.dtype) for y in ys]
+    # Autograd would refuse a later write to an output that is a view.
+    return tuple([y.detach() for y in ys])
+
+
+def of_used(node: Any, ctx: Any, dys: Sequence[Any], outlines: Any, start: int) -> list[Any]:
+    """A node's gradients, whose layers' are from `start` on. An unused layer must not decay."""
+    if not (used := [dy for dy in dys if dy is not None]):
+        return [None] * len(ctx.needs_input_grad)
+    pairs = zip(dys, ctx.layouts, strict=True)
+    filled = [used[0].new_zeros(x[0], dtype=x[1]) if dy is None else dy for dy, x in pairs]
+    found = [*node.backward(ctx, *filled)]
+    for dy, outline in zip(dys, outlines, strict=True):
+        count = 2 + (outline[1] + 2 * len(outline[2]) if outline else 0)
+        if dy is None:
+            found[start : start + count] = [None] * count
+        start += count
+    return found
+
+
 class _Projected(torch.autograd.Function):
     """It keeps no dequantised matrix, and `x` only if a weight or a factor is trained."""
 
@@ -54,12 +78,13 @@ class _Projected(torch.autograd.Function):
             ys, stack = project(x if values is None else values, unflatten(outlines, parts))
         ctx.save_for_backward(*stack, x, *parts)
         ctx.outlines = outlines
-        # Autograd would refuse a later write to an output that is a view.
-        return tuple([y.detach() for y in ys])
+        return as_outputs(ctx, ys)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *dys: Tensor) -> Any:
+        if any(dy is None for dy in dys):
+            return tuple(of_used(_Projected, ctx, dys, ctx.outlines, 3))
         a, turned, reduced, seed, x, *parts = ctx.saved_tensors
         wants = ctx.needs_input_grad
         if needs_formula(*dys):

@@ -19,7 +19,15 @@ from .adapters import Backward, Stack, can_stack, with_masks
 from .backward import takes_own_backward, without_autocast
 from .linear import Linear, flatten, unflatten
 from .norms import Norm, is_plain_rms, norm
-from .projections import project, projected, rows_of, values_and_place, with_values
+from .projections import (
+    as_outputs,
+    of_used,
+    project,
+    projected,
+    rows_of,
+    values_and_place,
+    with_values,
+)
 
 
 def _trains(cos: Tensor, sin: Tensor) -> bool:
@@ -92,13 +100,18 @@ class _Heads(torch.autograd.Function):
         projections, stack = project(x if values is None else values, unflatten(outlines, parts))
         heads, given, ctx.dtypes = _heads(settings, projections, _norms(options, parts), cos, sin)
         ctx.save_for_backward(*stack, *inputs, *given)
-        # Autograd would refuse a later write to an output that is a view.
-        return tuple([y.detach() for y in heads])
+        return as_outputs(ctx, heads)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:
-        (settings, outlines, options), saved = ctx.form, ctx.saved_tensors
+        settings, outlines, options = ctx.form
+        if dq is None or dk is None or dv is None:
+            found = of_used(_Heads, ctx, (dq, dk, dv), outlines, 5)
+            for at, dy in zip((-2, -1), (dq, dk)[: len(options)], strict=False):
+                found[at] = None if dy is None else found[at]
+            return tuple(found)
+        saved = ctx.saved_tensors
         stack, (cos, sin, x, *parts), wants = Stack(*saved[:4]), saved[4:], ctx.needs_input_grad[2:]
         rows = rows_of(x)
         if needs_formula(dq, dk, dv):

@@ -8,7 +8,7 @@ from torch.nn.modules import module as every_module
 
 EXCLUDED = "_ridgeline_excluded"
 
-_CALL = getattr(nn.Module, "_wrapped_call_impl", None)
+_CALL, _INNER_CALL = (getattr(nn.Module, x, None) for x in ("_wrapped_call_impl", "_call_impl"))
 
 
 def is_watched(module: Any) -> bool:
@@ -24,6 +24,7 @@ def is_watched(module: Any) -> bool:
         or every_module._global_backward_pre_hooks
         or module._compiled_call_impl
         or type(module).__call__ is not _CALL
+        or type(module)._call_impl is not _INNER_CALL
     )
 
 

@@ -101,7 +101,7 @@ def marks_for(layers: Sequence[tuple[str, nn.Module, Verdict]], wishes: Wishes) 
             device = place(weight.device)
             if not float8.is_wide(*widest.shape):
                 marks[member] = False, "they are too small to gain"
-            elif not all(float8.has_whole_tiles(*x.shape) for x in weights.values()):
+            elif not float8.has_whole_tiles(*weight.shape):
                 marks[member] = False, f"a width is no multiple of {BLOCK}"
             elif device.type != "cpu" and not is_tuned(device):
                 marks[member] = False, float8.UNTUNED

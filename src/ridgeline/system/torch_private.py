@@ -16,7 +16,7 @@ FOR_OPS = """
 FOR_MODELS = """
     _C._autograd._get_current_graph_task_keep_graph _C._disabled_torch_function_impl
     _C._dispatch_has_kernel_for_dispatch_key _C._len_torch_function_stack
-    _C.DisableTorchFunction
+    _C.DisableTorchFunction nn.Module._call_impl
     _C._set_throw_on_mutable_data_ptr Tensor._make_wrapper_subclass nn.Module._compiled_call_impl
     nn.Module._wrapped_call_impl nn.modules.module._global_backward_hooks
     nn.modules.module._global_backward_pre_hooks nn.modules.module._global_forward_hooks
