@@ -8,7 +8,7 @@ every argument is known. What a trainer makes of the per-token results stays TRL
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import partial, update_wrapper, wraps
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -34,7 +34,10 @@ TRAINS_ENTROPY = "_ridgeline_trains_entropy"
 
 _UTILS, _DISTILLATION = "trl.trainer.utils", "trl.trainer.distillation_trainer"
 _BASE = "trl.trainer.base_trainer"
+_WEIGHTS = "_precompute_model_hash"  # a trainer's; it names the files of precomputed results
+_PRECOMPUTED_BY = "_ridgeline_precomputed_by"
 _RESULTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")  # after the log-probabilities
+_STARTS = ("train", "evaluate")
 _MOST_FRAMES = 9
 
 
@@ -194,10 +197,14 @@ def _signature(original: Any) -> inspect.Signature:
     return inspect.signature(partial(original.forward, None) if is_class else original)
 
 
+def _unknown_version() -> str | None:
+    version = str(getattr(imported("trl"), "__version__", None))
+    return None if ".".join(version.split(".")[:2]) in VERSIONS else version
+
+
 def _obstacle_at(seam: _Seam, original: Any) -> str | None:
     """Why no stand-in may take its place."""
-    version = str(getattr(imported("trl"), "__version__", None))
-    if ".".join(version.split(".")[:2]) not in VERSIONS:
+    if version := _unknown_version():
         return f"TRL {version} keeps its own, unlike {' and '.join(VERSIONS)}"
     if not str(getattr(original, "__module__", None)).startswith("trl."):
         return f"something else has replaced TRL's {seam.attribute}"
@@ -267,6 +274,67 @@ class _Reference:
         del vars(trainer)["ref_model"]
 
 
+class _Precomputed:
+    """With `precompute_ref_log_probs`, a trainer runs the reference while it is built.
+
+    It keeps the results in files, by a hash of the weights. They depend on the kernels too.
+    """
+
+    def __init__(self, kernels_of: Callable[[nn.Module], str]) -> None:
+        self._kernels_of = kernels_of
+
+    def _kernels(self, trainer: Any) -> str:
+        return self._kernels_of(trainer.ref_model or trainer.model)
+
+    def __get__(self, trainer: Any, _: Any = None) -> Any:
+        if trainer is None or _WEIGHTS not in vars(trainer):
+            raise AttributeError(_WEIGHTS)
+        weights = vars(trainer)[_WEIGHTS]
+        return weights and weights + self._kernels(trainer)
+
+    def __set__(self, trainer: Any, weights: str | None) -> None:
+        vars(trainer).update(
+            {_WEIGHTS: weights, _PRECOMPUTED_BY: weights and self._kernels(trainer)}
+        )
+
+    def _renew(self, trainer: Any) -> None:
+        """If the kernels have changed since, and the reference is still at hand."""
+        state, utils = vars(trainer), sys.modules[_UTILS]
+        if not state.get(_WEIGHTS) or trainer.state.global_step:
+            return
+        is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if is_sharded or state.get(_PRECOMPUTED_BY, "") == (kernels := self._kernels(trainer)):
+            return
+        if utils.hash_module(trainer.ref_model or trainer.model) != state[_WEIGHTS]:
+            return
+        with torch.random.fork_rng([]):  # a data loader draws a seed
+            for name in ("train", "eval"):
+                state[f"{name}_dataset"] = _recomputed(trainer, state[f"{name}_dataset"], name)
+        state[_PRECOMPUTED_BY] = kernels
+
+    def renewing(self, base: Any, name: str) -> Callable[..., Any]:
+        """In place of a method that `base` inherits."""
+
+        @wraps(getattr(base, name))
+        def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            self._renew(trainer)
+            return getattr(super(base, trainer), name)(*args, **kwargs)
+
+        return method
+
+
+def _recomputed(trainer: Any, data: Any, name: str) -> Any:
+    if isinstance(data, dict):
+        return {key: _recomputed(trainer, part, key) for key, part in data.items()}
+    columns = data.column_names if hasattr(data, "cache_files") else ()
+    if not (stale := [x for x in columns if x.startswith("ref_") and x.endswith("_logps")]):
+        return data
+    args = trainer.args
+    size = args.per_device_train_batch_size if name == "train" else args.per_device_eval_batch_size
+    size = args.precompute_ref_batch_size or size
+    return trainer._precompute_ref_logps(data.remove_columns(stale), name, size)
+
+
 def _rebind(seam: _Seam, serves: Callable[[nn.Module], bool], module: ModuleType) -> None:
     original = getattr(module, seam.attribute, None)
     if not (isinstance(original, _StandIn) or _obstacle_at(seam, original)):
@@ -274,19 +342,26 @@ def _rebind(seam: _Seam, serves: Callable[[nn.Module], bool], module: ModuleType
 
 
 def install(
-    serves: Callable[[nn.Module], bool], prepare: Callable[[nn.Module, nn.Module | None], None]
+    serves: Callable[[nn.Module], bool],
+    prepare: Callable[[nn.Module, nn.Module | None], None],
+    kernels_of: Callable[[nn.Module], str],
 ) -> None:
     """Now, or when TRL is imported.
 
     Args:
         serves: Whether a model's loss may be ours.
         prepare: Takes a trainer's model and its reference model or None, each time that is read.
+        kernels_of: A text that tells one choice of kernels from another. It is empty for none.
     """
 
     def watch_references(module: ModuleType) -> None:
         base = getattr(module, "_BaseTrainer", None)
         if base and not any("ref_model" in vars(kind) for kind in base.__mro__):
             base.ref_model = _Reference(prepare)
+        if base and not _unknown_version() and vars(base).keys().isdisjoint({_WEIGHTS, *_STARTS}):
+            setattr(base, _WEIGHTS, precomputed := _Precomputed(kernels_of))
+            for name in _STARTS:
+                setattr(base, name, precomputed.renewing(base, name))
 
     if not (imported("trl") or find_spec("trl")):
         return

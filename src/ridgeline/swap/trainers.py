@@ -61,6 +61,12 @@ def _mirror(policy: nn.Module, reference: nn.Module) -> None:
     vars(reference)[_MIRRORS] = _latest
 
 
+def _kernels_of(model: nn.Module) -> str:
+    states = ((path, vars(layer)) for path, layer in modules_and_functions(model))
+    marks = ((path, name, x.get(name)) for path, x in states for name in (OUTCOME, FLOAT8))
+    return "".join(f"{path}{name}{mark}" for path, name, mark in marks if mark and mark[0])
+
+
 def note_change(model: nn.Module) -> None:
     """After `kernelize` or `restore`."""
     global _latest
@@ -69,7 +75,7 @@ def note_change(model: nn.Module) -> None:
         for name in (_MIRRORS, trl.RAN, trl.TRAINS_ENTROPY):
             vars(module).pop(name, None)
     if OUTCOME in vars(inner := trl.model_in(model)) and hasattr(inner, "get_output_embeddings"):
-        trl.install(_serves, _prepare)
+        trl.install(_serves, _prepare, _kernels_of)
 
 
 def outcome_under_trl(model: nn.Module) -> tuple[bool, str] | None:

@@ -71,6 +71,8 @@ def test_metrics_and_weights_are_those_of_stock(tmp_path, device, kind, family, 
         slow("before", LORA, {"bf16": True}),
         slow("before", {}, {"precompute_ref_log_probs": True}),
         slow("after", LORA, {}),
+        slow("after", {}, {"precompute_ref_log_probs": True}),
+        slow("after", LORA, {"precompute_ref_log_probs": True}),
     ],
 )
 def test_the_first_loss_of_dpo_is_ln_2(tmp_path, device, when, given, options):
@@ -83,6 +85,24 @@ def test_the_first_loss_of_dpo_is_ln_2(tmp_path, device, when, given, options):
     assert step["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert step["rewards/chosen"] == step["rewards/rejected"] == 0
     assert head_of(made.model).reason == "LinearLoss, as linear_log_probs under TRL"
+
+
+@pytest.mark.slow
+def test_precomputed_references_are_shared_only_by_equal_kernels(tmp_path):
+    model = saved_model(tmp_path / "model", dtype=torch.bfloat16)
+    rows = trainer("DPO", model, tmp_path).train_dataset  # TRL names its files after these
+    for prepare in (rl.kernelize, rl.restore):
+        model = prepare(saved_model(tmp_path / "model", dtype=torch.bfloat16))
+        made = trainer("DPO", model, tmp_path, precompute_ref_log_probs=True)
+        assert made.evaluate(rows)["eval_rewards/chosen"] == 0
+
+
+@pytest.mark.slow
+def test_references_are_not_precomputed_again_from_other_weights(tmp_path):
+    made = trainer("DPO", saved_model(tmp_path / "model"), tmp_path, precompute_ref_log_probs=True)
+    made.model.lm_head.weight.data *= 2
+    rl.kernelize(made.model)
+    assert abs(logs(made)[0]["rewards/chosen"]) > 0.1
 
 
 @pytest.mark.gpu
