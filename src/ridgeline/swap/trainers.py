@@ -14,7 +14,7 @@ from .functions import modules_and_functions
 from .patch import FOREIGN, OUTCOME
 from .wrappers import innermost
 
-_MIRRORS = "_ridgeline_mirrors"  # on a reference model: the change that it has caught up with
+_MIRRORS = "_ridgeline_mirrors"  # on a reference: the change and the policy that it has followed
 _changes = count()
 _latest = next(_changes)
 
@@ -37,8 +37,9 @@ def _prepare(policy: nn.Module, reference: nn.Module | None) -> None:
 
 def _mirror(policy: nn.Module, reference: nn.Module) -> None:
     """The reference's layers get what the policy's have."""
-    mirrored = vars(reference).get(_MIRRORS)
-    if mirrored == _latest or policy is reference:
+    # A stock model may get the id of a kernelized one that has been freed.
+    mirrored, now = vars(reference).get(_MIRRORS), (_latest, id(policy), OUTCOME in vars(policy))
+    if mirrored == now or policy is reference:
         return
     originals, layers = dict(modules_and_functions(policy)), dict(modules_and_functions(reference))
     is_kernelized = [any(OUTCOME in vars(x) for x in each.values()) for each in (originals, layers)]
@@ -58,7 +59,7 @@ def _mirror(policy: nn.Module, reference: nn.Module) -> None:
         for name in (OUTCOME, EXCLUDED, FLOAT8):
             vars(layer).pop(name, None)
             vars(layer).update({name: vars(original)[name]} if name in vars(original) else {})
-    vars(reference)[_MIRRORS] = _latest
+    vars(reference)[_MIRRORS] = now
 
 
 def _kernels_of(model: nn.Module) -> str:

@@ -135,6 +135,14 @@ def test_the_reference_follows_its_policy_unless_its_owner_has_chosen(tmp_path):
     assert swapped(made.ref_model) == chosen != swapped(model)
 
 
+@pytest.mark.slow
+def test_a_reference_that_is_used_again_follows_its_new_policy(tmp_path):
+    model, stock, reference = (saved_model(tmp_path / "model") for _ in range(3))
+    for policy in (rl.kernelize(model), stock, model):
+        made = trainer("DPO", policy, tmp_path, {"ref_model": reference})
+        assert swapped(made.ref_model) == swapped(policy)
+
+
 def scored(model, **more):
     import trl.trainer.utils
 
