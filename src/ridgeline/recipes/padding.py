@@ -67,7 +67,9 @@ def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tenso
 
 def _proof(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor) -> _Proof:
     members, proof = [*model.modules()], _PROOFS.get(model)
-    if watched := next(filter(decoders.is_watched_closely, members), None):
+    # A container is never called, and one of parameters has a `__call__` that says so.
+    layers = (x for x in members if type(x).forward is not nn.Module.forward)
+    if (watched := next(filter(decoders.is_watched_closely, layers), None)) is not None:
         proof = _Proof(None, [], f"{type(watched).__name__} has hooks or another forward")
     else:
         call = [(key, x if type(x) in (bool, str) else type(x)) for key, x in given.items()]

@@ -195,6 +195,20 @@ def test_padding_that_can_be_seen_has_stocks_values(device, cause, calls):
     assert len(rows_of(calls)) == (cause == "attention excluded")  # one try, up to that layer
 
 
+@pytest.mark.slow
+def test_a_hook_that_follows_an_adapter_sees_the_whole_batch(calls):
+    peft = pytest.importorskip("peft")
+
+    def scenario(model, kernelize):
+        lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        tuned = kernelize(peft.get_peft_model(model, lora))
+        model.model.norm.register_forward_hook(lambda _, __, y: y - y[:, :1])
+        return trained(tuned, batch_of("cpu"))
+
+    compare(scenario, model_of("cpu"))
+    assert rows_of(calls) == []
+
+
 def test_a_second_loss_on_the_logits(device, calls):
     given = batch_of(device)
 
