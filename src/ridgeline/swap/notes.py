@@ -13,6 +13,7 @@ from ..recipes.fusion import EXPERTS, LINEAR_LOSS, MLPS, is_ordinary
 from ..recipes.linears import operation_for
 from ..recipes.patterns import operation
 from ..recording.callees import PRODUCTS
+from ..spec.dtypes import dtype_name
 from .recognition import Finding
 
 
@@ -40,8 +41,8 @@ def _note_on_projection(member: nn.Module) -> str | None:
         return None
     if layer := linears.linear_of(member):
         kinds = ["LoRA"] * bool(layer.adapters) + ["4-bit weights"] * bool(layer.format)
-        is_wide = getattr(layer.format, "dtype", None) is torch.float32  # bitsandbytes' default
-        limit = ", but only for float32 products, since that is their compute dtype" * is_wide
+        dtype = getattr(layer.format, "dtype", None)  # the model's may be another
+        limit = f", but only for {dtype_name(dtype)} products, their compute dtype" if dtype else ""
         return f"{' and '.join(kinds)} fused in {{}}{limit}" if kinds else None
     owner = "PEFT's" if peft.is_theirs(member) else "bitsandbytes'"
     return f"{owner} own code runs {{}}, since {linears.obstacle_to_record(member)}"

@@ -327,10 +327,13 @@ def test_qlora_in_bfloat16(device, tmp_path, is_prepared):
 
 
 @pytest.mark.long
-def test_a_wider_compute_dtype_is_left_to_bitsandbytes(tmp_path):
-    model = rl.kernelize(in_four_bits("cpu", tmp_path, torch.bfloat16, compute_dtype=torch.float32))
+@pytest.mark.parametrize("name", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+def test_another_compute_dtype_is_left_to_bitsandbytes(tmp_path, name):
+    model = rl.kernelize(
+        in_four_bits("cpu", tmp_path, torch.bfloat16, compute_dtype=getattr(torch, name))
+    )
     assert nodes_of(model(**batch(), use_cache=False).loss)["MatMul4Bit"] == 14
-    assert "but only for float32 products" in str(rl.kernel_report(model))
+    assert f"but only for {name} products" in str(rl.kernel_report(model))
 
 
 @pytest.mark.slow
