@@ -125,6 +125,14 @@ def test_experts_take_three_more(family):
     assert not {"moe", "topk", "softmax"} & {*step.operations}
 
 
+def test_layers_that_share_a_weight_keep_their_own_inputs():
+    models = twins()
+    for model in models:
+        first, second = model.model.layers
+        second.mlp.down_proj.weight = first.mlp.down_proj.weight
+    both(*models, **EVERYTHING)
+
+
 def forced_logits(model, sequences, given):
     """Of each new token's step, one token at a time as in `generate`."""
     chosen = iter(sequences[:, given["input_ids"].shape[1] :].T)

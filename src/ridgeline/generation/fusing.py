@@ -213,8 +213,9 @@ class _Rewriter:
             self.become([node], project, steps[0].args[0], layers, (*ending,))
 
     def with_siblings(self, node: Node) -> None:
-        """Queries, keys and values."""
+        """Queries, keys and values. Layers that only share a weight are its users too."""
         steps = [x for x in self.users.get(node, ()) if x and x.target is project]
+        steps = [x for x in steps if source_of(x.args[0]) is node]
         steps = [x for x in steps if x.args[2] == Ending() and len(x.args[1]) == 1][:MOST_LAYERS]
         if len(steps) > 1 and len({x.args[0].value.shape[-1] for x in steps}) == 1:
             results, layers = [self.results(x)[0] for x in steps], [x.args[1][0] for x in steps]
