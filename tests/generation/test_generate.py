@@ -224,6 +224,12 @@ def test_options(device, options, expected):
     both(*twins(device), expected, **options)
 
 
+@pytest.mark.parametrize("limit", [10.5, int(1e30), float("inf")])
+def test_a_limit_need_not_be_a_size(limit):
+    stock, ours = twins()
+    both(stock, ours, eos_token_id=ends_of(stock, "cpu"), max_new_tokens=None, max_length=limit)
+
+
 def test_a_prompt_of_embeddings_and_positions_of_its_own(device):
     stock, ours = twins(device)
     embeds = stock.get_input_embeddings()(prompts(device)["input_ids"]).detach()

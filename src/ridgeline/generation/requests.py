@@ -17,7 +17,7 @@ def _check(call: Call) -> None:
     model, prompt, _, criteria, config, _, inputs = call
     if obstacle := theirs.obstacle_in_options(config, criteria) or theirs.obstacle_in_model(model):
         raise Refusal(obstacle)
-    if criteria.max_length - prompt.shape[1] < 2:
+    if theirs.length_limit(criteria) - prompt.shape[1] < 2:
         raise Refusal("one new token takes no step")
     if not len(prompt) or prompt.device != model.device or not (prompt.is_cuda or prompt.is_cpu):
         raise Refusal("the prompt is empty, or is not with the model on a CUDA GPU or a CPU")
@@ -52,7 +52,7 @@ def _is_equal(found: Any, expected: torch.Tensor) -> bool:
 def _options(call: Call, cache: Any) -> dict[str, Any]:
     """The arguments of a step's forward. A model's own code for them sees the longest text."""
     model, prompt, _, criteria, *_, inputs = call
-    longest = prompt.new_ones(1, 1).expand(len(prompt), criteria.max_length - 1)
+    longest = prompt.new_ones(1, 1).expand(len(prompt), theirs.length_limit(criteria) - 1)
     given = inputs | {"past_key_values": cache}
     try:
         found = model.prepare_inputs_for_generation(longest, next_sequence_length=1, **given)
@@ -84,6 +84,6 @@ def request_of(call: Call) -> Request:
     earlier, is_padded = _real_tokens(call, cache)
     positions = np.broadcast_to(call.inputs["position_ids"][:, -1].cpu().numpy() + 1, len(earlier))
     counts = torch.from_numpy(np.concatenate([positions, earlier, [0]]).astype(np.int64))
-    steps = call.criteria.max_length - call.prompt.shape[1] - 1
+    steps = theirs.length_limit(call.criteria) - call.prompt.shape[1] - 1
     options = _options(call, CacheStandIn(cache))
     return Request(call.prompt.device, counts, steps, is_padded, options, cache)

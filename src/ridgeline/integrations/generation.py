@@ -15,6 +15,7 @@ from .transformers import is_defined_in
 
 _UTILS = "transformers.generation.utils"
 _PROCESSORS = "transformers.generation.logits_process"
+_ENDLESS = 2**31  # tokens
 OTHER_SEARCH = "it has beams, an assistant, or another search than greedy or sampling"
 
 # The options that their loop reads itself. All others reach it as processors and criteria.
@@ -74,6 +75,12 @@ def obstacle_in_options(config: Any, criteria: Any) -> str | None:
     if name := next((name for name in _STOCK_OPTIONS if getattr(config, name, None)), None):
         return f"`{name}` is set"
     return "no criterion limits the length" if criteria.max_length is None else None
+
+
+def length_limit(criteria: Any) -> int:
+    """They only compare with theirs, so it may be a fraction, or a tokenizer's 1e30 for none."""
+    limit: int = math.ceil(min(criteria.max_length, _ENDLESS))
+    return limit
 
 
 def _home(function: Any) -> str:
@@ -229,9 +236,8 @@ def stops_of(criteria: Any, config: Any) -> Stops:
     pads = any(hasattr(x, "eos_token_id") for x in criteria)
     are_known = sorted(map(str, names)) == [*["EosTokenCriteria"] * len(ends), "MaxLengthCriteria"]
     listed = [token for x in ends for token in x.flatten().tolist()]
-    return Stops(
-        criteria.max_length, listed, int(config._pad_token_tensor) if pads else None, are_known
-    )
+    pad = int(config._pad_token_tensor) if pads else None
+    return Stops(length_limit(criteria), listed, pad, are_known)
 
 
 def output(sequences: Any, scores: Any, logits: Any, cache: Any) -> Any:
