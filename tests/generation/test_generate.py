@@ -230,6 +230,14 @@ def test_a_limit_need_not_be_a_size(limit):
     both(stock, ours, eos_token_id=ends_of(stock, "cpu"), max_new_tokens=None, max_length=limit)
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(1, "the fast loop"), (2, "the pad token")])
+def test_a_pad_token_that_stock_never_looks_up(rows, expected):
+    stock, ours = twins()
+    given = {name: x.repeat(rows, 1) for name, x in prompts(rows=1).items()}
+    end = stock.generate(**given, **GREEDY)[0, 8].item()
+    both(stock, ours, expected, **given, eos_token_id=end, pad_token_id=50256)
+
+
 def test_a_prompt_of_embeddings_and_positions_of_its_own(device):
     stock, ours = twins(device)
     embeds = stock.get_input_embeddings()(prompts(device)["input_ids"]).detach()

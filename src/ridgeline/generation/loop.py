@@ -38,7 +38,7 @@ class Loop:
         self._call, self._step, self._counts = call, step, request.counts.clone()
         self._cache = theirs.cache_to_fill(request.cache)
         self._chooser = Chooser(call.processors, call.config)
-        self._stops = theirs.stops_of(call.criteria, call.config)
+        self._stops = theirs.stops_of(call.criteria, call.config, len(call.prompt))
         self._text = Text(call.prompt, self._stops.ends, self._stops.pad)
         self.runs_ahead = self._chooser.is_pure and self._stops.are_known
         # At the model's last position, a step that stock would not take could fault.

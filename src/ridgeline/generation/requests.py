@@ -21,6 +21,9 @@ def _check(call: Call) -> None:
         raise Refusal("one new token takes no step")
     if not len(prompt) or prompt.device != model.device or not (prompt.is_cuda or prompt.is_cpu):
         raise Refusal("the prompt is empty, or is not with the model on a CUDA GPU or a CPU")
+    # Steps past the end would look it up, where stock may take none.
+    if not theirs.is_token(model, theirs.pad_of(criteria, config, len(prompt)) or 0):
+        raise Refusal("the pad token is not in the vocabulary")
     if prompt.is_cuda and torch.cuda.is_current_stream_capturing():
         raise Refusal("a graph is being captured")
     if getattr(inputs.get("position_ids"), "ndim", 0) != 2:

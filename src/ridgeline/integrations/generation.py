@@ -129,6 +129,10 @@ def _path_of(module: nn.Module, model: nn.Module) -> str:
     return next(path for path, x in model.named_modules() if x is module) or "the model"
 
 
+def is_token(model: Any, token: int) -> bool:
+    return 0 <= token < getattr(model.config.get_text_config(decoder=True), "vocab_size", _ENDLESS)
+
+
 def longest_text(model: Any) -> int:
     return getattr(model.config, "max_position_embeddings", None) or sys.maxsize
 
@@ -225,7 +229,13 @@ class Stops(NamedTuple):
     are_known: bool  # whether the length and the end tokens are all that the criteria look at
 
 
-def stops_of(criteria: Any, config: Any) -> Stops:
+def pad_of(criteria: Any, config: Any, rows: int) -> int | None:
+    """The token that a row goes on with after its end. A single row never does."""
+    pads = rows > 1 and any(hasattr(x, "eos_token_id") for x in criteria)
+    return int(config._pad_token_tensor) if pads else None
+
+
+def stops_of(criteria: Any, config: Any, rows: int) -> Stops:
     home = "transformers.generation.stopping_criteria"
     names = [_name_of(x, home) for x in criteria]
     ends = [
@@ -233,11 +243,9 @@ def stops_of(criteria: Any, config: Any) -> Stops:
         for x, name in zip(criteria, names, strict=True)
         if name == "EosTokenCriteria"
     ]
-    pads = any(hasattr(x, "eos_token_id") for x in criteria)
     are_known = sorted(map(str, names)) == [*["EosTokenCriteria"] * len(ends), "MaxLengthCriteria"]
     listed = [token for x in ends for token in x.flatten().tolist()]
-    pad = int(config._pad_token_tensor) if pads else None
-    return Stops(length_limit(criteria), listed, pad, are_known)
+    return Stops(length_limit(criteria), listed, pad_of(criteria, config, rows), are_known)
 
 
 def output(sequences: Any, scores: Any, logits: Any, cache: Any) -> Any:
