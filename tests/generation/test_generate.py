@@ -586,6 +586,9 @@ def test_a_text_may_reach_the_last_learned_position(device, family):
     ours = rl.kernelize(copy.deepcopy(stock))
     new = both(stock, ours)[:, 7:]
     both(stock, ours, eos_token_id=new[:, -1].tolist(), max_new_tokens=50)
+    embeds = stock.get_input_embeddings()(prompts(device)["input_ids"]).detach()
+    end = {"eos_token_id": 9, "logits_processor": [transformers.ForcedEOSTokenLogitsProcessor(9, 9)]}
+    both(stock, ours, input_ids=None, inputs_embeds=embeds, **end, max_new_tokens=50)
 
 
 @pytest.mark.gpu
