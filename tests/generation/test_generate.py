@@ -450,6 +450,12 @@ def test_an_error_midway_leaves_the_model_usable(device, error):
             if len(self) == 4:
                 raise error
 
+    caches = transformers.DynamicCache(), transformers.DynamicCache()
+    for model, kept in zip((ours, stock), caches, strict=True):
+        with pytest.raises(error):
+            model.generate(**prompts(device), **GREEDY, streamer=Failing(), past_key_values=kept)
+    check_caches(*caches)
+    assert "the fast loop" in outcome(ours)
     for _ in range(2):
         with pytest.raises(error):
             ours.generate(**prompts(device), **GREEDY, streamer=Failing())
@@ -587,7 +593,10 @@ def test_a_text_may_reach_the_last_learned_position(device, family):
     new = both(stock, ours)[:, 7:]
     both(stock, ours, eos_token_id=new[:, -1].tolist(), max_new_tokens=50)
     embeds = stock.get_input_embeddings()(prompts(device)["input_ids"]).detach()
-    end = {"eos_token_id": 9, "logits_processor": [transformers.ForcedEOSTokenLogitsProcessor(9, 9)]}
+    end = {
+        "eos_token_id": 9,
+        "logits_processor": [transformers.ForcedEOSTokenLogitsProcessor(9, 9)],
+    }
     both(stock, ours, input_ids=None, inputs_embeds=embeds, **end, max_new_tokens=50)
 
 

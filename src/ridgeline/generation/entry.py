@@ -98,11 +98,12 @@ def _running(state: _State, key: Any, step: Step) -> Iterator[None]:
 
 
 def _finished(state: _State, loop: Loop, step: Step) -> Any:
-    result = loop.finish()
-    how = "one CUDA graph a token" if step.can_capture else "fused steps, with no CUDA graph"
-    waits = "; each token waits for the host, where a processor or a criterion has to see it"
-    state.outcome = True, f"the fast loop: {how}{waits * (not loop.runs_ahead)}"
-    return result
+    try:
+        return loop.finish()
+    finally:
+        how = "one CUDA graph a token" if step.can_capture else "fused steps, with no CUDA graph"
+        waits = "; each token waits for the host, where a processor or a criterion has to see it"
+        state.outcome = True, f"the fast loop: {how}{waits * (not loop.runs_ahead)}"
 
 
 def _decode(state: _State, call: Call) -> Any:

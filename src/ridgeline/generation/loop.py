@@ -112,15 +112,17 @@ class Loop:
     def finish(self) -> Any:
         """Gives what `generate` returns."""
         text, cache, (_, prompt, _, _, config, streamer, _) = self._text, self._cache, self._call
-        self._send()
-        while not self._is_over():
-            self._queue()
-            self._see()
+        try:
             self._send()
+            while not self._is_over():
+                self._queue()
+                self._see()
+                self._send()
+        finally:  # a conversation may go on from a reply that was cut short
+            if theirs.is_users(cache) or (config.return_dict_in_generate and self._is_over()):
+                self._step.cache.append_to(cache, max(text.seen - self._opened, 0))
         if streamer is not None:
             streamer.end()
-        if config.return_dict_in_generate or theirs.is_users(cache):
-            self._step.cache.append_to(cache, text.seen - self._opened)
         sequences, count = text.so_far(text.seen).contiguous(), text.seen - prompt.shape[1]
         if not config.return_dict_in_generate:
             return sequences
