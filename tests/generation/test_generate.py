@@ -290,6 +290,18 @@ def test_streamers_processors_and_criteria_see_what_they_would(device):
     assert "each token waits" in outcome(model)
 
 
+def test_processors_and_criteria_may_edit_the_text():
+    def process(tokens, scores):
+        tokens[:, 8:9] = 4
+        return scores
+
+    def stop(tokens, _):
+        tokens[:, -1] //= 2
+        return False
+
+    both(*twins(), logits_processor=[process], stopping_criteria=[stop], **EVERYTHING)
+
+
 def test_a_seed_repeats_a_sample_on_each_path(device):
     ours = twins(device)[1]
 

@@ -10,6 +10,7 @@ from ..integrations import generation as theirs
 from ..ops.sampling import op as sampling
 from .cache import LONGEST_TAIL
 from .step import CAPTURING
+from .text import lent
 
 
 class Chooser:
@@ -58,7 +59,8 @@ class Chooser:
         if self.is_pure:
             scores = self._processed(text, logits)
         else:
-            scores = self._processors(text.clone(memory_format=torch.contiguous_format), logits)
+            with lent(text) as own:
+                scores = self._processors(own, logits)
         self.logits = None if self.logits is None else (*self.logits, logits)
         self.scores = None if self.scores is None else (*self.scores, scores)
         scores = scores.float() if scores.dtype == torch.float64 else scores

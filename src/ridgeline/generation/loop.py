@@ -12,7 +12,7 @@ from ..ops.sampling.op import NOTHING_TO_DRAW
 from .cache import LONGEST_TAIL
 from .choosing import Chooser
 from .step import Step
-from .text import Text
+from .text import Text, lent
 from .tracing import Request
 
 
@@ -82,7 +82,9 @@ class Loop:
         text = self._text
         self._unsent.append(text.see_next())
         if self._is_careful() and text.seen == text.length:
-            text.end(self._call.criteria(text.so_far().contiguous(), self._chooser.scores))
+            with lent(text.so_far()) as own:
+                text.end(self._call.criteria(own, self._chooser.scores))
+            self._step.tokens.copy_(own[:, -1:])
 
     def _queue(self) -> None:
         """The steps that need not wait for the host. A full tail does: it cannot be taken back."""

@@ -1,6 +1,8 @@
 """The growing text. The GPU appends to it and pads it, and the host follows a few tokens behind."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,13 @@ from .kernels.launching import gpu_of, launch
 
 MOST_AHEAD = {"cuda": 6, "cpu": 1}  # tokens that the host has not seen
 _THREADS = 256
+
+
+@contextmanager
+def lent(tokens: Tensor) -> Iterator[Tensor]:
+    """A dense copy for code of the user's, which may keep it. Its edits count, as on stock's."""
+    yield (own := tokens.clone(memory_format=torch.contiguous_format))
+    tokens.copy_(own)
 
 
 class Text:
