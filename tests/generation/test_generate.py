@@ -550,14 +550,22 @@ def test_it_passes_for_the_method_and_goes_with_the_patch():
     assert not rl.kernel_report(ours)
 
 
+def with_lora(models, **options):
+    peft = pytest.importorskip("peft")
+    found = []
+    for model in models:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=8, init_lora_weights=False, **options)
+        found.append(peft.get_peft_model(model, config).eval())
+    return found
+
+
 def adapted(device, dtype):
     peft = pytest.importorskip("peft")
-    models = []
-    for model in twins(device, dtype=dtype):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False)
-        models.append(peft.get_peft_model(model, config).eval())
-        models[-1].add_adapter(
+    models = with_lora(twins(device, dtype=dtype), target_modules="all-linear")
+    for model in models:
+        torch.manual_seed(1)
+        model.add_adapter(
             "other", peft.LoraConfig(r=3, target_modules=["v_proj"], init_lora_weights=False)
         )
     return [model.eval() for model in models]
@@ -580,6 +588,15 @@ def test_adapters_are_fused_and_switched(device):
         model.merge_adapter()
     assert both(*models).tolist() == texts[-1]
     assert len({str(x) for x in texts}) == 4
+
+
+@pytest.mark.slow
+def test_adapters_on_the_experts():
+    """PEFT adds them to the weights for each forward, and has to get to take them off again."""
+    targets = {"target_modules": [], "target_parameters": ["experts.down_proj"]}
+    models = with_lora(twins(family="mixtral"), **targets)
+    for _ in range(2):
+        both(*models, **EVERYTHING)
 
 
 @pytest.mark.parametrize("rows", [1, 20])

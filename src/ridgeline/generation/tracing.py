@@ -211,6 +211,8 @@ class _Tracer(TorchFunctionMode):
             if name_of(getattr(function, "__self__", function)) in _UNSEALED:
                 return function(*args)
             self.refuse(f"the model reads {seal[1]} itself")
+        if name == "requires_grad_":  # no step has gradients
+            return function(*args, **kwargs)
         if name in _METADATA and type(args[0]) is not LazyMask:
             result = function(*args, **kwargs)
             if isinstance(result, Tensor):
