@@ -599,6 +599,14 @@ def test_adapters_on_the_experts():
         both(*models, **EVERYTHING)
 
 
+@pytest.mark.slow
+def test_what_a_model_keeps_from_a_trace_is_right():
+    models = with_lora(twins(), target_modules=["v_proj"], use_dora=True)
+    with pytest.importorskip("peft.helpers").DoraCaching():
+        for _ in range(2):
+            both(*models, **EVERYTHING)
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_adapters_in_16_bits(kernels, rows):
     check_each_step(*adapted(kernels, torch.bfloat16), prompts(kernels, rows))

@@ -25,7 +25,7 @@ from ..blocks.projections import adapted
 from ..integrations.generation import window_of
 from ..recording.garbage import uncollected
 from ..recording.graph import Node, Role
-from .graph import in_order, name_of, result_of, with_tensors, written
+from .graph import in_order, inputs_of, name_of, result_of, with_tensors, written
 from .kernels import attention
 
 # These say nothing of a tensor's values.
@@ -166,6 +166,7 @@ class _Tracer(TorchFunctionMode):
         shape, device = (request.items, 1), request.device
         tokens, positions = (torch.zeros(shape, dtype=torch.int64, device=device) for _ in range(2))
         self.tokens, self.positions = map(self._input, (tokens, positions + self._first))
+        self.varying = {self.tokens, self.positions, self.cache}  # and some that follow from them
         self.mask = tokens.clone()
         self.sealed[id(self.mask)] = self.mask, "its mask"
 
@@ -185,6 +186,17 @@ class _Tracer(TorchFunctionMode):
         elif self.overwritten and node not in self.overwritten.get(_memory_of(x), (node,)):
             self.refuse("the model reads a tensor that it has changed through another view")
         return node
+
+    def _varies(self, node: Node) -> bool:
+        """Whether it follows from more than the weights."""
+        seen = {node}
+        for x in (waiting := [node]):
+            if x in self.varying:
+                self.varying.add(node)
+                return True
+            waiting += (new := {*inputs_of(x)} - seen)
+            seen |= new
+        return False
 
     def noted(self, function: Any, args: Any, kwargs: Any, result: Any) -> Node:
         args, kwargs = with_tensors((args, kwargs), self.node_of)
@@ -234,8 +246,10 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if function in (functional.linear, adapted) and len(args) > 1 and args[1].ndim == 2:
-            shape = (*args[0].shape[:-1], len(args[1]))  # the values do not matter
+        is_layer = function in (functional.linear, adapted) and len(args) > 1 and args[1].ndim == 2
+        # A token's values do not matter. What follows from weights alone, the model may keep.
+        if is_layer and self._varies(self.node_of(args[0])):
+            shape = (*args[0].shape[:-1], len(args[1]))
             result = args[0].new_zeros(shape, dtype=product_dtype(args[0]))
         else:
             result = function(*args, **kwargs)
