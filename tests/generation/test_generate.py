@@ -15,7 +15,7 @@ from torch import nn
 
 import ridgeline as rl
 from ridgeline.accuracy import check_no_worse
-from ridgeline.generation import choosing, entry, loop, text
+from ridgeline.generation import choosing, entry, loop, text, tracing
 from tests.support.twins import tiny
 
 GREEDY = {"do_sample": False, "max_new_tokens": 9}
@@ -525,6 +525,23 @@ def test_nothing_of_a_call_or_of_the_model_is_kept(device):
         assert kept[1]() is None
     finally:
         gc.enable()
+
+
+def test_weights_that_a_forward_makes_are_not_all_kept(monkeypatch):
+    monkeypatch.setattr(tracing, "_LARGE", 64 * 64)
+    models, made, alive = twins(), [], []
+
+    def spy(v, g, dim, real=torch._weight_norm):
+        alive.append(sum(x() is not None for x in made))
+        made.append(weakref.ref(weight := real(v, g, dim)))
+        return weight
+
+    for model in models:
+        for layer in model.model.layers:
+            nn.utils.parametrizations.weight_norm(layer.self_attn.o_proj)
+    monkeypatch.setattr(torch, "_weight_norm", spy)
+    both(*models, **EVERYTHING)
+    assert max(alive) == 0
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ from .fusing import fuse
 from .graph import in_order, inputs_of, name_of, viewed, written
 from .kernels.attention import Softmax, attend, has_kernel
 from .kernels.launching import rehearsal
-from .tracing import Refusal, Trace, place_of
+from .tracing import Refusal, Trace, is_large, place_of
 
 # While a graph is captured, PyTorch's generator refuses to draw on any other thread.
 CAPTURING = threading.RLock()
@@ -149,7 +149,8 @@ class Step:
     def _schedule(self, nodes: list[Node], trace: Trace) -> None:
         changing, placed = {trace.tokens, trace.cache}, {trace.positions}
         for node in nodes:
-            if node.target and not inputs_of(node) and name_of(node.target) not in _RANDOM:
+            is_literal = node.target and not inputs_of(node) and name_of(node.target) not in _RANDOM
+            if is_literal and not is_large(node.value):
                 self._fixed[node] = node.target(*node.args, **node.kwargs)  # may copy from the host
             elif _is_never_early(node) or not changing.isdisjoint(inputs_of(node)):
                 changing.add(node)

@@ -6,6 +6,7 @@ tensor's values, or of the text's length, ends the trace.
 """
 
 import operator
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple, NoReturn
@@ -47,6 +48,7 @@ _WRITING_OPERATORS = {
     f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or", "div")
 }
 _LINES_AT_ONCE = 32
+_LARGE = 2**16  # elements
 # What may lie between the positions and a branch, so that its answer changes at most once.
 _RISING = {"add", "max", "amax"}
 _COMPARISONS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
@@ -97,6 +99,11 @@ class Trace(NamedTuple):
 
 def place_of(x: Tensor) -> tuple[Any, ...]:
     return x.data_ptr(), x.shape, x.stride(), x.dtype
+
+
+def is_large(x: Any) -> bool:
+    """Whether one for each layer is too much to keep."""
+    return isinstance(x, Tensor) and x.numel() >= _LARGE
 
 
 def _memory_of(x: Tensor) -> int:
@@ -154,8 +161,10 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self.request, self.is_padded, self._meanwhile = request, request.is_padded, meanwhile
         self._first = int(request.counts[: request.items].max())
-        self.nodes: dict[int, Node] = {}  # by a tensor's id. Each keeps its tensor alive
+        self.nodes: dict[int, Node] = {}  # by the id of a tensor that is alive
         self.held: dict[Node, Tensor] = {}
+        self.state: set[int] = set()  # the memory of those, and of the inputs
+        self.watched: list[Any] = []  # the tensors that no node keeps alive
         self.casts: dict[Node, str] = {}
         self.sealed: dict[int, tuple[Tensor, str]] = {}  # with what it is
         self.updates: dict[int, tuple[Any, ...]] = {}  # by the id of the keys that were returned
@@ -172,6 +181,7 @@ class _Tracer(TorchFunctionMode):
 
     def _input(self, x: Tensor) -> Node:
         self.nodes[id(x)] = node = Node(None, role=Role.EARLY, value=x)
+        self.state.add(_memory_of(x))
         return node
 
     def refuse(self, reason: str) -> NoReturn:
@@ -208,10 +218,20 @@ class _Tracer(TorchFunctionMode):
             self.nodes[id(result)] = node
             if self.overwritten and _memory_of(result) in self.overwritten:
                 self.overwritten[_memory_of(result)].add(node)
+            if is_large(result) and not (_memory_of(result) in self.state or self._varies(node)):
+                self._let_go(node)
         elif isinstance(result, tuple | list):
-            for at, x in enumerate(result):
-                self._with_result(Node(operator.getitem, (node, at), {}, Role.PURE, x))
+            parts = (
+                Node(operator.getitem, (node, at), {}, Role.PURE, x) for at, x in enumerate(result)
+            )
+            node.value = tuple(self._with_result(part).value for part in parts)
         return node
+
+    def _let_go(self, node: Node) -> None:
+        """Dequantised or merged weights would add up to a second model. Their shape is enough."""
+        x, nodes, key = node.value, self.nodes, id(node.value)
+        self.watched.append(weakref.ref(x, lambda _: nodes.pop(key, None)))
+        node.value = x.new_empty(()).expand(x.shape)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -260,11 +280,10 @@ class _Tracer(TorchFunctionMode):
         return result
 
     def _write(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
-        is_first = "out" not in kwargs and args and isinstance(args[0], Tensor)
-        memory = _memory_of((self.node_of(args[0]) if is_first else self.tokens).value)
-        if any(memory == _memory_of(x.value) for x in (self.tokens, self.positions, *self.held)):
-            self.refuse(f"the model changes its state, by `{name}`")
         listed, named = with_tensors(((function, *args), kwargs), self.node_of)
+        is_first = "out" not in kwargs and args and isinstance(args[0], Tensor)
+        if not is_first or (memory := _memory_of(args[0])) in self.state:
+            self.refuse(f"the model changes its state, by `{name}`")
         result = function(*args, **kwargs)
         self.overwritten[memory] = set()
         self._with_result(Node(written, listed, named, Role.PURE, args[0]))
