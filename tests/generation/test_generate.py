@@ -338,6 +338,7 @@ CHANGES = {
         "the fast loop",
     ),
     "fewer layers": (lambda model: model.model.layers.pop(1), "loop"),
+    "no first layer": (lambda model: model.model.layers.pop(0), "a layer that does not run"),
     "an activation": (
         lambda model: setattr(model.model.layers[1].mlp, "act_fn", nn.Tanh()),
         "the fast loop",

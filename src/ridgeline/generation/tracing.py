@@ -140,6 +140,7 @@ class CacheStandIn:
 
     def __init__(self, real: Any, tracer: Any = None) -> None:
         self._tracer, self.is_sliding = tracer, real.is_sliding
+        self.measured: set[int] = set()  # the layers whose length a mask takes
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any) -> Any:
         return self._tracer.unseen(self._tracer.cached, keys, values, layer)
@@ -149,7 +150,8 @@ class CacheStandIn:
 
     get_query_offset = get_seq_length
 
-    def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
+    def get_mask_sizes(self, _: Any, layer: int = 0) -> tuple[int, int]:
+        self.measured.add(layer)
         return 1, 0
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -363,11 +365,12 @@ def trace(
 ) -> Trace:
     """Raises a `Refusal` unless it stands for all of the steps. It often calls `meanwhile`."""
     tracer = _Tracer(request, meanwhile)
+    cache = CacheStandIn(request.cache, tracer)
     changing = {
         "input_ids": tracer.tokens.value,
         "position_ids": tracer.positions.value,
         "attention_mask": tracer.mask,
-        "past_key_values": CacheStandIn(request.cache, tracer),
+        "past_key_values": cache,
     }
     given = {name: changing.get(name, x) for name, x in request.options.items()}
     TRACERS[get_ident()] = tracer
@@ -382,5 +385,7 @@ def trace(
         del TRACERS[get_ident()]
     if tracer.refusal or tracer.updates or not tracer.layers:
         raise Refusal(tracer.refusal or "the model's attention is not one over its cache")
+    if not cache.measured <= tracer.layers:
+        raise Refusal("the model's mask takes its length from a layer that does not run")
     nodes = tracer.node_of(logits), tracer.tokens, tracer.positions, tracer.cache
     return Trace(*nodes, tracer.held, tracer.casts)
