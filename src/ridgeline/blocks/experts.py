@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..arrays.interception import current_tracer
 from ..ops.mixture.api import moe
 from ..ops.mixture.gate import Gate
 from .products import is_tuned
@@ -23,12 +24,20 @@ class Experts(NamedTuple):
     gate: Gate = Gate()
 
 
+def suits_a_step(experts: Experts, ids: Tensor) -> bool:
+    """Whether a step of decoding has kernels of its own, which read only the chosen experts."""
+    first, second, bias, down_bias, gate = experts
+    is_plain = gate == Gate(gate.activation) and bias is None and down_bias is None
+    return is_plain and first.stride(2) == second.stride(2) == 1 and ids.numel() <= len(second)
+
+
 def pays_to_mix(experts: Experts, ids: Tensor, dtype: torch.dtype, is_training: bool) -> bool:
     """Whether `mixture` in that dtype is expected to be no slower than PyTorch's own products."""
+    is_fused = bool(current_tracer()) and suits_a_step(experts, ids)
     if ids.is_cuda:
-        return dtype is not torch.float32 and bool(is_tuned(ids.device))
+        return dtype is not torch.float32 and (is_fused or bool(is_tuned(ids.device)))
     has_rows = ids.numel() >= _FEWEST_ROWS * len(experts.down_weight)
-    return bool(has_rows or (is_training and dtype is torch.float32))
+    return bool(is_fused or has_rows or (is_training and dtype is torch.float32))
 
 
 def mixture(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor:

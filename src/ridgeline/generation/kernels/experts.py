@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from ...blocks.experts import Experts, mixture
-from ...ops.mixture.gate import Gate
 from .launching import dense, has_kernels, launch
 from .products import Choices, Ending, Layer, launch_product
 
@@ -27,9 +25,15 @@ def mix(
     x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, shares: Tensor, activation: str
 ) -> tuple[Tensor]:
     """As `rl.moe`, for ids that are all in range."""
-    if not has_kernels(x):
-        return (mixture(x, Experts(gate_up, down, gate=Gate(activation)), ids, shares),)
     ending = Ending(activation, is_gated=True)
+    if not has_kernels(x):
+        each = [
+            down[expert] @ ending.formula(*(gate_up[expert] @ row).chunk(2))
+            for row, chosen in zip(x, ids.tolist(), strict=True)
+            for expert in chosen
+        ]
+        rows = torch.stack(each).unflatten(0, ids.shape)
+        return ((rows * shares.float()[..., None]).sum(1).to(x.dtype),)
     choices = Choices(ids.contiguous(), shares.float().contiguous(), gate_up.stride(0))
     inner, _ = launch_product(dense(x), Layer(gate_up[0]).halves(), ending, choices=choices)
     choices = choices._replace(stride=down.stride(0), are_summed=True)
