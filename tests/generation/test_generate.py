@@ -442,6 +442,12 @@ def test_code_with_a_state_of_its_own_runs_for_each_token():
     both(*models, "runs code that kernelize has not recognised")
 
 
+@pytest.mark.slow
+def test_a_model_that_rebuilds_itself_in_its_first_forward():
+    stock = tiny("cpu", "big_bird", is_decoder=True).eval()
+    both(stock, rl.kernelize(copy.deepcopy(stock)), "new layers")
+
+
 @pytest.mark.long
 def test_rotary_tables_that_change_with_the_length():
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}

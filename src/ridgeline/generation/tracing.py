@@ -166,6 +166,7 @@ class _Tracer(TorchFunctionMode):
         self.nodes: dict[int, Node] = {}  # by the id of a tensor that is alive
         self.held: dict[Node, Tensor] = {}
         self.state: set[int] = set()  # the memory of those, and of the inputs
+        self.fresh: set[int] = set()  # the memory that `torch.empty` has given
         self.watched: list[Any] = []  # the tensors that no node keeps alive
         self.casts: dict[Node, str] = {}
         self.sealed: dict[int, tuple[Tensor, str]] = {}  # with what it is
@@ -277,6 +278,8 @@ class _Tracer(TorchFunctionMode):
             result = function(*args, **kwargs)
         if results := _tensors_in(result):
             node = self.noted(function, args, kwargs, result)
+            if name_of(function) == "empty":
+                self.fresh.add(_memory_of(result))
             if cast := autocast_dtype(results[0]):
                 self.casts[node] = cast
         return result
@@ -284,7 +287,11 @@ class _Tracer(TorchFunctionMode):
     def _write(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         listed, named = with_tensors(((function, *args), kwargs), self.node_of)
         is_first = "out" not in kwargs and args and isinstance(args[0], Tensor)
-        if not is_first or (memory := _memory_of(args[0])) in self.state:
+        memory = _memory_of(_tensors_in((kwargs.get("out"), args, kwargs))[0])
+        if memory in self.state and memory in self.fresh:  # to raise would leave it half rebuilt
+            self.refusal = self.refusal or "the model makes new layers as it runs"
+            return function(*args, **kwargs)
+        if memory in self.state or not is_first:
             self.refuse(f"the model changes its state, by `{name}`")
         result = function(*args, **kwargs)
         self.overwritten[memory] = set()
