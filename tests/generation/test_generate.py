@@ -658,6 +658,7 @@ def test_a_text_may_reach_the_last_learned_position(device, family):
         "eos_token_id": 9,
         "logits_processor": [transformers.ForcedEOSTokenLogitsProcessor(9, 9)],
     }
+    entry.forget(ours)  # a first call is always as far ahead as it may be
     both(stock, ours, input_ids=None, inputs_embeds=embeds, **end, max_new_tokens=50)
 
 
