@@ -112,5 +112,6 @@ def linear_of(module: nn.Module) -> Linear | None:
             dtype = getattr(format, "dtype", (weight if bias is None else bias).dtype)
             bias = (own * adapter.scale + (0 if bias is None else bias)).to(dtype)
     adapters = tuple([adapter for adapter, _ in active])
-    is_float8, is_idle = base.is_float8 and module.merged, len(active) == 0 and not module.merged
+    is_merged = bool(module.merged)
+    is_float8, is_idle = base.is_float8 and is_merged, len(active) == 0 and not is_merged
     return Linear(weight, bias, format, scales, adapters, is_float8, is_idle)
