@@ -16,6 +16,7 @@ from torch import nn
 import ridgeline as rl
 from ridgeline.accuracy import check_no_worse
 from ridgeline.generation import choosing, entry, loop, text, tracing
+from tests.integrations.transformers.test_experts import FAMILIES as MIXTURES
 from tests.support.twins import tiny
 
 GREEDY = {"do_sample": False, "max_new_tokens": 9}
@@ -24,6 +25,7 @@ EXPERTS = {
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
     "mixtral": {"num_local_experts": 8},
     "gpt_oss": {"num_local_experts": 4, "sliding_window": 8},
+    **{x: MIXTURES[x] for x in ("qwen2_moe", "olmoe", "granitemoe", "glm4_moe", "deepseek_v3")},
 }
 
 
@@ -91,11 +93,14 @@ def _as_on_a_gpu(monkeypatch):
 
 FAMILIES = [
     "llama",
-    *(pytest.param(x, marks=pytest.mark.long) for x in ("gemma2", "gemma3_text", "gpt2")),
+    *(
+        pytest.param(x, marks=pytest.mark.long)
+        for x in ("gemma2", "gemma3_text", "gpt2", "deepseek_v3")
+    ),
     *(
         pytest.param(x, marks=pytest.mark.slow)
         for x in """cohere glm4 gpt_neox gpt_oss granite mistral mixtral olmo2 opt phi phi3 qwen2
-        qwen3 qwen3_moe smollm3 stablelm starcoder2""".split()  # noqa: SIM905
+        qwen3 qwen3_moe smollm3 stablelm starcoder2 glm4_moe granitemoe olmoe qwen2_moe""".split()  # noqa: SIM905
     ),
 ]
 
@@ -168,6 +173,53 @@ def test_each_step_in_16_bits(kernels, family, rows):
 )
 def test_other_families_in_16_bits(kernels, family):
     check_each_step(*twins(kernels, family, torch.bfloat16), prompts(kernels))
+
+
+def latent_twins(device="cpu", dtype=torch.float32):
+    options = MIXTURES["deepseek_v3"] | {"first_k_dense_replace": 2}
+    stock = tiny("cpu", "deepseek_v3", **options).eval().to(device, dtype)
+    return stock, rl.kernelize(copy.deepcopy(stock))
+
+
+@pytest.mark.gpu
+def test_latent_attention_in_16_bits():
+    check_each_step(*latent_twins("cuda", torch.bfloat16), prompts("cuda"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("change", ["other values", "a factor", "a bias", "the length"])
+def test_another_expansion_of_the_latents_keeps_the_stock_loop(monkeypatch, change):
+    kind = transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention
+    real = kind.expand_kv
+
+    def expand(self, latents, shared):
+        if change == "the length":
+            self.scaling = 1 / latents.shape[2]
+        keys, values = real(self, latents * 2 if change == "a factor" else latents, shared)
+        return keys, keys[..., :16] if change == "other values" else values
+
+    monkeypatch.setattr(kind, "expand_kv", expand)
+    models = latent_twins()
+    for model in models if change == "a bias" else ():
+        model.model.layers[1].self_attn.kv_b_proj.bias = nn.Parameter(torch.arange(96.0) / 96)
+    both(*models, "the stock loop", **EVERYTHING)
+
+
+@pytest.mark.long
+def test_a_model_with_a_vision_tower(device):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    vision = sizes | {"num_hidden_layers": 1, "image_size": 16, "patch_size": 8}
+    text = _made("gemma3_text")[0].config.to_dict()
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=130
+    )
+    stock = transformers.Gemma3ForConditionalGeneration(config).eval().to(device)
+    given = prompts(device)
+    tokens = given["input_ids"].clamp_(max=129)
+    tokens[1, 1:5] = 130
+    image = {"token_type_ids": (tokens == 130).long(), "pixel_values": torch.randn(1, 3, 16, 16)}
+    image = {name: x.to(device) for name, x in image.items()}
+    both(stock, rl.kernelize(copy.deepcopy(stock)), **given, **image, **EVERYTHING)
 
 
 @pytest.mark.gpu

@@ -77,7 +77,7 @@ class LazyMask(LazyTensor):
 
 
 def lazy_mask(
-    build: Callable[[], Tensor], ranges: Ranges, shape: Any, dtype: Any, device: Any
+    build: Callable[[], Tensor], ranges: Ranges | None, shape: Any, dtype: Any, device: Any
 ) -> Tensor:
     """A tensor of this layout that holds `ranges`, and has the values that `build` gives."""
     cell: Any = _RangedCell(_Matrix(build))

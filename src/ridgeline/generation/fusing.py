@@ -235,7 +235,8 @@ class _Rewriter:
             return
         (q, k, v), softmax = node.kwargs["heads"], node.kwargs["softmax"]
         values = map_nodes((q, k, v, softmax), lambda x: x.value)
-        if not (q.value.is_cpu or has_kernel(values[:3], Softmax(*values[3]))):
+        options = Softmax(*values[3])
+        if options.up is not None or not (q.value.is_cpu or has_kernel(values[:3], options)):
             return
         heads, width = [q, k], q.value.shape[-1]
         if turned := self._rotation(q, k):

@@ -28,6 +28,7 @@ from ..recording.garbage import uncollected
 from ..recording.graph import Node, Role
 from .graph import in_order, inputs_of, name_of, result_of, with_tensors, written
 from .kernels import attention
+from .latents import Expansion
 
 # These say nothing of a tensor's values.
 _METADATA = {
@@ -47,6 +48,7 @@ _SHAPED_BY_VALUES = {
 _WRITING_OPERATORS = {
     f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or", "div")
 }
+_CACHED = "its cached keys and values"
 _LINES_AT_ONCE = 32
 _LARGE = 2**16  # elements
 # What may lie between the positions and a branch, so that its answer changes at most once.
@@ -172,6 +174,7 @@ class _Tracer(TorchFunctionMode):
         self.sealed: dict[int, tuple[Tensor, str]] = {}  # with what it is
         self.updates: dict[int, tuple[Any, ...]] = {}  # by the id of the keys that were returned
         self.layers: set[int] = set()
+        self.expansion: Expansion | None = None  # of the layer that has just been updated
         self.overwritten: dict[int, set[Node]] = {}  # by memory: the nodes that still stand for it
         self.refusal: str | None = None  # in case the model's code catches the exception
         self.cache = Node(None, role=Role.EARLY)
@@ -241,6 +244,8 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs, name = kwargs or {}, name_of(function)
         if args and (seal := self.sealed.get(id(args[0]))):
+            if self.expansion and seal[1] == _CACHED:
+                return self._expand(self.expansion, function, args, kwargs)
             if name == "view" and args[0] is self.mask and args[1:] == (len(self.mask), -1):
                 return self.mask
             if name_of(getattr(function, "__self__", function)) in _UNSEALED:
@@ -266,6 +271,16 @@ class _Tracer(TorchFunctionMode):
         result = self._run(function, args, kwargs)
         if given and not _tensors_in(result):
             self.refuse(f"the model reads a tensor's values, by `{name}`")
+        return result
+
+    def _expand(self, expansion: Expansion, function: Any, args: Any, kwargs: Any) -> Any:
+        name, given = name_of(function), _tensors_in((args, kwargs))
+        if not expansion.allows(name, args, given):
+            self.refuse(f"the model reads {_CACHED} itself")
+        result = function(*args, **kwargs)
+        if name_of(getattr(function, "__self__", function)) not in _UNSEALED:
+            expansion.note(name, given, result)
+        self.sealed |= {id(x): (x, _CACHED) for x in _tensors_in(result)}
         return result
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -324,7 +339,8 @@ class _Tracer(TorchFunctionMode):
             self.refuse("the model does not cache one key a token for each layer")
         self.layers.add(layer)
         every = keys.detach(), values.detach()
-        self.sealed |= {id(x): (x, "its cached keys and values") for x in every}
+        self.sealed |= {id(x): (x, _CACHED) for x in every}
+        self.expansion = Expansion(*every) if keys.shape[1] == values.shape[1] == 1 else None
         self.updates[id(every[0])] = every[1], self.node_of(keys), self.node_of(values), layer
         return every
 
@@ -338,18 +354,27 @@ class _Tracer(TorchFunctionMode):
 
     def _call(self, function: Any, *args: Any) -> Any:
         if any(id(x) in self.sealed for x in _tensors_in(args)):
-            self.refuse("the model reads its cached keys and values itself")
+            self.refuse(f"the model reads {_CACHED} itself")
         if isinstance(function, Routine) and any(args[at] is not None for at in function.written):
             self.refuse(f"the model has {function.title} write to a tensor")
         return self._run(function, args, {})
 
     def _attend(self, _: Any, q: Any, k: Any, v: Any, ranges: Any, scale: Any, *more: Any) -> Any:
+        expansion, self.expansion, up = self.expansion, None, None
+        if expansion and expansion.has_begun:
+            if not expansion.gives(k, v):
+                self.refuse(f"the model reads {_CACHED} itself")
+            k, up = expansion.latents, expansion.weight
         values, *heads, layer = self.updates.pop(id(k), (None, None))
-        if values is not v or q.shape[2] != 1 or (self.is_padded and not ranges.causal):
+        if (
+            (values is not v and up is None)
+            or q.shape[2] != 1
+            or (self.is_padded and not ranges.causal)
+        ):
             self.refuse("the model's attention is not one over its cache")
         softcap, sinks = more
         windows = filter(None, (ranges.window, window_of(self.request.cache, layer)))
-        softmax = layer, product_dtype(q), min(windows, default=None), scale, softcap, sinks
+        softmax = layer, product_dtype(q), min(windows, default=None), scale, softcap, sinks, up
         y = q.new_zeros(len(q), 1, q.shape[1], v.shape[3], dtype=softmax[1])
         operands = {
             "heads": (self.node_of(q), *heads),

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from ..blocks.host import mirrored, on_device, on_host, spans
 from ..blocks.lazy import is_capturing
@@ -71,8 +72,13 @@ class _Globals(dict[str, Any]):
             return partial(self._sequences, found)
         if name == "ALL_MASK_ATTENTION_FUNCTIONS":
             return _Builders(found, self._describe)
+        if name == "LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING":
+            return {kind: self._ours(maker) for kind, maker in found.items()}
         is_step = name.startswith("create_") or name == "_preprocess_mask_arguments"
-        return self.copy_of(found) if is_step and is_defined_in(found, MASKING) else found
+        return self._ours(found) if is_step else found
+
+    def _ours(self, function: Any) -> Any:
+        return self.copy_of(function) if is_defined_in(function, MASKING) else function
 
     def copy_of(self, function: Any) -> Any:
         inner = inspect.unwrap(function)
@@ -121,8 +127,10 @@ class _StepGlobals(_Globals):
 
     def _describe(self, build: Any, **given: Any) -> Any:
         causal, window, sequences = self._pattern_for(build, given) or (False, None, None)
-        if not causal or sequences is not None:
-            _refuse()
+        if not causal or sequences is not None:  # a model may make one that no layer takes
+            return lazy_mask(
+                _refuse, None, (given["batch_size"], 1, 1, 1), torch.bool, given["device"]
+            )
         is_added = build is self._real["eager_mask"]
         if not (is_added or window or self._mask):
             return None
@@ -199,4 +207,6 @@ def ranged_mask(maker: Any, arguments: dict[str, Any], seen: dict[Any, Any]) -> 
             name: None for name in ("attention_mask", "position_ids") if name in arguments
         }
     found = _Globals(real, packing or mask, seen).copy_of(maker)(**arguments)
-    return packing.mask(torch.bool) if packing and not ranges_of(found) else found
+    if not packing:
+        return found
+    return tree_map(lambda x: x if ranges_of(x) else packing.mask(torch.bool), found)

@@ -19,6 +19,7 @@ _MAKERS = {
     "create_sliding_window_causal_mask": (True, True),
     "create_bidirectional_mask": (False, False),
     "create_bidirectional_sliding_window_mask": (False, True),
+    "create_masks_for_generate": (False, False),  # one of those for each kind of layer
 }
 _DECORATED_CLASS = re.compile(
     r'^@use_kernel_forward_from_hub\("(\w+)"\)\n(?:@.*\n)*class (\w+)', re.MULTILINE

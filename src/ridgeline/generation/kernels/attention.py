@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import blocks
 from ...ops.rows import formulas
-from ..cache import Cache
+from ..cache import Cache, Parts
 from . import heuristics
 from .heuristics import HEADS_A_BLOCK, WIDEST_HEAD, ceil_div
 from .launching import PIECE, floats, gpu_of, has_kernels, launch, norm_fields
@@ -25,6 +25,7 @@ class Softmax(NamedTuple):
     scale: float | None = None
     softcap: float | None = None
     sinks: Any = None
+    up: Any = None  # if the cache holds latents, the weight that expands them; see latents.py
 
 
 class Rotation(NamedTuple):
@@ -38,6 +39,7 @@ def has_kernel(heads: Any, softmax: Softmax) -> bool:
     q, k, v = heads
     width, sinks = q.shape[-1], softmax.sinks
     is_alike = q.dtype == k.dtype == v.dtype == softmax.dtype and v.shape[-1] == width
+    is_alike &= softmax.up is None
     takes_sinks = sinks is None or sinks.dtype in (q.dtype, torch.float32)
     return (
         has_kernels(q) and is_alike and takes_sinks and width % PIECE == 0 and width <= WIDEST_HEAD
@@ -61,8 +63,20 @@ def _formula(cache: Cache, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) ->
     keys, values = cache.layers[softmax.layer]
     for (_, tail), new in ((keys, k), (values, v)):
         tail.index_copy_(2, cache.in_tail, new[:, :, None])
-    q = q.unflatten(1, (k.shape[1], -1)).float() * (softmax.scale or q.shape[-1] ** -0.5)
-    logits = torch.cat([q @ part.float().mT for part in keys], -1)
+    scale, of_values = softmax.scale or q.shape[-1] ** -0.5, None
+    keys, values = (Parts(*(x.float() for x in parts)) for parts in (keys, values))
+    q = q.unflatten(1, (k.shape[1], -1)).float() * scale
+    if softmax.up is None:
+        logits = torch.cat([q @ part.mT for part in keys], -1)
+    else:  # the weight moves to the queries and the results
+        q, turned = q.split([q.shape[3] - v.shape[2], v.shape[2]], 3)
+        up = softmax.up.to(softmax.dtype).float().unflatten(0, (q.shape[2], -1))
+        of_keys, of_values = up.tensor_split([q.shape[3]], 1)
+        q = torch.einsum("ighw,hwr->ighr", q, of_keys)
+        logits = torch.cat(
+            [q @ x.mT + turned @ y.mT for x, y in zip(keys, values, strict=True)], -1
+        )
+        values = keys
     logits = softmax.softcap * (logits / softmax.softcap).tanh() if softmax.softcap else logits
     in_head = keys.head.shape[2]
     ages = cache.in_tail + in_head - torch.arange(logits.shape[-1], device=q.device)
@@ -72,7 +86,8 @@ def _formula(cache: Cache, q: Tensor, k: Tensor, v: Tensor, softmax: Softmax) ->
         sinks = softmax.sinks.float().view(1, *q.shape[1:3], 1).expand(len(q), -1, -1, -1)
         logits = torch.cat([logits, sinks], -1)
     weights = logits.softmax(-1)[..., : len(ages)]
-    y = weights[..., :in_head] @ values.head.float() + weights[..., in_head:] @ values.tail.float()
+    y = weights[..., :in_head] @ values.head + weights[..., in_head:] @ values.tail
+    y = y if of_values is None else torch.einsum("ighr,hwr->ighw", y, of_values)
     return y.flatten(1, 2).to(softmax.dtype)
 
 
