@@ -16,6 +16,7 @@ from torch import nn
 import ridgeline as rl
 from ridgeline.accuracy import check_no_worse
 from ridgeline.generation import choosing, entry, loop, text, tracing
+from ridgeline.integrations.generation import cache_name
 from tests.integrations.transformers.test_experts import FAMILIES as MIXTURES
 from tests.support.twins import tiny
 
@@ -60,8 +61,8 @@ def check_same(ours, stock):
     check_same(ours.sequences, stock.sequences)
     for name in {"logits", "scores"} & stock.keys():
         torch.testing.assert_close(ours[name], stock[name], rtol=1e-4, atol=1e-4)
-    if "past_key_values" in stock:
-        check_caches(ours.past_key_values, stock.past_key_values)
+    if (name := cache_name()) in stock:
+        check_caches(ours[name], stock[name])
 
 
 def check_caches(ours, stock):
@@ -303,7 +304,7 @@ def test_a_conversation_goes_on_from_the_users_cache(device):
         cache, tokens = transformers.DynamicCache(), prompts(device, padding=0)["input_ids"]
         for _ in range(2):
             mask = torch.ones_like(tokens)
-            tokens = model.generate(tokens, attention_mask=mask, past_key_values=cache, **GREEDY)
+            tokens = model.generate(tokens, attention_mask=mask, **{cache_name(): cache}, **GREEDY)
             tokens = torch.cat([tokens, tokens[:, :2]], 1)
         found.append((tokens, cache))
     assert "the fast loop" in outcome(model)
@@ -575,9 +576,7 @@ def test_nothing_of_a_call_or_of_the_model_is_kept(device):
     gc.disable()
     try:
         output = ours.generate(**prompts(device), **GREEDY, **EVERYTHING)
-        kept = [
-            weakref.ref(x) for x in (output.past_key_values.layers[0].keys, ours.lm_head.weight)
-        ]
+        kept = [weakref.ref(x) for x in (output[cache_name()].layers[0].keys, ours.lm_head.weight)]
         del output
         assert kept[0]() is None
         del ours

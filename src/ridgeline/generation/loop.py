@@ -52,7 +52,7 @@ class Loop:
     def start(self) -> None:
         """The prompt's pass, and the first token."""
         model, prompt, _, _, config, _, inputs = self._call
-        output = model._prefill(prompt, config, inputs | {"past_key_values": self._cache})
+        output = model._prefill(prompt, config, inputs | {theirs.cache_name(): self._cache})
         self._text.reserve(1)
         self._append(output.logits[:, -1])
         self._opened = self._full = self._text.length

@@ -10,8 +10,6 @@ from ..recording.graph import is_plain
 from .loop import Call
 from .tracing import CacheStandIn, Refusal, Request
 
-_CHANGING = ("input_ids", "position_ids", "attention_mask", "past_key_values")
-
 
 def _check(call: Call) -> None:
     model, prompt, _, criteria, config, _, inputs = call
@@ -33,7 +31,7 @@ def _check(call: Call) -> None:
 def _real_tokens(call: Call, cache: Any) -> tuple[Any, bool]:
     """Each row's number after the prompt, and whether any has padding before those."""
     embeds = call.inputs.get("inputs_embeds")
-    mask: Any = call.inputs.get("attention_mask")
+    mask = theirs.mask_of(call.inputs, call.config, len(call.prompt))
     given, past = (call.prompt if embeds is None else embeds).shape[1], cache.get_seq_length()
     if mask is None and not past:
         return np.full(len(call.prompt), given), False
@@ -56,29 +54,31 @@ def _options(call: Call, cache: Any) -> dict[str, Any]:
     """The arguments of a step's forward. A model's own code for them sees the longest text."""
     model, prompt, _, criteria, *_, inputs = call
     longest = prompt.new_ones(1, 1).expand(len(prompt), theirs.length_limit(criteria) - 1)
-    given = inputs | {"past_key_values": cache}
+    given = inputs | {theirs.cache_name(): cache}
     try:
         found = model.prepare_inputs_for_generation(longest, next_sequence_length=1, **given)
     except Refusal:
         raise
     except Exception as error:  # the code is not ours, and may raise anything
         raise Refusal(f"the model prepares its inputs in a way of its own ({error})") from None
-    is_passed = found.get("past_key_values") is cache and found.get("attention_mask") is given.get(
-        "attention_mask"
-    )
+    passed = theirs.cache_name(), "attention_mask"
+    is_passed = all(found.get(name) is given.get(name) for name in passed)
     lasts = {"input_ids": longest[:, -1:], "position_ids": inputs["position_ids"][:, -1:]}
     if not is_passed or not all(_is_equal(found.get(name), x) for name, x in lasts.items()):
         raise Refusal("the model prepares its inputs in a way of its own")
+    if theirs.mask_of(inputs, call.config, 0) is not None:
+        found["attention_mask"] = None  # with none, a model may look at its tokens or their number
+    changing = *passed, *lasts
     for name, value in found.items():
-        if name not in _CHANGING and not is_plain(value):
+        if name not in changing and not is_plain(value):
             raise Refusal(f"each step takes `{name}`")
-    return {name: None if name in _CHANGING else x for name, x in found.items()}
+    return {name: None if name in changing else x for name, x in found.items()}
 
 
 def request_of(call: Call) -> Request:
     """Raises a `Refusal` if the stock loop has to run."""
     _check(call)
-    cache = call.inputs.get("past_key_values")
+    cache = call.inputs.get(theirs.cache_name())
     cache = (
         theirs.empty_cache(call.model) if theirs.is_only_for_speed(cache, call.config) else cache
     )

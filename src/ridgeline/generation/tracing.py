@@ -23,7 +23,7 @@ from ..blocks import product_dtype
 from ..blocks.attention import attend
 from ..blocks.masks import LazyMask
 from ..blocks.projections import adapted
-from ..integrations.generation import window_of
+from ..integrations.generation import cache_name, window_of
 from ..recording.garbage import uncollected
 from ..recording.graph import Node, Role
 from .graph import in_order, inputs_of, name_of, result_of, with_tensors, written
@@ -144,7 +144,7 @@ class CacheStandIn:
         self._tracer, self.is_sliding = tracer, real.is_sliding
         self.measured: set[int] = set()  # the layers whose length a mask takes
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any) -> Any:
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         return self._tracer.unseen(self._tracer.cached, keys, values, layer)
 
     def get_seq_length(self, *_: Any, **__: Any) -> _Length:
@@ -402,7 +402,7 @@ def trace(
         "input_ids": tracer.tokens.value,
         "position_ids": tracer.positions.value,
         "attention_mask": tracer.mask,
-        "past_key_values": cache,
+        cache_name(): cache,
     }
     given = {name: changing.get(name, x) for name, x in request.options.items()}
     TRACERS[get_ident()] = tracer

@@ -15,7 +15,7 @@ from ..system.modules import imported
 HOME = "transformers.integrations.moe"
 WEIGHTS = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
 # The rest are kernels that a user has asked for by name.
-_GENERIC = ("batched_mm_experts_forward", "grouped_mm_experts_forward")
+_GENERIC = ("batched_mm_experts_forward", "grouped_mm_experts_forward", "auto_experts_forward")
 # Each model has its own copy of the loop. With any other name, it may do something more.
 _LOOP_NAMES = {
     *WEIGHTS,
@@ -55,7 +55,8 @@ def stand_in_for(module: Any, chosen: Any, loop: Any) -> Callable[..., Any] | No
 
 def gate_and_layout(module: Any, halves: Any) -> tuple[Any, ...]:
     """All that the generic functions ask of a layer, but for its weights. It is to be recorded."""
-    return module._apply_gate(halves), module.has_gate, module.has_bias, module.is_transposed
+    is_gated = module.has_gate and not getattr(module, "has_post_expert_norm", False)
+    return module._apply_gate(halves), is_gated, module.has_bias, module.is_transposed
 
 
 def with_weights(module: nn.Module, weights: Sequence[Any]) -> nn.Module:

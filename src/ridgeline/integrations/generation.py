@@ -7,6 +7,7 @@ import sys
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..system.modules import imported
@@ -140,6 +141,18 @@ def longest_text(model: Any) -> int:
 # Caches
 
 
+def cache_name() -> str:
+    """That of the forward's argument, and of the result's field. Releases differ."""
+    fields = sys.modules[_UTILS].GenerateDecoderOnlyOutput.__dataclass_fields__
+    return "cache" if "cache" in fields else "past_key_values"
+
+
+def mask_of(inputs: dict[str, Any], config: Any, items: int) -> Any:
+    """Later releases keep only the length of one that hides nothing."""
+    mask, length = inputs.get("attention_mask"), getattr(config, "_mask_length", None)
+    return torch.ones(items, length, device="cpu") if mask is None and length else mask
+
+
 def is_users(cache: Any) -> bool:
     return bool(getattr(cache, "_is_user_defined", False))
 
@@ -250,4 +263,4 @@ def stops_of(criteria: Any, config: Any, rows: int) -> Stops:
 
 def output(sequences: Any, scores: Any, logits: Any, cache: Any) -> Any:
     kind = sys.modules[_UTILS].GenerateDecoderOnlyOutput
-    return kind(sequences=sequences, scores=scores, logits=logits, past_key_values=cache)
+    return kind(sequences=sequences, scores=scores, logits=logits, **{cache_name(): cache})
