@@ -89,6 +89,8 @@ def kernelize(
     for _, module, _ in verdicts:
         if can_generate(module):
             _serve_generate(module, bool({GENERATE, type(module).__name__} & {*wishes.patterns}))
+        if vars(module).get("_use_kernels") and swaps and not patch.patch_of(module):
+            patch.install_aside(module)  # for `Patch.remap`
     trainers.note_change(model)
     for message in [*slips, *([problem] if problem else [])]:
         warnings.warn(f"{message}. See rl.kernel_report(model)", RidgelineWarning, stacklevel=2)

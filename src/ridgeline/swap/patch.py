@@ -32,6 +32,7 @@ _METHODS = {
     "__reduce_ex__": "reduce_module",
     "__prepare_scriptable__": "refuse_scripting",
 }
+_REMAP = "set_use_kernels"  # of transformers' models
 _REBOUND = "_runs_ridgeline_patch"  # on a function, and on any wrapper of it
 _EXPORTED = SimpleNamespace()
 _BY_NAME: weakref.WeakValueDictionary[str, "Patch"] = weakref.WeakValueDictionary()
@@ -129,6 +130,18 @@ class Patch:
         vars(forward).update({"__signature__": signature, _REBOUND: True})
         return forward
 
+    def remap(self, use_kernels: Any, kernel_config: Any = None, *args: Any, **more: Any) -> None:
+        """With `kernels` in use, `train` and `eval` have it set marked layers' forwards anew."""
+        model: Any = self.module
+        is_repeated = model.use_kernels and kernel_config is None
+        states = [vars(x) for _, x in modules_and_functions(model) if is_repeated]
+        ours = [(x, x["forward"]) for x in states if isinstance(x.get("forward"), Patch)]
+        try:
+            getattr(type(model), _REMAP)(model, use_kernels, kernel_config, *args, **more)
+        finally:
+            for state, forward in ours:
+                state["forward"] = forward
+
     # Each copy of the module gets a patch of its own.
 
     def replicate(self) -> nn.Module:
@@ -185,7 +198,7 @@ def _same(module: nn.Module) -> nn.Module:
 def _leave(
     attributes: dict[str, Any],
     _: object = None,
-    ours: Any = (PATCH, *_METHODS),
+    ours: Any = (PATCH, _REMAP, *_METHODS),
     kinds: Any = (("forward", Patch), ("generate", Generate)),
 ) -> None:
     """It reads no global, since at exit those may be gone before the module."""
@@ -252,6 +265,8 @@ def install_aside(module: nn.Module) -> None:
 def attach(patch: Patch) -> None:
     methods = {name: getattr(patch, method) for name, method in _METHODS.items()}
     (state := vars(patch.module)).update(methods | {PATCH: patch})
+    if hasattr(type(patch.module), _REMAP):
+        state[_REMAP] = patch.remap
     if can_generate(patch.module) and isinstance(state.get("generate"), Generate | None):
         state["generate"] = Generate(patch)
 

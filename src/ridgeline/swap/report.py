@@ -21,6 +21,7 @@ from ..recipes.fusion import (
     SOFTMAX_ATTENTION,
 )
 from ..recipes.padding import obstacle_in
+from .access import has_original_forward
 from .functions import functions_of, modules_and_functions
 from .notes import notes_on_projections
 from .patch import OUTCOME, Patch, patch_of
@@ -101,6 +102,8 @@ def _outcome(module: nn.Module) -> tuple[bool, str]:
         return under_trl
     swapped, reason = vars(module)[OUTCOME]
     patch = patch_of(module)
+    if swapped and has_original_forward(module):
+        return False, "something has put its own forward back; call kernelize again"
     if swapped:
         reason = "; ".join([reason, *notes_on_projections(module)])
     if swapped and (obstacle := obstacle_in(module)):

@@ -126,7 +126,11 @@ def test_the_probe_passes(family, device, dtype):
 def test_a_function_that_the_user_chose_is_kept(monkeypatch, runs):
     layer = rl.kernelize(layer_of())
     routed(layer)
-    monkeypatch.setitem(interface.ALL_EXPERTS_FUNCTIONS._global_mapping, layer.config._experts_implementation, lambda *_: 5)
+    monkeypatch.setitem(
+        interface.ALL_EXPERTS_FUNCTIONS._global_mapping,
+        layer.config._experts_implementation,
+        lambda *_: 5,
+    )
     assert routed(layer) == 5
     assert len(runs) == 1
     assert "run `<lambda>`" in reason(rl.kernelize(model_of()), PATH)

@@ -375,3 +375,20 @@ def test_the_loss_is_fused_with_and_without_the_routers_own(family):
         return found | gradients(model)
 
     compare(scenario, tiny("cpu", family, num_hidden_layers=1, **experts))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["CausalLM", "SequenceClassification"])
+def test_the_swaps_outlast_those_of_kernels_on_a_change_of_mode(task):
+    """Later releases of transformers use `kernels` by default, where that is installed."""
+    pytest.importorskip("kernels")
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(tiny().config).eval()
+    model.kernel_config = None
+    if transformers.utils.is_kernels_available():
+        model.set_use_kernels(True)
+    report = rl.kernel_report(rl.kernelize(model))
+    for twin in (model, copy.deepcopy(model)):
+        assert rl.kernel_report(twin.train().eval().train()) == report
+    del model.model.norm.forward
+    assert "call kernelize again" in str(rl.kernel_report(model))
+    assert "set_use_kernels" not in vars(rl.restore(model))
