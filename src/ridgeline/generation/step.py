@@ -219,7 +219,14 @@ class Step:
         """Compiles its kernels, and has PyTorch set up its own."""
         if self._has_table:
             with rehearsal():
+                self._start_from(torch.zeros_like(self.cache.counts))
                 self._compute_aside()
+
+    def _start_from(self, counts: Tensor) -> None:
+        """What an earlier call has left to the next step may lie past a table of positions."""
+        self.cache.counts.copy_(counts, non_blocking=True)
+        with _plainly(self.device):
+            self._look_ahead()
 
     def _compute_aside(self, graph: Any = None) -> None:
         if self.device.type != "cuda":
@@ -254,13 +261,11 @@ class Step:
             self.cache.open(heads, room, clears=not self._has_table)
         if self.can_capture and not self._has_table:  # the graph holds the cache's addresses
             self._graph = None
-            self.cache.counts.copy_(counts)
+            self._start_from(counts)
             self._compute_aside()
         if self.can_capture and self._graph is None:
             self._graph = self._captured()
-        self.cache.counts.copy_(counts, non_blocking=True)
-        with _plainly(self.device):
-            self._look_ahead()
+        self._start_from(counts)
 
     def _captured(self) -> Any:
         try:
