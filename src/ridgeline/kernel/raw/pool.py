@@ -29,6 +29,9 @@ class Usage(NamedTuple):
     limit: int | None
 
 
+_importing = fork_safe_lock()
+
+
 def _check_size(name: str, size: object) -> None:
     if type(size) is not int:
         raise ArgumentTypeError(
@@ -40,7 +43,8 @@ def _check_size(name: str, size: object) -> None:
 
 def _new_resource(ordinal: int) -> Any:
     try:
-        from cuda.core import DeviceMemoryResource, DeviceMemoryResourceOptions
+        with _importing:  # cuda.core shows itself to other threads while it is half imported
+            from cuda.core import DeviceMemoryResource, DeviceMemoryResourceOptions
     except ImportError as error:
         raise SetupError(
             f"GPU memory with no framework needs cuda-core ({error}): pip install cuda-core"
