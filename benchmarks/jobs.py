@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 from job_catalog import HERE, JOBS
-from job_kinds import OURS, Decoding, Loss, Step
+from job_kinds import OURS, Decoding, Float8, Loss, Step
 from remote import Remote, RemoteError
 
 from ridgeline import RidgelineError
@@ -42,6 +42,8 @@ TOLERANCES = {
     "logits": 0.15,
     "worst_choice": 0.15,
 }
+# A product in float8 is 4% to 6% off, and a gradient has passed through a hundred of them.
+IN_FLOAT8 = TOLERANCES | {"gradients": 0.7}
 CACHES = ("RIDGELINE_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
@@ -74,12 +76,12 @@ def distances(actual: Results, expected: Results) -> dict[str, float]:
     }
 
 
-def faults(found: dict[str, float]) -> list[str]:
+def faults(found: dict[str, float], tolerances: dict[str, float] = TOLERANCES) -> list[str]:
     """A sentence for each distance that is too large, or NaN."""
     return [
-        f"{what}: {distance:.3g} from stock's, above {TOLERANCES[what]}"
+        f"{what}: {distance:.3g} from stock's, above {tolerances[what]}"
         for what, distance in found.items()
-        if not distance <= TOLERANCES[what]
+        if not distance <= tolerances[what]
     ]
 
 
@@ -107,13 +109,13 @@ class Entrant:
             reason = str(error).removeprefix("NotImplementedError: ")
             return self.fail("fails" if reason == str(error) else "not run", reason)
 
-    def start(self, expected: Results | None) -> Results | None:
+    def start(self, expected: Results | None, tolerances: dict[str, float]) -> Results | None:
         """Makes the first call, and verifies a second against `expected`. Gives its results."""
         if not (found := self.call("start")):
             return None
         results = found.pop("results")
         apart = distances(results, expected or results)
-        if wrong := faults(apart):
+        if wrong := faults(apart, tolerances):
             return self.fail("wrong", "; ".join(wrong))
         figures = {what: values[0] for what, values in results.items() if len(values) == 1}
         self.entry |= {**found, **figures, "distance_from_stock": apart}
@@ -172,7 +174,8 @@ def compare(job: Step, wanted: Sequence[str] | None, method: Method) -> dict[str
                 time_together(waiting, method)
                 waiting = []
             progress(f"  {entrant.name}")
-            if results := entrant.start(expected):
+            is_float8 = isinstance(job, Float8) and entrant.name == OURS
+            if results := entrant.start(expected, IN_FLOAT8 if is_float8 else TOLERANCES):
                 expected = expected or results
                 waiting.append(entrant)
         time_together(waiting, method)

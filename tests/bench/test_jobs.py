@@ -36,6 +36,7 @@ def faults_of(actual, expected):
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:precision='float8' changes no layer")  # at a tiny size
 @pytest.mark.parametrize("name", JOBS)
 def test_each_job_runs_and_ridgeline_agrees_with_stock(name, device):
     job = JOBS[name]
