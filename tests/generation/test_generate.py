@@ -684,6 +684,17 @@ def test_what_a_model_keeps_from_a_trace_is_right():
             both(*models, **EVERYTHING)
 
 
+@pytest.mark.long
+def test_a_merged_adapter_that_is_disabled_leaves_the_weights_whole():
+    models = adapted("cpu", torch.float32)
+    for model in models:
+        model.merge_adapter()
+    with models[0].disable_adapter(), models[1].disable_adapter():
+        both(*models, "has yet to unmerge")
+        both(*models)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
 @pytest.mark.parametrize("rows", [1, 20])
 def test_adapters_in_16_bits(kernels, rows):
     check_each_step(*adapted(kernels, torch.bfloat16), prompts(kernels, rows))

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..system.modules import imported
 from .decoders import is_hooked
+from .peft import is_about_to_unmerge
 from .transformers import is_defined_in
 
 _UTILS = "transformers.generation.utils"
@@ -121,6 +122,8 @@ def obstacle_in_model(model: Any) -> str | None:
             continue  # a container
         if is_hooked(module, module is model):
             return f"{_path_of(module, model)} has hooks"
+        if is_about_to_unmerge(module):
+            return f"{_path_of(module, model)} has yet to unmerge its disabled adapter"
         if not (_is_known_code(forward) if own is None else _is_known(own)):
             return f"{_path_of(module, model)} runs code that kernelize has not recognised"
     return None

@@ -18,7 +18,13 @@ NAMES = frozenset(
 
 def is_theirs(module: nn.Module) -> bool:
     """Whether it is a layer of any of PEFT's methods."""
-    return type(module).__module__.startswith("peft.") and "base_layer" in module._modules
+    return "base_layer" in module._modules and type(module).__module__.startswith("peft.")
+
+
+def is_about_to_unmerge(module: Any) -> bool:
+    """Its next call then rewrites the weight, and must not be cut short."""
+    is_merged = is_theirs(module) and getattr(module, "merged", False)
+    return bool(is_merged and getattr(module, "disable_adapters", False))
 
 
 def _is_factor(module: Any) -> bool:

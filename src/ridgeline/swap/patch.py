@@ -135,12 +135,13 @@ class Patch:
         model: Any = self.module
         is_repeated = model.use_kernels and kernel_config is None
         states = [vars(x) for _, x in modules_and_functions(model) if is_repeated]
-        ours = [(x, x["forward"]) for x in states if isinstance(x.get("forward"), Patch)]
+        names = "forward", "_old_forward"  # the latter under one of Accelerate's hooks
+        ours = [(x, at, x[at]) for x in states for at in names if isinstance(x.get(at), Patch)]
         try:
             getattr(type(model), _REMAP)(model, use_kernels, kernel_config, *args, **more)
         finally:
-            for state, forward in ours:
-                state["forward"] = forward
+            for state, name, forward in ours:
+                state[name] = forward
 
     # Each copy of the module gets a patch of its own.
 

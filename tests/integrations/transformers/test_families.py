@@ -389,6 +389,11 @@ def test_the_swaps_outlast_those_of_kernels_on_a_change_of_mode(task):
     report = rl.kernel_report(rl.kernelize(model))
     for twin in (model, copy.deepcopy(model)):
         assert rl.kernel_report(twin.train().eval().train()) == report
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooked = hooks.add_hook_to_module(model.model.layers[0].input_layernorm, hooks.ModelHook())
+    patch = hooked._old_forward
+    model.eval().train()
+    assert hooked._old_forward is patch
     del model.model.norm.forward
     assert "call kernelize again" in str(rl.kernel_report(model))
     assert "set_use_kernels" not in vars(rl.restore(model))
