@@ -57,7 +57,7 @@ def test_a_config_in_another_encoding_is_named(ridgeline, config_folder, encodin
 def test_speedup_refuses_a_model_that_computes_something_else(
     ridgeline, config_folder, monkeypatch
 ):
-    def spoil(model):
+    def spoil(model, **_):
         model.lm_head.weight.data.neg_()
         return model
 
