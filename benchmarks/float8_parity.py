@@ -10,14 +10,15 @@ Both are evaluated in bfloat16. It fails if float8's mean loss at the end is 0.5
 import argparse
 import json
 import sys
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from learning_plan import add_flags, descent, llama_config, plan_of
 from torch import Tensor
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaForCausalLM
 
 import ridgeline as rl
 from ridgeline.bench import machine
@@ -63,10 +64,7 @@ def train(model: Any, text: Tensor, plan: Plan, seed: int, precision: str | None
     windows = text[:cut].unfold(0, plan.tokens, 1)
     held_out = text[cut:].unfold(0, plan.tokens, plan.tokens).split(plan.batch)
     generator = torch.Generator().manual_seed(seed)
-    optimizer = torch.optim.AdamW(model.parameters(), plan.learning_rate, (0.9, 0.95), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(10 * (step + 1) / plan.steps, 1 - step / plan.steps)
-    )
+    descend = descent(model, plan, betas=(0.9, 0.95))
     curve, done = {}, 0
     for stop in sorted(
         {-(-plan.steps * (at + 1) // plan.evaluations) for at in range(plan.evaluations)}
@@ -75,11 +73,7 @@ def train(model: Any, text: Tensor, plan: Plan, seed: int, precision: str | None
         rl.kernelize(model.train(), precision=precision, use_fallback=False, check=not done)
         for _ in range(stop - done):
             starts = torch.randint(len(windows), (plan.batch,), generator=generator)
-            loss_on(model, windows[starts]).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            schedule.step()
-            optimizer.zero_grad()
+            descend(loss_on(model, windows[starts]))
         rl.kernelize(model.eval(), check=False)
         with torch.no_grad():
             batches = held_out[: plan.held_out_batches]
@@ -92,14 +86,7 @@ def compare(
     text: Tensor, vocabulary: int, plan: Plan, device: torch.device
 ) -> dict[str, list[Curve]]:
     """For each precision, a curve for each seed."""
-    config = LlamaConfig(
-        vocab_size=vocabulary,
-        hidden_size=plan.hidden,
-        intermediate_size=plan.intermediate,
-        num_hidden_layers=plan.layers,
-        num_attention_heads=max(1, plan.hidden // 128),
-        max_position_embeddings=plan.tokens,
-    )
+    config = llama_config(plan, 128, vocab_size=vocabulary, max_position_embeddings=plan.tokens)
     curves: dict[str, list[Curve]] = {name: [] for name in PRECISIONS}
     for seed in range(plan.seeds):
         for name, precision in PRECISIONS.items():
@@ -130,14 +117,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text file")
     parser.add_argument("--tokenizer", help="a Hub id or a folder; by default a token is a byte")
-    for field in fields(Plan):
-        flag = "--" + field.name.replace("_", "-")
-        parser.add_argument(flag, type=type(field.default), default=field.default)
-    parser.add_argument("--device")
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--plot", type=Path)
+    add_flags(parser, Plan)
     options = parser.parse_args()
-    plan = Plan(**{field.name: getattr(options, field.name) for field in fields(Plan)})
+    plan = plan_of(options, Plan)
     if min(asdict(plan).values()) <= 0:
         parser.error("expected positive numbers")
     if plan.batch * plan.tokens < float8.FEWEST_TOKENS:

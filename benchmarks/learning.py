@@ -11,15 +11,16 @@ import json
 import re
 import sys
 from collections import Counter
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
 from typing import Any
 
 import torch
+from learning_plan import add_flags, descent, llama_config, plan_of
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 import ridgeline as rl
 from ridgeline.bench import machine
@@ -49,19 +50,11 @@ def corpus(vocabulary: int) -> Tensor:
 
 
 def train(model: Any, batches: Tensor, plan: Plan, *, autocast: bool) -> list[float]:
-    optimizer = torch.optim.AdamW(model.parameters(), plan.learning_rate, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(10 * (step + 1) / plan.steps, 1 - step / plan.steps)
-    )
-    losses = []
+    descend, losses = descent(model, plan), []
     for batch in batches:
         with torch.autocast(batch.device.type, torch.bfloat16, enabled=autocast):
             loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+        descend(loss)
         losses.append(loss.detach())
     return torch.stack(losses).tolist()
 
@@ -71,13 +64,7 @@ def learn(plan: Plan, device: torch.device) -> dict[str, list[float]]:
     torch.manual_seed(0)
     windows = corpus(plan.vocabulary).unfold(0, plan.tokens, 1)
     batches = windows[torch.randint(len(windows), (plan.steps, plan.batch))].to(device)
-    config = LlamaConfig(
-        vocab_size=plan.vocabulary,
-        hidden_size=plan.hidden,
-        intermediate_size=plan.intermediate,
-        num_hidden_layers=plan.layers,
-        num_attention_heads=max(1, plan.hidden // 64),
-    )
+    config = llama_config(plan, 64, vocab_size=plan.vocabulary)
     with device:
         start = LlamaForCausalLM(config).train()
     return {
@@ -116,16 +103,11 @@ def plot(curves: dict[str, list[float]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for field in fields(Plan):
-        flag = "--" + field.name.replace("_", "-")
-        parser.add_argument(flag, type=type(field.default), default=field.default)
-    parser.add_argument("--device")
-    parser.add_argument("--json", type=Path)
-    parser.add_argument("--plot", type=Path)
+    add_flags(parser, Plan)
     options = parser.parse_args()
     if options.plot:
         check_can_plot(options.plot)
-    plan = Plan(**{field.name: getattr(options, field.name) for field in fields(Plan)})
+    plan = plan_of(options, Plan)
     device = machine.pick_device(options.device)
     curves = learn(plan, device)
     for name, losses in curves.items():
