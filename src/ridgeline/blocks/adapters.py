@@ -93,9 +93,8 @@ def outputs(
     (stack, bs), found = stacked(x, layers), []
     for at, layer in enumerate(layers):
         terms = [(stack.reduced, bs[at])] if len(layer.adapters) > 0 else []
-        is_adapted = len(terms) > 0 or layer.has_idle_adapters
         weight = layer.weight if layer.format is None else x
-        if is_adapted and pays_to_fuse(x, weight, layer.weight.shape[0]):
+        if layer.is_adapted and pays_to_fuse(x, weight, layer.weight.shape[0]):
             y = summed([(x, layer.matrix(x.dtype)), *terms], layer.bias, residual)
         else:
             y = (layer._replace(adapters=()) if len(terms) > 0 else layer).forward(x, residual)

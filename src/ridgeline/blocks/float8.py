@@ -19,15 +19,14 @@ from ..arrays.opaque import constant, opaque
 from ..arrays.routine import Routine
 from ..arrays.torch_autograd import is_transformed
 from ..errors import RidgelineWarning, UnsupportedError
-from ..fusion.tracing import graph_of
 from ..ops.matmul.planning.scales import BLOCK
 from ..ops.matmul.routines import quantize as casts
 from ..ops.matmul.routines.gemm import FIRST_WITH_FLOAT8, Options, gemm_of
 from ..spec.dtypes import dtype_name
 from ..system import cuda
 from .backward import needs_gradient, without_autocast
-from .linear import Linear, product_dtype
-from .products import is_tuned
+from .linear import Linear, product_dtype, rows_of, shaped_like
+from .products import adding, is_tuned
 
 # On an H100, casts take about 370 / inputs + 370 / outputs + 550 / tokens of the time that float8
 # saves in a layer's products. That is from their bytes and FLOPs. These limits keep it below one.
@@ -117,7 +116,7 @@ def _cast(
 
 
 def _cast_input(x: Tensor, trains: bool) -> tuple[Cast, Kept]:
-    rows, turned, _ = _cast(casts.ACTIVATIONS, [_rows(x)], True, trains)
+    rows, turned, _ = _cast(casts.ACTIVATIONS, [rows_of(x)], True, trains)
     return rows, Kept(*turned, rows.scales.T if trains else None)
 
 
@@ -133,10 +132,8 @@ def _cast_weights(weights: Sequence[Tensor], turns: bool) -> Cast:
 
 @cache
 def _gemm(addends: int, dtype: torch.dtype) -> Routine:
-    names = [f"addend{at}" for at in range(addends)]
-    graph = graph_of(lambda acc, *rest: [sum(rest, acc)], 1, names)
     options = Options("linear", dtype_name(dtype), extras=("scale_a", "scale_b"))
-    return gemm_of(graph, options).routine
+    return gemm_of(adding(addends), options).routine
 
 
 @opaque
@@ -158,10 +155,6 @@ def _wgrads(dy: Cast, x: Cast, weights: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch.split(_product(dy, x, weights[0].dtype), [weight.shape[0] for weight in weights])
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(-1, x.shape[-1])
-
-
 def _check_is_first_derivative(*dys: Tensor) -> None:
     if needs_formula(*dys):
         raise UnsupportedError(
@@ -178,7 +171,7 @@ def _project(
     matrix, ys, start = _cast_weights(parts[::2], False), [], 0
     for weight, bias in zip(parts[::2], parts[1::2], strict=True):
         own = matrix if len(parts) == 2 else matrix.rows(start, start + weight.shape[0])
-        ys.append(_product(rows, own, dtype, bias).view(*x.shape[:-1], weight.shape[0]))
+        ys.append(shaped_like(x, _product(rows, own, dtype, bias)))
         start += weight.shape[0]
     return ys, kept
 
@@ -200,19 +193,18 @@ class _Projected(torch.autograd.Function):
     def backward(ctx: Any, *dys: Tensor) -> Any:
         _check_is_first_derivative(*dys)
         (values, scales, row_scales, *parts), (trains, dtype) = ctx.saved_tensors, ctx.settings
-        wants, weights, given = ctx.needs_input_grad, parts[::2], [_rows(dy) for dy in dys]
+        wants, weights, given = ctx.needs_input_grad, parts[::2], [rows_of(dy) for dy in dys]
         dx, found = None, [None for _ in parts]
         if wants[2] or trains:
             rows, turned, _ = _cast(casts.GRADIENTS, given, wants[2], trains, None, row_scales)
         if wants[2]:
-            dx = _product(rows, _cast_weights(weights, True), dtype)
-            dx = dx.view(*dys[0].shape[:-1], dx.shape[1])
+            dx = shaped_like(dys[0], _product(rows, _cast_weights(weights, True), dtype))
         dweights = _wgrads(turned, Cast(values, scales), weights) if trains else ()
         for at, dy in enumerate(given):
             if wants[3 + 2 * at]:
                 found[2 * at] = dweights[at]  # type: ignore[call-overload]
             if wants[4 + 2 * at]:
-                found[2 * at + 1] = dy.sum(0, dtype=parts[2 * at + 1].dtype)  # type: ignore[call-overload]
+                found[2 * at + 1] = dy.sum(0, dtype=parts[2 * at + 1].dtype)
         return None, None, dx, *found
 
 
@@ -233,9 +225,8 @@ def _gated(
     rows, kept = _cast_input(x, trains)
     halves = _product(rows, _cast_weights(inward, False), inner)
     gated = _cast(casts.GATED, [halves], True, False, activation)[0]
-    addend = None if residual is None else _rows(residual)
-    y = _product(gated, _cast_weights([down], False), dtype, bias, addend)
-    return y.view(*x.shape[:-1], down.shape[0]), halves, kept
+    y = _product(gated, _cast_weights([down], False), dtype, bias, rows_of(residual))
+    return shaped_like(x, y), halves, kept
 
 
 class _GatedMlp(torch.autograd.Function):
@@ -255,7 +246,7 @@ class _GatedMlp(torch.autograd.Function):
         _check_is_first_derivative(dy)
         values, scales, row_scales, halves, down, bias, *inward = ctx.saved_tensors
         (activation, inner, _, trains, dtype), wants = ctx.settings, ctx.needs_input_grad
-        rows, turned, _ = _cast(casts.GRADIENTS, [_rows(dy)], True, wants[3], None, row_scales)
+        rows, turned, _ = _cast(casts.GRADIENTS, [rows_of(dy)], True, wants[3], None, row_scales)
         dgated = _product(rows, _cast_weights([down], True), inner)
         rows, dhalves, gated = _cast(
             casts.GATED_GRADIENTS, [halves, dgated], True, trains, activation
@@ -263,15 +254,14 @@ class _GatedMlp(torch.autograd.Function):
         del dgated
         dx, ddown, dinward = None, None, [None for _ in inward]
         if wants[2]:
-            dx = _product(rows, _cast_weights(inward, True), dtype)
-            dx = dx.view(*dy.shape[:-1], dx.shape[1])
+            dx = shaped_like(dy, _product(rows, _cast_weights(inward, True), dtype))
         del rows
         if wants[3]:
             (ddown,) = _wgrads(turned, gated, [down])
         if any(wants[5:]):
             found = _wgrads(dhalves, Cast(values, scales), inward)
             dinward = [found[at] if wants[5 + at] else None for at in range(len(inward))]  # type: ignore[misc]
-        dbias = _rows(dy).sum(0, dtype=bias.dtype) if wants[4] else None
+        dbias = rows_of(dy).sum(0, dtype=bias.dtype) if wants[4] else None
         return None, dy if wants[1] else None, dx, ddown, dbias, *dinward
 
 

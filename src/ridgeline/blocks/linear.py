@@ -60,8 +60,12 @@ class Linear(NamedTuple):
     has_idle_adapters: bool = False
 
     @property
+    def is_adapted(self) -> bool:
+        return len(self.adapters) > 0 or self.has_idle_adapters
+
+    @property
     def is_plain(self) -> bool:
-        return self.format is None and len(self.adapters) == 0 and not self.has_idle_adapters
+        return self.format is None and not self.is_adapted
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         """A weight with no format keeps its own dtype."""
@@ -98,6 +102,15 @@ class Linear(NamedTuple):
             next(wanted)
             found.append(None)
         return found
+
+
+def rows_of(x: Any) -> Any:
+    return None if x is None else x.reshape(-1, x.shape[-1])
+
+
+def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
+    """With the leading axes of `x`."""
+    return rows.view(*x.shape[:-1], rows.shape[1])
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -139,7 +152,7 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
         tensors += weight, bias, *scales
         for adapter in adapters:
             tensors += adapter.a, adapter.b
-        is_plain = format is None and len(adapters) == 0 and not is_idle
+        is_plain = format is None and not layer.is_adapted
         settings = [(adapter.scale, adapter.dropout) for adapter in adapters]
         outlines.append(None if is_plain else (format, len(scales), settings, is_idle))
     return outlines, tensors

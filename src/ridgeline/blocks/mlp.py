@@ -21,9 +21,9 @@ from . import adapters, float8
 from .activations import gated_activation, named
 from .adapters import Backward, Stack, can_stack, stacked, with_masks
 from .backward import needs_gradient, without_autocast
-from .linear import Linear, flatten, needs_input, unflatten
+from .linear import Linear, flatten, needs_input, rows_of, shaped_like, unflatten
 from .products import pays_to_fuse
-from .projections import projected, rows_of, shaped_like, values_and_place, with_values
+from .projections import projected, values_and_place, with_values
 
 _FORWARD = GemmConfig(kind="pingpong", tile_n=192, cluster=(2, 1))
 _BACKWARD = GemmConfig(kind="pingpong", cluster=(2, 1))

@@ -12,6 +12,7 @@ from ..arrays.library import autocast_dtype
 from ..arrays.opaque import constant, opaque
 from ..arrays.routine import Routine
 from ..arrays.torch_autograd import is_transformed
+from ..fusion.graph import Graph
 from ..fusion.tracing import graph_of
 from ..ops import GemmConfig
 from ..ops.matmul.planning.heuristics import is_tuned_for
@@ -52,11 +53,15 @@ def pays_to_fuse(x: Tensor, weight: Tensor, width: int) -> bool:
     )
 
 
+def adding(addends: int) -> Graph:
+    """The epilogue that adds so many arrays to a product."""
+    names = [f"addend{at}" for at in range(addends)]
+    return graph_of(lambda acc, *rest: [sum(rest, acc)], 1, names)
+
+
 @cache
 def _summing_gemm(pairs: int, addends: int, is_wide: bool) -> Routine:
-    names = [f"addend{at}" for at in range(addends)]
-    graph = graph_of(lambda acc, *rest: [sum(rest, acc)], 1, names)
-    return sum_of_products(graph, pairs, _WIDE if is_wide else _NARROW)
+    return sum_of_products(adding(addends), pairs, _WIDE if is_wide else _NARROW)
 
 
 def _suits_wide_tiles(x: Tensor, matrix: Tensor) -> bool:

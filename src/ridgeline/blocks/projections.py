@@ -13,18 +13,18 @@ from ..arrays.torch_autograd import is_transformed
 from . import adapters, float8
 from .adapters import Backward, Stack, can_round, can_stack, with_masks
 from .backward import blank, needs_gradient, without_autocast
-from .linear import Adapter, Linear, flatten, needs_input, product_dtype, unflatten
+from .linear import (
+    Adapter,
+    Linear,
+    flatten,
+    needs_input,
+    product_dtype,
+    rows_of,
+    shaped_like,
+    unflatten,
+)
 
 _LINE = 64  # elements; the GEMM is fastest on rows of whole lines of the cache
-
-
-def rows_of(x: Any) -> Any:
-    return None if x is None else x.reshape(-1, x.shape[-1])
-
-
-def shaped_like(x: Tensor, rows: Tensor) -> Tensor:
-    """With the leading axes of `x`."""
-    return rows.view(*x.shape[:-1], rows.shape[1])
 
 
 def values_and_place(x: Tensor, layers: Sequence[Linear]) -> tuple[Tensor | None, Tensor]:
@@ -131,8 +131,7 @@ def projected(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     if not can_stack(x, layers):
         found = []
         for layer in layers:
-            is_adapted = len(layer.adapters) > 0 or layer.has_idle_adapters
-            (y,) = projected(x, (layer._replace(adapters=(), has_idle_adapters=is_adapted),))
+            (y,) = projected(x, (layer._replace(adapters=(), has_idle_adapters=layer.is_adapted),))
             found.append(sum([adapter.term(x) for adapter in layer.adapters], y).to(y.dtype))
         return found
     outlines, (x, *parts) = flatten(x, layers)

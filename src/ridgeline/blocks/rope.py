@@ -17,17 +17,9 @@ from ..ops.rows.rotary import rotate_halves, rotate_halves_gradients
 from . import float8
 from .adapters import Backward, Stack, can_stack, with_masks
 from .backward import takes_own_backward, without_autocast
-from .linear import Linear, flatten, unflatten
+from .linear import Linear, flatten, rows_of, unflatten
 from .norms import Norm, is_plain_rms, norm
-from .projections import (
-    as_outputs,
-    of_used,
-    project,
-    projected,
-    rows_of,
-    values_and_place,
-    with_values,
-)
+from .projections import as_outputs, of_used, project, projected, values_and_place, with_values
 
 
 def _trains(cos: Tensor, sin: Tensor) -> bool:

@@ -43,8 +43,7 @@ class Loop:
         self.runs_ahead = self._chooser.is_pure and self._stops.are_known
         # At the model's last position, a step that stock would not take could fault.
         # Embeddings, padding or a cache set the text's length apart from its positions.
-        first = int(request.counts[: request.items].max())
-        last = theirs.longest_text(call.model) + call.prompt.shape[1] - first
+        last = theirs.longest_text(call.model) + call.prompt.shape[1] - request.first
         self._risky = range(last - self._text.most_ahead, last + 2)
         self._unsent: deque[Any] = deque()
         self._opened = self._full = 0  # the text's length when the tail is empty, and when full

@@ -74,6 +74,11 @@ class Request(NamedTuple):
     def items(self) -> int:
         return len(self.counts) // 2
 
+    @property
+    def first(self) -> int:
+        """The furthest position of any item at the first step."""
+        return int(self.counts[: self.items].max())
+
 
 class Trace(NamedTuple):
     logits: Node
@@ -164,7 +169,7 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, request: Request, meanwhile: Callable[[], None]) -> None:
         super().__init__()
         self.request, self.is_padded, self._meanwhile = request, request.is_padded, meanwhile
-        self._first = int(request.counts[: request.items].max())
+        self._first = request.first
         self.nodes: dict[int, Node] = {}  # by the id of a tensor that is alive
         self.held: dict[Node, Tensor] = {}
         self.state: set[int] = set()  # the memory of those, and of the inputs
