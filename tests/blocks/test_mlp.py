@@ -84,13 +84,27 @@ def test_any_leading_axes_and_a_residual_that_broadcasts(like, fused, shape):
     check_both((draw(*shape, like=like), *arguments(like)[1:4], draw(24, like=like)))
 
 
-@pytest.mark.parametrize("kind", ["biased", "packed", "adapted"])
+@pytest.mark.parametrize("kind", ["biased", "transposed", "packed", "adapted"])
 def test_autocast(like, fused, kind):
     args = arguments(like.float(), kind=kind)
     with torch.autocast(like.device.type, torch.bfloat16):
         check_both(args[:4], tolerance=0.03)
         assert blocks.gated_mlp(*args[:4]).dtype == torch.bfloat16
         assert blocks.gated_mlp(*args).dtype == torch.float32
+
+
+@only_fused
+def test_under_autocast_a_float32_weight_may_change_before_its_backward(like, fused):
+    x, activation, inward, down, _ = arguments(like.float(), kind="transposed")
+    with torch.autocast(like.device.type, torch.bfloat16):
+        check_both((x, activation, inward, down), order="second", tolerance=0.05)
+        y = blocks.gated_mlp(x, activation, inward, down).sum()
+    expected = torch.autograd.grad(y, (x, down.weight), retain_graph=True)
+    down.weight.detach().zero_()
+    found = torch.autograd.grad(y, (x, down.weight))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert found[1].stride() == down.weight.stride()
+    assert torch.equal(found[1], found[1].bfloat16().float()) != x.is_cuda  # a GPU never rounds it
 
 
 @pytest.mark.long

@@ -51,8 +51,7 @@ def test_torch_rms_norm(device, dtype, shape, options):
 
 @pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}])
-def test_torch_layer_norm(device, dtype, options, monkeypatch):
-    monkeypatch.setattr("ridgeline.recipes.small_steps.FEWEST_ELEMENTS", 0)
+def test_torch_layer_norm(device, dtype, options):
     layer = nn.LayerNorm((4, 16), **options, device=device, dtype=dtype)
     for weight in layer.parameters():
         nn.init.normal_(weight)

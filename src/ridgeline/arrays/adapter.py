@@ -133,6 +133,10 @@ class EagerAdapter(Adapter):
         return tuple(arg) if isinstance(arg, list) else arg  # the plan keeps it
 
     def call(self, routine: Routine, args: Sequence[Any]) -> Any:
+        return self.run_planned(routine, args)[0]
+
+    def run_planned(self, routine: Routine, args: Sequence[Any]) -> tuple[Any, Executable]:
+        """The result, and what runs the routine for arguments with the same layouts."""
         key = (self, *self._keys(args, routine.unkeyed))
         executable, _ = routine.executables.get(key, (None, None))
         if not executable:
@@ -140,7 +144,7 @@ class EagerAdapter(Adapter):
             executable = Executable(self, routine.plan(described), args)
         result = executable.run(args)
         routine.remember(key, args, executable)
-        return result
+        return result, executable
 
     def _keys(self, args: Sequence[Any], unkeyed: frozenset[type]) -> Iterator[object]:
         for arg in args:

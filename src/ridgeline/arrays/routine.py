@@ -38,6 +38,7 @@ BY_TOKEN: "weakref.WeakValueDictionary[str, Routine]" = weakref.WeakValueDiction
 _serials: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 # A graph holds only the token, and outlives the cache that a built-in op's routine came from.
 _IN_GRAPHS: "set[Routine]" = set()
+_forgotten = 0
 
 # Each is told of every call that is planned, and of those on arrays that have no data.
 OBSERVERS: "list[Callable[[Routine, Sequence[Any], Device], None]]" = []
@@ -295,8 +296,15 @@ def by_token(token: str) -> Routine:
     return BY_TOKEN[token]
 
 
+def plans_forgotten() -> int:
+    """How often, so that what holds on to plans can tell that they are stale."""
+    return _forgotten
+
+
 def forget_plans() -> None:
     """A plan keeps the config of its time, so whatever changes how those are chosen calls this."""
+    global _forgotten
+    _forgotten += 1
     for reference in BY_TOKEN.valuerefs():  # a copy, since other threads may add routines
         if routine := reference():
             routine.forget()

@@ -140,6 +140,9 @@ class TorchAdapter(EagerAdapter):
         torch.autograd.graph.increment_version(array)
 
     def call(self, routine: Routine, args: Sequence[Any]) -> Any:
+        mode: Any = dispatch_modes() and torch.utils._python_dispatch._get_current_dispatch_mode()
+        if hasattr(mode, "call_routine"):  # a tape, which takes the call as one step
+            return mode.call_routine(routine, args)
         tensors = {n: a for n, a in zip(routine.names, args, strict=True) if isinstance(a, Tensor)}
         if loss := _what_a_launch_would_lose(routine.title, tensors):
             if not routine.formula or any(args[at] is not None for at in routine.written):

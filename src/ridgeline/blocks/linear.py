@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..arrays.library import autocast, autocast_dtype
+from .backward import blank, takes_own_backward
 
 
 class Format(Protocol):
@@ -15,6 +16,14 @@ class Format(Protocol):
 
     def dequantize(self, weight: Tensor, *scales: Tensor) -> Tensor:
         """The (outputs, inputs) matrix, in any floating dtype."""
+
+
+class Rounded(NamedTuple):
+    """Of a trained float32 weight under autocast: it is a `blank`, and its scale is the cast."""
+
+    def dequantize(self, weight: Tensor, *scales: Tensor) -> Tensor:
+        (cast,) = scales
+        return cast + weight if torch.is_grad_enabled() else cast
 
 
 class Adapter(NamedTuple):
@@ -96,12 +105,20 @@ class Linear(NamedTuple):
         """For the weight, the bias and each scale, it takes a flag and gives a gradient or None."""
         dweight = None
         if next(wanted):  # in the weight's own layout, or autograd would copy it
-            dweight = dy.t().mm(x) if self.weight.stride(1) == 1 else x.t().mm(dy).t()
+            is_wide = type(self.format) is Rounded
+            product = _in_float32 if is_wide else Tensor.mm
+            is_turned = (self.scales[0] if is_wide else self.weight).stride(1) != 1
+            dweight = product(x.t(), dy).t() if is_turned else product(dy.t(), x)
         found = [dweight, dy.sum(0) if next(wanted) else None]
         for _ in self.scales:  # `flatten` has left only frozen ones
             next(wanted)
             found.append(None)
         return found
+
+
+def _in_float32(a: Tensor, b: Tensor) -> Tensor:
+    """The sums of a 16-bit product, which a GPU need not round first."""
+    return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.mm(b).float()
 
 
 def rows_of(x: Any) -> Any:
@@ -133,6 +150,10 @@ def needs_input(layers: Sequence[Linear]) -> bool:
 Outline: TypeAlias = tuple[Format | None, int, list[tuple[float, float]], bool] | None
 
 
+def _takes_float32_gradient(weight: Tensor) -> bool:
+    return weight.dtype is torch.float32 and takes_own_backward(weight)
+
+
 def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[Any]]:
     """Lists `x` and the layers' tensors, since autograd follows only arguments that are tensors.
 
@@ -146,6 +167,9 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
         weight, bias, format, scales, adapters, _, is_idle = layer
         if format is not None and any(part.requires_grad for part in (weight, *scales)):
             weight, format, scales = layer.matrix(tensors[0].dtype), None, ()
+        if cast and format is None and _takes_float32_gradient(weight):
+            scales = (weight.detach().to(product_dtype(x)),)
+            weight, format = blank(weight), Rounded()
         if cast:
             _, bias, matrix = autocast((tensors[0], bias, weight if format is None else None))
             weight = matrix if format is None else weight

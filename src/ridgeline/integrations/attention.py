@@ -9,10 +9,10 @@ from ..system.modules import imported
 from .transformers import is_theirs
 
 _SDPA = "transformers.integrations.sdpa_attention", "sdpa_attention_forward"
-_SETTINGS = ("head_dim", "num_key_value_groups", "training")  # of the module
+SETTINGS = ("head_dim", "num_key_value_groups", "training")  # of the module
 # Each model has its own copy of the eager function. With any other name, it does something more.
 _EAGER_NAMES = {
-    *_SETTINGS,
+    *SETTINGS,
     *"""F contiguous dropout dtype float32 functional matmul nn repeat_kv size softmax to torch
     transpose""".split(),  # noqa: SIM905
 }
@@ -61,7 +61,7 @@ def is_look_up(function: Any) -> bool:
 
 def settings_of(module: Any) -> dict[str, Any]:
     """All that an eager function reads of its module, but for the sinks."""
-    return {name: getattr(module, name, None) for name in _SETTINGS}
+    return {name: getattr(module, name, None) for name in SETTINGS}
 
 
 def eager_weights(function: Any, settings: Any, options: Any, mask: Any, *heads: Any) -> Any:

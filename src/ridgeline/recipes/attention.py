@@ -1,11 +1,12 @@
 """A call of one of transformers' attention functions, or of PyTorch's own."""
 
 import inspect
+import operator
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,22 @@ from ..arrays.interception import unseen
 from ..arrays.library import autocast_dtype
 from ..blocks.attention import attend, can_attend, is_faster, lazy_weights
 from ..blocks.masks import LazyMask, Ranges, builder_of, ranges_of
-from ..integrations.attention import Meaning, eager_weights, is_look_up, meaning_of, settings_of
+from ..integrations.attention import (
+    SETTINGS,
+    Meaning,
+    eager_weights,
+    is_look_up,
+    meaning_of,
+    settings_of,
+)
+from ..integrations.transformers import is_theirs
 from ..ops.sdpa.arguments import WIDEST
+from ..recording.callees import home_of
 from ..recording.graph import Node, Role, Starred, apply, constant, map_nodes
 from ..recording.rewriting import Replacement
 from .fusion import SOFTMAX_ATTENTION, Draw, Fusion, Sample, fixed, is_ordinary
 from .patterns import Reader, bound
-from .small_steps import is_probing
+from .probing import is_probing
 
 _SDPA_NAME = "scaled_dot_product_attention"
 # Some libraries put a function of their own in its place.
@@ -124,6 +134,35 @@ def _by_eager(function: Any, meaning: Meaning, call: Any, options: Any) -> Any:
     return y, _weights_of(function, call, options, sinks)
 
 
+class _Excerpt(NamedTuple):
+    """Stands for a module or its config in a trace, which fails if it reads more of them."""
+
+    names: tuple[str, ...]
+    held: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.names and name not in self.held:
+            raise AttributeError(name)
+        return self.held[name]
+
+    @classmethod
+    def of(cls, owner: Any, *names: str, **more: Any) -> "_Excerpt":
+        held = {name: x for name in names if (x := getattr(owner, name, cls)) is not cls}
+        return cls(names, held | more)
+
+
+def _callees_of(function: Any) -> list[Any]:
+    named = map(function.__globals__.get, function.__code__.co_names)
+    return [functional.softmax, torch.matmul, getattr(functional, _SDPA_NAME), *named]
+
+
+def _excerpt_of(function: Any, callees: list[Any], module: nn.Module) -> _Excerpt:
+    if any(map(operator.is_not, _callees_of(function), callees)):
+        raise LookupError(f"something that {function.__name__} calls has been replaced")
+    config = _Excerpt.of(getattr(module, "config", None), "output_attentions")
+    return _Excerpt.of(module, *SETTINGS, "is_causal", "sinks", config=config)
+
+
 def _weights_of(function: Any, call: Any, options: Any, sinks: Tensor | None) -> Tensor:
     module, q, k, v, mask = call
     dtype = q.dtype
@@ -204,6 +243,10 @@ def _function_of(callee: Any) -> Any:
     return callee.value
 
 
+def is_known_function(callee: Any) -> bool:
+    return inspect.isfunction(function := _function_of(callee)) and bool(meaning_of(function))
+
+
 def may_return_weights(reader: Reader, node: Node) -> bool:
     """Whether it calls an eager function. Another implementation then means another recording."""
     for x in getattr(node.target, "inputs", ()):
@@ -217,13 +260,19 @@ def _function_at(reader: Reader, node: Node) -> Fusion | None:
         return None
     options, call = dict(node.kwargs), node.args
     call += (options.pop(meaning.mask_name),) if meaning.mask_name in options else ()
-    if len(call) != 5 or Starred in map(type, call) or call[0] is not reader.graph.module:
+    if len(call) != 5 or Starred in map(type, call) or not reader.is_owner(call[0], node):
         return None
     if any(type(options.get(name)) is Node for name in meaning.others):  # such as a bias
         return None
     operands = run_function, node.target, constant(function), constant(meaning), call, options
     probed = _our_function, _their_function, function
-    return _fusion(node, operands, reader.graph.module.value, probed)
+    found = _fusion(node, operands, call[0].value, probed)
+    callees = _callees_of(function)
+    helpers = (home_of(x) for x in callees[3:] if callable(x))
+    if callees[:3] != [_SOFTMAX, _MATMUL, _SDPA] or not all(map(is_theirs, helpers)):
+        return found
+    look_up = (node.target, function) if node.target.is_dynamic else None
+    return found._replace(look_up=look_up, excerpt=partial(_excerpt_of, function, callees))
 
 
 def _sdpa_at(reader: Reader, node: Node) -> Fusion | None:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
@@ -66,19 +67,31 @@ def _held_by(module: nn.Module, layout: Layout) -> Experts | None:
     )
 
 
-def run_experts(module: nn.Module, layout: Layout, functions: Any, *given: Any) -> Any:
+class _Excerpt(NamedTuple):
+    """Stands for the module in `run_experts`."""
+
+    experts: Experts | None
+    training: bool
+
+
+def _excerpt_of(layout: Layout, module: nn.Module) -> _Excerpt:
+    return _Excerpt(_held_by(module, layout), module.training)
+
+
+def run_experts(module: Any, layout: Layout, functions: Any, *given: Any) -> Any:
     """`functions` are the one that was looked up for this call, and the one that was recognised."""
     x, ids, weights = given
     if functions[0] is not functions[1] or not all(is_ordinary(y) for y in given):
         return None
     if not fit(x, weights) or ids.dtype not in (torch.int32, torch.int64):
         return None
-    if not (experts := _held_by(module, layout)) or ids.ndim != 2 or weights.shape != ids.shape:
+    experts, is_training = module if type(module) is _Excerpt else _excerpt_of(layout, module)
+    if not experts or ids.ndim != 2 or weights.shape != ids.shape:
         return None
     if x.shape != (ids.shape[0], experts.down_weight.shape[1]):
         return None
     is_alike = all(y is None or y.dtype is x.dtype for y in experts[:4])
-    pays = pays_to_mix(experts, ids, product_dtype(x), module.training)
+    pays = pays_to_mix(experts, ids, product_dtype(x), is_training)
     return (
         (mixture(x, experts, ids, weights),) if pays and (is_alike or autocast_dtype(x)) else None
     )
@@ -158,14 +171,14 @@ def experts_of(module: nn.Module, access: Access) -> Experts | None:
     return layout and _held_by(module, layout)
 
 
-def _take_guards(graph: Graph, other: Graph) -> None:
-    """Of another recording on the same module. They are read before all else."""
+def _take_guards(graph: Graph, other: Graph, module: Node, first: Node) -> None:
+    """Of another recording, on that module. They are read before the step `first`."""
     reads = [x for x in other.nodes if x.role is Role.STATE]
     for node in reads:
-        node.args = map_nodes(
-            node.args, lambda x: graph.module if x is other.module else x, expand=False
-        )
-    graph.nodes[:0] = reads
+        node.args = map_nodes(node.args, lambda x: module if x is other.module else x, expand=False)
+        node.epoch = first.epoch
+    at = graph.nodes.index(first)
+    graph.nodes[at:at] = reads
     graph.guards |= {x: value for x, value in other.guards.items() if x.role is Role.STATE}
     graph.eager_guards |= other.eager_guards
     graph.functions += other.functions
@@ -210,23 +223,25 @@ def _arguments(call: Node, *functions: Any) -> list[Any] | None:
 
 def experts(reader: Reader, access: Access) -> tuple[list[Fusion], str | None]:
     """The fusion, or else how a layer of experts differs from those that have one."""
-    graph = reader.graph
-    for call in (x for x in graph.nodes if type(x.target) is Node and x.role is Role.OPAQUE):
+    graph, fusions = reader.graph, []
+    for call in [x for x in graph.nodes if type(x.target) is Node and x.role is Role.OPAQUE]:
         look_up = getattr(call.target.target, "value", None)
-        if not interface.is_look_up(look_up) or call.args[:1] != (graph.module,):
+        module = call.args[0] if call.args else None
+        if not (interface.is_look_up(look_up) and module and reader.is_owner(module, call)):
             continue
         functions, name, loop = map_nodes(call.target.args, lambda x: x.value)
         chosen = functions.get(name, loop)
-        layout, recording = _layout_of(graph.module.value, access)
-        _take_guards(graph, recording)
-        if not (function := interface.stand_in_for(graph.module.value, chosen, loop)):
+        layout, recording = _layout_of(module.value, access)
+        _take_guards(graph, recording, module, call.target)
+        if not (function := interface.stand_in_for(module.value, chosen, loop)):
             name = getattr(chosen, "__name__", name)
             return [], f"its experts run `{name}`, which may compute something else"
         if not (layout and (given := _arguments(call, chosen, loop))):
             graph.closed += recording.closed
             return [], None if recording.closed else "its experts have no gate that `moe` computes"
         operands = given[0], layout, (call.target, constant(chosen)), *given[1:]
-        probed, samples = _probed(graph.module, layout, function)
+        probed, samples = _probed(module, layout, function)
         found = Replacement(run_experts, operands, (call,), [call], {call})
-        return [Fusion(EXPERTS, found, samples, probed=probed)], None
-    return [], None
+        more: Any = {"look_up": (call.target, chosen), "excerpt": partial(_excerpt_of, layout)}
+        fusions.append(Fusion(EXPERTS, found, samples, probed=probed, **more))
+    return fusions, None

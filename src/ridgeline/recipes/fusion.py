@@ -23,6 +23,7 @@ EXPERTS = "Experts"
 NORMS = (RMS_NORM, LAYER_NORM)
 MLPS = (SWIGLU_MLP, GEGLU_MLP, GATED_MLP, GELU_MLP, PLAIN_MLP)
 _AROUND_ATTENTION = (SOFTMAX_ATTENTION, ATTENTION_MASK, PADDING)
+OF_WHOLE_MODELS = frozenset((ATTENTION_MASK, LINEAR_LOSS, PADDING))
 LAYER_NAMES = (LINEAR_LOSS, ATTENTION, RESIDUAL, EXPERTS, *MLPS, *NORMS, *_AROUND_ATTENTION)
 
 _ORDINARY, _STRIDED = (Tensor, nn.Parameter), torch.strided
@@ -48,8 +49,12 @@ class Fusion(NamedTuple):
     replacement: Replacement
     samples: Callable[[Draw], Iterator[Sample]]
     parts: tuple["Fusion", ...] = ()  # the smaller ones that it takes in
-    skips_small_steps: bool = False
     probed: Replacement | None = None  # what `samples` are for, if not `replacement` itself
+    # Where it replaces a function that the code looks up: that call, and what it gave.
+    look_up: tuple[Node, Any] | None = None
+    # With it, that function may be traced too. It gives a record of all that either reads of the
+    # module among the operands, and that lacks what would lead a trace into unknown code.
+    excerpt: Callable[[nn.Module], Any] | None = None
 
     @property
     def scopes(self) -> tuple[nn.Module, ...]:

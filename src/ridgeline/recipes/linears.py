@@ -60,6 +60,14 @@ def linear(x: Any, layer: Any) -> Any:
     return layer(x)
 
 
+class _Excerpt(Linear):
+    """Stands for the module that it was read from."""
+
+
+def excerpt_of(module: nn.Module) -> Linear:
+    return _Excerpt._make(linear_of(module))  # type: ignore[arg-type]
+
+
 def operation_for(module: nn.Module) -> Any:
     """What a recording has in place of a call of it: `linear`, False for now, or None for good."""
     return (obstacle_to_record(module) is None and linear) if is_wrapper(module) else None

@@ -27,7 +27,6 @@ from .fusion import (
 )
 from .linears import linear_for, projection
 from .patterns import Reader, bound, operation
-from .small_steps import is_small_step
 
 # Fewer are a classifier's labels, whose logits take no memory to speak of.
 FEWEST_CLASSES = 32
@@ -41,7 +40,6 @@ class Settings(NamedTuple):
     softcap: float | None
     is_shifted: bool  # the last token of each row has no target
     is_turned: bool  # the classes are the second of three axes, so the target has two
-    has_float32_rows: bool
     may_pend: bool  # the logits go into an output that can hold `PendingLogits`
 
 
@@ -58,7 +56,7 @@ def run_linear_loss(
     x: Any, operand: Any, target: Any, shape: Any, options: Any, settings: Settings, *sources: Any
 ) -> Any:
     """`sources` are those of the loss's dtype, and then of the logits' if they are wanted."""
-    scale, softcap, is_shifted, is_turned, has_float32_rows, may_pend = settings
+    scale, softcap, is_shifted, is_turned, may_pend = settings
     *parts, is_added = operand
     if not (fit(x) and x.ndim > 1 and (layer := linear_for(x, *parts))):
         return None
@@ -72,7 +70,7 @@ def run_linear_loss(
         target = target.flatten()
     if not _is_target(target, math.prod(leading), layer.weight.shape[0], shape, ignored):
         return None
-    if (is_shifted and x.ndim != 3) or (not has_float32_rows and is_small_step(x)):
+    if is_shifted and x.ndim != 3:
         return None
     dtypes = [result_dtype(listed, own, x) for listed in sources]
     if None in dtypes or (is_compiling and sources[1:] and not may_pend):
@@ -218,8 +216,8 @@ def _with_projection(
     pending = [output_with_pending_logits(kind) for kind in kinds]
     may_pend = bool(kept) and None not in outside[kept[0]] and all(pending)
     may_pend = may_pend and all(user.kwargs.get("logits") is kept[0] for user in holders)
-    is_turned, is_wide = _is_turned(reader, _before(reader, rows)), torch.float32 in sources[0]
-    settings = Settings(*finish, bool(unshifted), is_turned, is_wide, may_pend)
+    is_turned = _is_turned(reader, _before(reader, rows))
+    settings = Settings(*finish, bool(unshifted), is_turned, may_pend)
 
     def samples(draw: Draw) -> Iterator[Sample]:
         x = draw((*TOKENS, NARROW), (2, 4))  # large enough for a soft cap to show
@@ -235,7 +233,6 @@ def _with_projection(
         call,
         [loss, *kept],
         samples,
-        skips_small_steps=not settings.has_float32_rows,
     )
     for user, maker in zip(holders, pending, strict=True):
         user.target = constant(maker) if found and may_pend else user.target

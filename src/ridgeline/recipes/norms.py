@@ -24,7 +24,6 @@ from .fusion import (
     result_dtype,
 )
 from .patterns import VIEWS, Reader, bound, is_state_tensor, operation
-from .small_steps import is_small_step
 
 _USUAL_WIDTH = 64
 _NARROWEST = 16  # in narrower rows a gradient's terms cancel, and its error says little
@@ -53,14 +52,10 @@ def norm_for(x: Tensor, dtype: torch.dtype, sizes: Any, *operand: Any) -> blocks
     return blocks.Norm(weight, bias, eps, offset, is_centered, found) if found else None
 
 
-def _is_left(x: Tensor, operand: tuple[Any, ...]) -> bool:
-    return operand[2] is not None and operand[3].is_centered and is_small_step(x)
-
-
 def run_norm(x: Any, operand: tuple[Any, ...]) -> Any:
     shape = operand[2]
     axes = 1 if shape is None else len(shape)
-    if not fit(x) or x.ndim < max(axes, 1) or _is_left(x, operand):
+    if not fit(x) or x.ndim < max(axes, 1):
         return None
     if not (norm := norm_for(x, x.dtype, x.shape[-axes:], *operand)):
         return None
@@ -99,12 +94,12 @@ def run_norm_of_shared(x: Any, operand: tuple[Any, ...], native: str | None) -> 
     """The kernel saves its input. Where the original does not, `x += f(norm(x))` is allowed."""
     if torch.is_grad_enabled() and fit(x) and not _original_keeps(x, operand, native):
         is_saved = x.requires_grad or any(y is not None and y.requires_grad for y in operand[:2])
-        x = x.clone() if is_saved and not _is_left(x, operand) else x
+        x = x.clone() if is_saved else x
     return run_norm(x, operand)
 
 
 def run_add_and_norm(first: Any, second: Any, operand: tuple[Any, ...]) -> Any:
-    if not fit(first, second) or first is None or second is None or _is_left(first, operand):
+    if not fit(first, second) or first is None or second is None:
         return None
     x, residual = (second, first) if first.dtype == torch.float32 else (first, second)
     if x.ndim and blocks.can_add(x, residual) and x.is_contiguous() and residual.is_contiguous():
@@ -236,7 +231,6 @@ def _norm_at(reader: Reader, statistic: Node) -> Fusion | None:
                 call,
                 [result],
                 lambda draw: _samples(norm, draw, x),  # type: ignore[arg-type]  # noqa: B023
-                skips_small_steps=constants.is_centered and shape is not None,
             )
             if norm:
                 return norm
@@ -251,7 +245,6 @@ def norms(reader: Reader) -> list[Fusion]:
 def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     """The norm with the sum that makes its input, or with the sum that later takes that input."""
     (x, operand, *native), (result,) = norm.replacement.operands, norm.replacement.outputs
-    more: Any = {"parts": (norm,), "skips_small_steps": norm.skips_small_steps}
     others = [user for user in reader.tensor_users(x) if user not in norm.replacement.nodes]
     if x in ancestors(operand):
         return None
@@ -264,7 +257,7 @@ def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     ):
         call = run_add_and_norm_of_shared if native else run_add_and_norm, *given, operand, *native
         return fusion(
-            reader, RESIDUAL, call, [result, x], lambda d: _samples(norm, d, *given), **more
+            reader, RESIDUAL, call, [result, x], lambda d: _samples(norm, d, *given), parts=(norm,)
         )
     total = others[0] if len(others) == 1 else None
     is_sum = bool(bound(total, "add", "input", "other")) and result in ancestors(total)
@@ -278,7 +271,9 @@ def around_residual(reader: Reader, norm: Fusion) -> Fusion | None:
     total.args = tuple(alias if y is x else y for y in total.args)
     reader.users = reader.graph.users()
     beside = run_norm_beside_input, x, operand
-    return fusion(reader, RESIDUAL, beside, [result, alias], lambda d: _samples(norm, d, x), **more)
+    return fusion(
+        reader, RESIDUAL, beside, [result, alias], lambda d: _samples(norm, d, x), parts=(norm,)
+    )
 
 
 def first_stranger(reader: Reader, x: Node) -> Node | None:

@@ -79,6 +79,11 @@ class Reader:
     def find(self, *names: str) -> Iterator[Node]:
         return (node for node in [*self.graph.nodes] if operation(node) in names)
 
+    def is_owner(self, x: Any, node: Node) -> bool:
+        """Whether `x` is the module whose own code ran that operation."""
+        owner = node.scopes[-1] if node.scopes else self.graph.module.value
+        return type(x) is Node and x.value is owner
+
     def tensor_users(self, node: Node) -> list[Node | None]:
         return [x for x in self.users[node] if x is None or x.kind is not tuple]
 

@@ -1,9 +1,10 @@
 """Records a forward, and picks the fusions for each of its paths."""
 
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,7 +15,7 @@ from ..recording.effects import endangered
 from ..recording.graph import Graph, Node, Role, ancestors
 from ..recording.paths import Forward
 from ..recording.rewriting import scheduled
-from .attention import attentions
+from .attention import attentions, is_known_function
 from .experts import experts
 from .fusion import LAYER_NAMES, LINEAR_LOSS, MLPS, NORMS, PADDING, RESIDUAL, Fusion
 from .linears import operation_for, parts_of, projection
@@ -72,9 +73,14 @@ class Search(NamedTuple):
     access: Access
     names: Collection[str] = LAYER_NAMES  # that the layer itself may fuse
     training: bool | None = None  # to pretend that every module is in this mode
+    is_whole: bool = False  # to look into all members, and take their own fusions too
 
     def matches(self, forward: Forward) -> Iterator[Match]:
         first = Choices(self.access, _is_small, self.training, pure_callees(), operation_for)
+        if self.is_whole:
+            # transformers asks for a signature on the way into an encoder's MLP.
+            more: Any = {"only_reads": is_known_function, "calculations": (inspect.signature,)}
+            first = replace(first, opens=lambda _: True, **more)
         for graph, choices in forward.paths(first):
             try:
                 match = self._narrowed(forward, graph, choices)
@@ -90,6 +96,8 @@ class Search(NamedTuple):
     def _narrowed(self, forward: Forward, graph: Graph, choices: Choices) -> Match:
         """`graph` looks into all small members. The result does only where a fusion spans them."""
         match = wide = self._match(graph, forward.module)
+        if self.is_whole:
+            return match
         opened = _spanned(wide.fusions)
         while wide.fusions:
             proven = forward.proven(replace(choices, opens={*opened, *graph.closed}.__contains__))
@@ -119,7 +127,7 @@ class Search(NamedTuple):
                 fusions.append(found)
                 taken |= found.replacement.removed
         opened = _spanned(fusions)
-        fusions = [x for x in fusions if opened.issuperset(x.scopes)]
+        fusions = [x for x in fusions if self.is_whole or opened.issuperset(x.scopes)]
         own = {y.name for x in fusions for y in (x, *x.parts) if not y.scopes}
         return Match(graph, fusions, tuple(x for x in LAYER_NAMES if x in own), near_miss)
 

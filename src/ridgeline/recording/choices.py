@@ -26,6 +26,9 @@ class Choices:
     # A pure `function(x, module)` to note in place of a call of that module. It gives False if
     # there is none as things stand, and None if there never is.
     operation_for: Callable[[nn.Module], Any] = lambda _: None
+    # Whether an opaque call of that callee is known to change nothing that it is given.
+    only_reads: Callable[[Any], bool] = lambda _: False
+    calculations: Collection[Any] = ()  # more callees whose results, and their fields, are read
     answers: dict[Hashable, bool] = field(default_factory=dict)  # to questions on the arguments
     followed: dict[Hashable, bool] = field(default_factory=dict)  # calls that go the other way
     replaced: dict[int, Any] = field(default_factory=dict)  # singletons in place of unknown values

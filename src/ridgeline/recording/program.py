@@ -4,7 +4,7 @@ import keyword
 import linecache
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count
@@ -22,6 +22,10 @@ from .steps import as_shape, forward_of
 MISS: Any = object()
 # It takes the module, `args`, `kwargs`, and whether to heed its guards. A failed one gives MISS.
 Program: TypeAlias = Callable[[nn.Module, tuple[Any, ...], dict[str, Any], bool], Any]
+# It empties the list of its arguments, so that each can be freed after its last use.
+Function: TypeAlias = Callable[[list[Any]], Any]
+Step: TypeAlias = Node | Replacement
+Arrange: TypeAlias = Callable[[Sequence[Step]], Sequence[Step]]
 
 _HEAD = "def forward(self, args, kwargs, is_guarded):"
 _numbers = count()
@@ -166,7 +170,7 @@ class _Writer:
         if eager:
             yield f"if is_guarded and not is_compiling() and ({' or '.join(eager)}): return MISS"
 
-    def body(self, steps: Sequence[Node | Replacement]) -> Iterator[str]:
+    def body(self, steps: Sequence[Step], arrange: Arrange) -> Iterator[str]:
         graph = self._graph
         late = {
             node
@@ -182,15 +186,25 @@ class _Writer:
             for x in steps
             if isinstance(x, Replacement) or (x in needed and (x.epoch or x not in self._names))
         ]
-        yield from self._steps(steps, {*nodes_in(graph.result)}, late)
+        yield from self._steps(arrange(steps), {*nodes_in(graph.result)}, late)
         yield f"return {self.spelled(graph.result)}"
 
+    def function(self, parameters: Sequence[Node], steps: Sequence[Step]) -> Iterator[str]:
+        yield f"{self._named(parameters)} = given"
+        yield "given.clear()"
+        yield from self._steps(steps, {*nodes_in(self._graph.result)}, set(), parameters)
+        yield f"return {self.spelled(self._graph.result)}"
+
+    def _named(self, nodes: Sequence[Node]) -> str:
+        self._names |= {node: next(self._variables) for node in nodes}
+        return self.spelled([*nodes])
+
     def _steps(
-        self, steps: Sequence[Node | Replacement], kept: set[Node], late: set[Node]
+        self, steps: Sequence[Step], kept: set[Node], late: set[Node], owned: Sequence[Node] = ()
     ) -> Iterator[str]:
         """Each tensor is dropped after its last use."""
         last_use = {node: index for index, step in enumerate(steps) for node in step.inputs}
-        live: list[Node] = []
+        live = [*owned]
         for index, step in enumerate(steps):
             if isinstance(step, Replacement):
                 yield from self._replacement(step)
@@ -211,7 +225,11 @@ class _Writer:
                 live = [x for x in live if x not in dead]
 
     def _replacement(self, step: Replacement) -> Iterator[str]:
-        yield f"found = {self.call(step.function, step.operands, {})}"
+        call = self.call(step.function, step.operands, {})
+        if not step.nodes:  # it never declines
+            yield f"{self._named(step.outputs)} = {call}"
+            return
+        yield f"found = {call}"
         yield "if found is None:"
         outer = dict(self._names)
         lines = [*self._steps(step.nodes, {*step.outputs}, set())]
@@ -239,8 +257,22 @@ def state_check(graph: Graph) -> Program:
     return program_of(replace(graph, guards=guards), (), _nothing)
 
 
+def _defined(head: str, lines: Iterable[str], writer: _Writer) -> Any:
+    exec(_compiled("\n    ".join([head, *lines])), writer.constants)
+    return writer.constants.pop("forward")
+
+
+def function_of(parameters: Sequence[Node], steps: Sequence[Step], result: Any) -> Function:
+    """Some steps on their own, with no guard."""
+    writer = _Writer(Graph(Node(None), result=result))
+    return _defined("def forward(given):", writer.function(parameters, steps), writer)  # type: ignore[no-any-return]
+
+
 def program_of(
-    graph: Graph, replacements: Sequence[Replacement], original: Callable[..., Any]
+    graph: Graph,
+    replacements: Sequence[Replacement],
+    original: Callable[..., Any],
+    arrange: Arrange = list,
 ) -> Program:
     """With no replacement, it calls `original` once its guards hold. It holds no module."""
     writer = _Writer(graph)
@@ -251,9 +283,7 @@ def program_of(
         "    return MISS",
     ]
     if replacements:
-        lines += writer.body([*scheduled(graph, replacements)])
+        lines += writer.body([*scheduled(graph, replacements)], arrange)
     else:
         lines.append(f"return {writer.constant(original)}(self, *args, **kwargs)")
-    exec(_compiled("\n    ".join([_HEAD, *lines])), writer.constants)
-    program: Program = writer.constants.pop("forward")
-    return program
+    return _defined(_HEAD, lines, writer)  # type: ignore[no-any-return]

@@ -135,7 +135,7 @@ class Recorder:
         node.kind = kind
         if role is Role.OPAQUE:
             self._epoch += 1
-            for known in node.inputs:
+            for known in () if self._choices.only_reads(target) else node.inputs:
                 parts = known.value.modules() if isinstance(known.value, nn.Module) else ()
                 self._exposed |= {id(known.value), *map(id, parts)}
                 is_method = known is target and known.target is getattr
@@ -284,7 +284,8 @@ class Recorder:
         if type(owner) in callees.CONTAINERS and name in callees.READING_METHODS:
             # Its owner's type is guard enough, and torch.compile cannot ask for a method's.
             return Symbol(self, self._node(getattr, (node, name), {}, Role.STATE))
-        if (descriptor := descriptor_of(owner, name)) is None:
+        descriptor = descriptor_of(owner, name)
+        if descriptor is None or any(node.target is x for x in self._choices.calculations):
             return self.read(getattr, node, name)
         getter = descriptor.fget if isinstance(descriptor, property) else None
         if not (callees.is_followed(getter) and self._choices.followed.get(getter, True)):
@@ -332,7 +333,7 @@ class Recorder:
             return Namespace(self, {})["isinstance"](*args, Symbol(self, constant(Tensor)))
         if any(function is question for question in callees.QUESTIONS):
             return bool(self.add(function, args, kwargs, Role.EARLY, tuple))
-        if callees.is_calculation(function) and self._are_known((args, kwargs)):
+        if self._is_calculation(function) and self._are_known((args, kwargs)):
             return self.read(function, *args, **kwargs)
         if callees.is_followed(function):
             # With no tensor and no module, it has nothing to fuse.
@@ -345,6 +346,10 @@ class Recorder:
         if role is Role.OPAQUE:
             return self.add(callee, args, kwargs, role, made if function is not bool else None)
         return self.add(function, args, kwargs, role, Tensor)
+
+    def _is_calculation(self, function: Any) -> bool:
+        is_chosen = any(function is x for x in self._choices.calculations)
+        return is_chosen or callees.is_calculation(function)
 
     def _are_known(self, given: Any, but: type = Tensor) -> bool:
         return all(

@@ -29,6 +29,14 @@ def access(module: Any) -> tuple[str, ...] | None:
     return () if has_original_forward(module) else None
 
 
+def has_modes() -> bool:
+    """Whether any mode, even a harmless one, or the capture of a CUDA graph sees the calls."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return bool(
+        torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack() or is_capturing
+    )
+
+
 def is_observed() -> bool:
     """Whether PyTorch is tracing or transforming the operations that run, or a mode sees them."""
     if is_transformed():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,18 +10,22 @@ from torch.compiler import is_dynamo_compiling
 
 from ..arrays.interception import unseen
 from ..arrays.opaque import constant
-from ..recipes.fusion import LINEAR_LOSS, Fusion, warn
+from ..recipes.fusion import LINEAR_LOSS, OF_WHOLE_MODELS, Fusion, warn
+from ..recipes.linears import parts_of
 from ..recipes.search import Search
 from ..recording.garbage import leaving_no_cycles
 from ..recording.paths import Call, Forward, call_of
 from ..recording.program import MISS, Program, program_of, state_check
 from ..recording.rewriting import Replacement
-from . import checkpoints
-from .access import access, has_original_forward, is_observed, is_watched
+from ..replay import checkpoints
+from .access import PATCH, access, has_modes, has_original_forward, is_observed, is_watched
 from .recognition import has_weights, recognise
 from .repositories import Repository
 
 _MOST_RECORDINGS = 64  # and a few for each layer; past that, state that keeps changing is let be
+# A layer is recorded whole, to be replayed, once those of its class have had this many calls.
+CALLS_BEFORE_REPLAY = 32
+_MOST_PARTS_OF_LAYER = 48
 _BY_VALUE = frozenset((bool, str))
 _tokens = count()
 _GROUPS: weakref.WeakValueDictionary[Any, "BuiltIn"] = weakref.WeakValueDictionary()
@@ -90,7 +94,8 @@ class BuiltIn(StandIn):
         super().__init__(original)
         self.names, self._surroundings = names, surroundings
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._recordings: dict[Call, list[Recording]] = {}
+        self._recordings: dict[tuple[Call, bool], list[Recording]] = {}
+        self._calls = 0
         self._latest: dict[tuple[Any, ...], tuple[Program, ...]] = {}
         self.token = str(next(_tokens))  # torch.compile would make a number symbolic
         _GROUPS[self.token] = _GROUPS[self.token, original, names] = self
@@ -107,29 +112,61 @@ class BuiltIn(StandIn):
             return () if again else getattr(self, _publish_programs(self.token, call))
         # The kinds follow from these, which are quicker to collect.
         given = [x if type(x) in _BY_VALUE else type(x) for x in (*args, *kwargs.values())]
-        key = id(module), *kwargs, len(args), *given
-        if again and (programs := self.fitting(module, call_of(args, kwargs))):
+        key = id(module), (is_whole := self._may_replay(module, again)), *kwargs, len(args), *given
+        if again and (programs := self.fitting(module, call_of(args, kwargs), is_whole)):
             self._latest[key] = programs
             return programs
         return () if again else self._latest.get(key, ())
 
-    def fitting(self, module: nn.Module, call: Call) -> tuple[Program, ...]:
-        for recording in self._recordings.get(call, ()):
-            if recording.holds_for(module):
-                return recording.programs
-        if sum(map(len, self._recordings.values())) >= _MOST_RECORDINGS + 8 * len(self.modules):
+    def _may_replay(self, module: nn.Module, again: bool) -> bool:
+        # As one node, a whole model would give DDP no gradient until it had them all.
+        is_a_layer = len(self.modules) > 1 and OF_WHOLE_MODELS.isdisjoint(self.names)
+        if not (is_a_layer and module._modules) or has_modes():
+            return False
+        self._calls += not again
+        return self._calls > CALLS_BEFORE_REPLAY
+
+    def fitting(self, module: nn.Module, call: Call, is_whole: bool = False) -> tuple[Program, ...]:
+        if not (is_whole or self.names):
             return ()
-        self._recordings[call] = [
-            *self._recordings.get(call, ()),
-            unseen(self._record, module, call),
+        for recording in self._recordings.get((call, is_whole), ()):
+            if recording.holds_for(module):
+                return recording.programs or self.fitting(module, call)
+        alike = (len(each) for key, each in [*self._recordings.items()] if key[1] is is_whole)
+        if sum(alike) >= _MOST_RECORDINGS + 8 * len(self.modules):
+            return self.fitting(module, call) if is_whole else ()
+        made = unseen(self._record_whole if is_whole else self._record, module, call)
+        self._recordings[call, is_whole] = [*self._recordings.get((call, is_whole), ()), made]
+        return made.programs or self.fitting(module, call)
+
+    def _replaced(self) -> list[str]:
+        return [
+            name for read, owner, name, was in self._surroundings if not _is(read, owner, name, was)
         ]
-        return self._recordings[call][-1].programs
+
+    @leaving_no_cycles
+    def _record_whole(self, module: nn.Module, call: Call) -> Recording:
+        """With no program, if the layer is better run in parts."""
+        from ..replay.segmenting import segmented_program  # which reads private names at once
+
+        parts = [*islice(parts_of(module), _MOST_PARTS_OF_LAYER + 1)]
+        shared = (getattr(vars(x).get(PATCH), "stand_in", None) for x in parts)
+        is_changed = any(isinstance(x, BuiltIn) and x._replaced() for x in shared)
+        if is_changed or len(parts) > _MOST_PARTS_OF_LAYER:
+            return Recording((), ())
+        search = Search(access, self.names, is_whole=True)
+        matches = [*search.matches(Forward(self.original, module, call))]
+        checks = tuple(state_check(match.graph) for match in matches)
+        if not all(match.fusions for match in matches):
+            return Recording((), checks)
+        layers = len(self.modules)
+        return Recording(
+            tuple(segmented_program(x, self.original, layers) for x in matches), checks
+        )
 
     @leaving_no_cycles
     def _record(self, module: nn.Module, call: Call) -> Recording:
-        replaced = [
-            name for read, owner, name, was in self._surroundings if not _is(read, owner, name, was)
-        ]
+        replaced = self._replaced()
         search = Search(access, () if replaced else self.names)
         matches = [*search.matches(Forward(self.original, module, call))]
         if replaced:

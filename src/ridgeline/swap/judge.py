@@ -25,7 +25,7 @@ from ..recipes.fusion import (
     SWIGLU_MLP,
 )
 from ..recipes.search import Search
-from ..recording.callees import home_of
+from ..recording.callees import home_of, is_followed
 from ..recording.program import Program, state_check
 from ..system.targets import OLDEST_GPU
 from ..system.threads import Workers
@@ -96,6 +96,23 @@ def _names(verdict: Verdict) -> tuple[str, ...]:
     return (verdict.stand_in and verdict.stand_in.names) or ()
 
 
+def _hosts(modules: list[nn.Module], verdicts: list[Verdict]) -> set[int]:
+    """The layers of a stack whose fusions are all in their members, as BERT's are.
+
+    They get a stand-in only to be replayed whole.
+    """
+    of = dict(zip(map(id, modules), verdicts, strict=True))
+
+    def is_host(layer: nn.Module) -> bool:
+        own, has_code = of[id(layer)], is_followed(innermost(type(layer).forward))
+        is_free = has_code and not (own.stand_in or own.is_listed or own.is_excluded)
+        has_fusions = is_free and any(_names(of[id(x)]) for x in layer.modules())
+        return has_fusions and not patch.has_foreign_forward(layer)
+
+    stacks = (x for x in modules if isinstance(x, nn.ModuleList | nn.Sequential))
+    return {id(layer) for stack in stacks for layer in stack.children() if is_host(layer)}
+
+
 def _is_leaf(module: nn.Module) -> bool:
     return not any(True for _ in module.children())
 
@@ -131,7 +148,10 @@ class Judge:
         found, inside = [], set[int]()
         settled = [_settled(self._verdicts[id(module)]) for _, module in layers]
         attends = any(SOFTMAX_ATTENTION in _names(x) for x in settled)
+        hosts = _hosts([x for _, x in layers], settled)
         for (path, module), verdict in zip(layers, settled, strict=True):
+            if id(module) in hosts:
+                verdict = verdict._replace(stand_in=self._built_in(module, Finding([])))
             if _names(verdict) == (ATTENTION_MASK,) and not attends:  # nothing would read ranges
                 verdict = Verdict(NO_KERNEL, is_listed=False)
             is_part = id(module) in inside and verdict.reason.startswith(NO_KERNEL)
@@ -289,14 +309,17 @@ class Judge:
                 arguments = probe.probe, fusion, dtype, device, self._wishes.checks
                 self._probing[kind] = self._workers.start(_failure_of, *arguments)
             failures.append(self._probing[kind])
-        original = innermost(type(module).forward)
-        if (key := (original, finding.names)) not in self._shared:
-            self._shared[key] = BuiltIn(*key, surroundings(finding))
+        stand_in = self._built_in(module, finding)
         if finding.names == (ATTENTION_MASK,):
-            return Verdict(f"{ATTENTION_MASK}, as ranges of keys", self._shared[key])
+            return Verdict(f"{ATTENTION_MASK}, as ranges of keys", stand_in)
         note = note_on(module, finding, device)
         reason = f"{' and '.join(finding.names)}, {self._evidence(True)}{f'; {note}' * bool(note)}"
-        return Verdict(reason, self._shared[key], failures=tuple(failures))
+        return Verdict(reason, stand_in, failures=tuple(failures))
+
+    def _built_in(self, module: nn.Module, finding: Finding) -> BuiltIn:
+        if (key := (innermost(type(module).forward), finding.names)) not in self._shared:
+            self._shared[key] = BuiltIn(*key, surroundings(finding))
+        return self._shared[key]
 
     def _load(self, repository: Repository) -> type[nn.Module] | Exception:
         if id(repository) not in self._loaded:

@@ -8,7 +8,6 @@ from torch import nn
 from .. import blocks
 from ..blocks.float8 import FEWEST_TOKENS
 from ..integrations import linears, peft
-from ..recipes import small_steps
 from ..recipes.fusion import EXPERTS, LINEAR_LOSS, MLPS, is_ordinary
 from ..recipes.linears import operation_for
 from ..recipes.patterns import operation
@@ -22,8 +21,6 @@ def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | 
     for name, weight in module.named_parameters():
         if not is_ordinary(weight) and name.count(".") < 2 and name.partition(".")[0] not in read:
             return f"{name} is a {type(weight).__name__}, so the original code runs on it"
-    if device.type == "cuda" and any(fusion.skips_small_steps for fusion in finding.fusions):
-        return small_steps.NOTE
     if finding.names == (EXPERTS,) and device.type == "cuda" and not blocks.is_tuned(device):
         return "the original code runs on this device"
     if finding.names[0] not in (*MLPS, LINEAR_LOSS):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from ..accuracy import check_no_worse, random_rows
 from ..errors import AccuracyError
 from ..recipes.fusion import LINEAR_LOSS, NARROW, Fusion, Sample, fixed
-from ..recipes.small_steps import at_any_size
+from ..recipes.probing import at_any_size
 from ..recording.graph import Node, Role, ancestors, apply, evaluate, is_plain, map_nodes
 
 

@@ -6,7 +6,6 @@ from torch import nn
 
 from ..integrations import trl
 from ..integrations.linears import FLOAT8
-from ..recipes import small_steps
 from ..recipes.fusion import LINEAR_LOSS
 from . import patch
 from .access import EXCLUDED
@@ -29,10 +28,8 @@ def _serves(model: nn.Module) -> bool:
 
 def _prepare(policy: nn.Module, reference: nn.Module | None) -> None:
     """Equal models have to round alike. With no reference, the policy is its own."""
-    if OUTCOME in vars(policy := trl.model_in(policy)):
-        small_steps.include_references()
     if reference is not None:
-        _mirror(policy, trl.model_in(reference))
+        _mirror(trl.model_in(policy), trl.model_in(reference))
 
 
 def _mirror(policy: nn.Module, reference: nn.Module) -> None:

@@ -11,11 +11,15 @@ FOR_OPS = """
     _C._is_tracing _C._len_torch_dispatch_stack _add_batch_dim _remove_batch_dim
     _C._is_fwd_grad_enabled utils._python_dispatch.TorchDispatchMode utils._pytree.tree_leaves
     _amp_foreach_non_finite_check_and_unscale_ _assert_async _foreach_add_
+    utils._python_dispatch._get_current_dispatch_mode
     _subclasses.FakeTensor autograd.forward_ad._current_level Tensor._base Tensor._version
 """.split()  # noqa: SIM905
 FOR_MODELS = """
     _C._autograd._get_current_graph_task_keep_graph _C._disabled_torch_function_impl
     _C._dispatch_has_kernel_for_dispatch_key _C._len_torch_function_stack
+    _C._DisableAutocast _C._ExcludeDispatchKeyGuard _C._dynamo.guards._reinterpret_tensor
+    _C._parse_dispatch_key
+    _functorch.pyfunctorch.temporarily_clear_interpreter_stack
     _C.DisableTorchFunction nn.Module._call_impl
     _C._set_throw_on_mutable_data_ptr Tensor._make_wrapper_subclass nn.Module._compiled_call_impl
     nn.Module._wrapped_call_impl nn.modules.module._global_backward_hooks

@@ -13,7 +13,7 @@ from transformers.integrations import moe as interface
 import ridgeline as rl
 from ridgeline.blocks import experts as block
 from ridgeline.recipes.experts import experts_of
-from ridgeline.recipes.small_steps import is_probing
+from ridgeline.recipes.probing import is_probing
 from ridgeline.swap.access import access
 from tests.integrations.transformers import ranks
 from tests.support.models import reason

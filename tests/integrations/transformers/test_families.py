@@ -13,7 +13,6 @@ from transformers.models.llama import modeling_llama as llama
 
 import ridgeline as rl
 from ridgeline.blocks import mlp
-from ridgeline.recipes import small_steps
 from tests.support.twins import (
     SIZES,
     batch,
@@ -73,7 +72,6 @@ def fused_gemms(monkeypatch):
         return calls[-1]
 
     monkeypatch.setattr(mlp, "pays_to_fuse", pays)
-    monkeypatch.setattr(small_steps, "FEWEST_ELEMENTS", 0)
     return calls
 
 
@@ -331,18 +329,6 @@ def test_a_backward_under_autocast_keeps_the_forwards_dtypes(fused_gemms):
     found = {name: x.clone() for name, x in gradients(model).items()}
     expected = step(model)
     assert max(distance(x, expected[name]) for name, x in found.items()) < 0.02
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "is_ours"), [(8, False), (32, True)])
-def test_a_small_step_keeps_pytorchs_single_kernels_and_the_report_says_so(rows, is_ours):
-    model = rl.kernelize(model_of("cuda", "bert").bfloat16())
-    tokens = torch.ones(rows, 512, dtype=torch.long, device="cuda")
-    output = model(tokens, labels=tokens, output_hidden_states=True)
-    for states in output.hidden_states:
-        assert ("Ridgeline" in type(states.grad_fn).__name__) == is_ours
-    assert (type(output.logits) is not torch.Tensor) == is_ours
-    assert sum("under 2^23 elements" in entry.reason for entry in rl.kernel_report(model)) == 12
 
 
 @pytest.mark.gpu

@@ -9,7 +9,6 @@ import torch
 def _offline_on_one_thread(monkeypatch):
     """TRL would send usage data. Trainers also set variables for Accelerate."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr("ridgeline.recipes.small_steps._has_references", False, raising=False)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):

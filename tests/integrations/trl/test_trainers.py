@@ -107,7 +107,7 @@ def test_references_are_not_precomputed_again_from_other_weights(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("given", [{}, LORA], ids=["full", "lora"])
-def test_layers_that_stay_pytorchs_in_a_small_step_do_so_in_the_reference(tmp_path, given):
+def test_a_reference_with_layer_norms_rounds_as_its_policy_does(tmp_path, given):
     options = {"dtype": torch.bfloat16, "device": "cuda", "use_qkv_bias": True}
     model = rl.kernelize(saved_model(tmp_path / "model", "stablelm", **options))
     [step] = logs(trainer("DPO", model, tmp_path, copy.deepcopy(given), max_steps=1))

@@ -1,0 +1,113 @@
+"""A run of a program's steps that is traced once its kind of call comes often enough."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arrays.routine import plans_forgotten
+from ..recording.program import Function
+from . import checkpoints
+from .leaves import NeedsMatrix, flatten, with_matrices
+from .node import replayed
+from .trace import Trace, casts_now, trace
+
+# A trace takes the host as long as about this many calls gain.
+_CALLS_TO_GAIN = 8
+# It also runs the kernels once more, which is free only on a GPU that waits for the host.
+_MOST_ELEMENTS_OF_SMALL = 2**21
+_MOST_KEYS, _MOST_FAILURES = 512, 3
+_ATTENTION_FLAGS = [
+    getattr(torch.backends.cuda, f"{name}_enabled")
+    for name in ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
+]
+
+
+def _modes() -> list[Any]:
+    """All that a block or one of PyTorch's composite operations asks, besides its arguments."""
+    return [
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        casts_now(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.get_default_dtype(),
+        torch.backends.cuda.matmul.fp32_precision,
+        *[is_enabled() for is_enabled in _ATTENTION_FLAGS],
+        plans_forgotten(),
+    ]
+
+
+class Segment:
+    """The layers that share a program share it.
+
+    Args:
+        plain: What it computes.
+        split: The same, for calls that cannot be traced: smaller segments around the likely cause.
+        excerpts: For each input that is a module, by its position, what the steps read of it.
+        layers: How many share it.
+    """
+
+    def __init__(
+        self, plain: Function, split: Function, excerpts: dict[int, Any], layers: int
+    ) -> None:
+        self._plain, self._split, self._excerpts, self._layers = plain, split, excerpts, layers
+        # For each key: the calls so far, and then the trace or what runs in its place.
+        self._known: OrderedDict[Hashable, int | Trace | Function] = OrderedDict()
+        self._failures = 0  # since the last success
+
+    def __call__(self, *given: Any) -> Any:
+        inputs, tensors, key = [*given], list[Tensor](), _modes()
+        try:
+            for at, excerpt in self._excerpts.items():
+                inputs[at] = excerpt(inputs[at])
+            flatten(inputs, tensors, key)
+        except NeedsMatrix:
+            return self(*with_matrices(given))
+        except Exception:  # also that of a tensor with no strides
+            return self._split([*given])
+        log = checkpoints.log_of(id(self))
+        if log is None or type(log) is list:
+            chosen = self._chosen(tuple(key), inputs, tensors)
+            if log is not None:
+                log.append((chosen, key))
+        else:  # a checkpoint runs it again, and expects the same tensors to be saved
+            chosen, earlier = next(log, (self._split, key))  # type: ignore[arg-type]
+            if type(chosen) is Trace and earlier != key:
+                chosen = self._traced(inputs, tensors)
+        if chosen is with_matrices:
+            return self(*with_matrices(given))
+        return replayed(chosen, tensors) if type(chosen) is Trace else chosen([*given])
+
+    def _chosen(self, key: Hashable, inputs: list[Any], tensors: list[Tensor]) -> Any:
+        known = self._known.get(key, 0)
+        if type(known) is int:
+            if self._failures >= _MOST_FAILURES:
+                return self._split
+            is_due = known >= self._patience(tensors)
+            known = self._known[key] = self._traced(inputs, tensors) if is_due else known + 1
+            if len(self._known) > _MOST_KEYS:
+                with suppress(KeyError):  # another thread was first
+                    self._known.popitem(last=False)
+        is_waiting = type(known) is int or (type(known) is Trace and known.is_retired)
+        return self._plain if is_waiting else known
+
+    def _patience(self, tensors: list[Tensor]) -> int:
+        """How many calls with a key go before its trace: none, or those of two steps."""
+        sizes = [x.numel() for x in tensors if x.ndim > 2 and type(x) is Tensor]
+        if sizes and max(sizes) <= _MOST_ELEMENTS_OF_SMALL and tensors[0].is_cuda:
+            return _CALLS_TO_GAIN - self._layers
+        return max(_CALLS_TO_GAIN, 2 * self._layers)
+
+    def _traced(self, inputs: list[Any], tensors: list[Tensor]) -> Trace | Function:
+        try:
+            found = trace(self._plain, inputs, tensors)
+        except NeedsMatrix:
+            return with_matrices
+        except Exception:  # if the fault is the model's own, the call meets it again
+            self._failures += 1
+            return self._split
+        self._failures = 0
+        return found

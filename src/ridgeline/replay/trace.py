@@ -1,0 +1,167 @@
+"""Traces a segment's forward and backward on stand-ins for its inputs, and writes both out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..arrays.plan import span_of
+from ..recording.graph import Node, nodes_in
+from ..recording.program import Function, function_of
+from .leaves import Untraceable, filled, flatten, outline_of
+from .tape import Place, Tape, needed, storage_of
+
+Casts: TypeAlias = tuple[tuple[str, torch.dtype], ...]  # where autocast is on
+
+
+@dataclass(eq=False)
+class Trace:
+    body: Function  # what was traced
+    inputs: Any  # their outline
+    outputs: Any
+    passed: dict[int, int]  # the outputs that are inputs
+    forward: Function  # from the inputs' tensors to the other outputs', and those to save
+    casts: Casts
+    generator: torch.Generator | None  # if the forward draws from it
+    backward: Function | None = None  # from the saved tensors and the incoming gradients
+    saved: Sequence[Place] = ()
+    incoming: Sequence[Place | None] = ()  # None for an output that takes no gradient
+    is_deterministic: bool = False
+    is_retired: bool = False  # since a backward had to do without it
+
+
+def casts_now() -> Casts:
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
+    return tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds])
+
+
+@contextmanager
+def casting(casts: Casts) -> Iterator[None]:
+    """With no cache, whose casts would come from outside a trace, and outlive it."""
+    cuda, cpu = (dict(casts).get(kind) for kind in ("cuda", "cpu"))
+    with (
+        torch.autocast("cuda", cuda, bool(cuda), cache_enabled=False),
+        torch.autocast("cpu", cpu, bool(cpu), cache_enabled=False),
+    ):
+        yield
+
+
+@contextmanager
+def rewound(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
+    """Inside, it draws from that state. Afterwards it is as it was."""
+    if generator is None or state is None:
+        yield
+        return
+    before = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    """The same elements, in a storage that no other input shares, and outside autograd's graph."""
+    if x.is_complex() or x.is_neg() or (x.is_inference() and torch.is_grad_enabled()):
+        raise Untraceable("an input is no ordinary real tensor")
+    start, size = int(x.storage_offset()) * x.itemsize, len(span_of(x.shape, x.stride()))
+    storage = x.untyped_storage()[start : start + size * x.itemsize]
+    twin = torch.empty(0, dtype=x.dtype, device=x.device).set_(storage, 0, x.shape, x.stride())
+    return twin.requires_grad_(x.requires_grad)
+
+
+def _pack(x: Tensor) -> tuple[Tensor, int]:
+    return x.detach(), x._version
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    """Under hooks, which hide a trace from any checkpoint, autograd does not check this itself."""
+    if packed[0]._version != packed[1]:
+        raise Untraceable("it overwrites what its backward needs")
+    return packed[0]
+
+
+def _check_apart(outputs: list[Tensor], inputs: list[Tensor]) -> None:
+    """A node's outputs are no views to autograd, which would then miss a write through one."""
+    bases = [id(x if x._base is None else x._base) for x in (*outputs, *inputs)]
+    if len({*bases}) < len(bases):
+        raise Untraceable("an output is a view of an input or of another output")
+
+
+def _output_nodes(tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> list[Node]:
+    nodes, taken = [], {*map(storage_of, inputs)}
+    for y in outputs:
+        buffer = tape.buffers.get(storage := storage_of(y))
+        is_own = buffer is not None and storage not in taken and buffer.place == Place.of(y)
+        nodes.append(tape.node_of(y) if is_own else tape.alias_of(y))
+        taken.add(storage)
+    return nodes
+
+
+def _backward_of(tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    """Its function, the buffers that the forward has to save, and the incoming gradients."""
+    earlier = {buffer.node: buffer for buffer in tape.buffers.values()}
+    dys = [torch.zeros_like(y) if y.requires_grad else None for y in outputs]
+    ys, given = [y for y in outputs if y.requires_grad], [dy for dy in dys if dy is not None]
+    incoming = [*map(tape.given, given)]
+    with casting(()), tape:
+        found = iter(torch.autograd.grad(ys, [x for x in inputs if x.requires_grad], given))
+    gradients = [tape.node_of(next(found)) if x.requires_grad else None for x in inputs]
+    steps = needed(tape.cut(), gradients)
+    read = nodes_in((gradients, [step.inputs for step in steps]))
+    saved = [earlier[node] for node in dict.fromkeys(read) if node in earlier]
+    function = function_of([*(x.node for x in saved), *incoming], steps, (None, *gradients))
+    return function, saved, [None if dy is None else Place.of(dy) for dy in dys]
+
+
+def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> Trace:
+    inputs, casts = [*map(_stand_in, tensors)], casts_now()
+    parameters = [*map(tape.given, inputs)]
+    given = filled(outline, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), casting(casts), tape:
+        results = body([*given])
+    if outline_of(given) != outline:
+        raise Untraceable("it changes a list or a dict that it was given")
+    every: list[Tensor] = []
+    flatten(results, every, [])
+    places = {id(x): at for at, x in enumerate(inputs)}
+    passed = {at: places[id(y)] for at, y in enumerate(every) if id(y) in places}
+    outputs = [y for y in every if id(y) not in places]
+    if is_tracked := any(y.requires_grad for y in outputs):
+        _check_apart(outputs, inputs)
+    nodes = _output_nodes(tape, outputs, inputs)
+    steps, generator = tape.cut(), tape.generator
+    backward, saved, incoming = (
+        _backward_of(tape, outputs, inputs) if is_tracked else (None, [], [])
+    )
+    found = nodes, [x.node for x in saved]
+    forward = function_of(parameters, needed(steps, found), found)
+    return Trace(
+        *(body, outline, outline_of(results), passed, forward, casts, generator, backward),
+        saved=[x.place for x in saved],
+        incoming=incoming,
+        is_deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def trace(body: Function, inputs: Sequence[Any], tensors: list[Tensor]) -> Trace:
+    """Runs `body`, and changes nothing. It raises unless the trace stands for all like calls.
+
+    Args:
+        body: It may read nothing but its inputs and PyTorch's modes.
+        inputs: What `flatten` takes.
+        tensors: Those that it finds there.
+    """
+    device = tensors[0].device
+    if device.type not in ("cpu", "cuda") or any(x.device != device for x in tensors):
+        raise Untraceable("its inputs are not on one CPU or GPU")
+    tape = Tape(device)
+    try:
+        return _traced(body, outline_of([*inputs]), tensors, tape)
+    finally:
+        tape.undo_draws()

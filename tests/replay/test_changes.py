@@ -1,0 +1,214 @@
+"""What differs from the traced call, in the layer or around it, is seen."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import ridgeline as rl
+from tests.support.replays import replayed_nodes
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.RMSNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
+        self.activation, self.dropout, self.scale = nn.GELU(), nn.Dropout(0.2), 0.5
+        self.spare = nn.ModuleList(nn.Identity() for _ in range(3))  # or its stack would inline it
+        self.register_buffer("count", torch.zeros(()))
+
+    def branch(self, x):
+        return self.dropout(self.down(self.activation(self.up(self.norm(x))))) * self.scale
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+def results(model, use=lambda model, x: model(x).square().sum(), tokens=5):
+    torch.manual_seed(1)
+    x = torch.randn(2, tokens, 16, device=next(model.parameters()).device, requires_grad=True)
+    model.zero_grad()
+    (loss := use(model, x)).backward()
+    return loss, x.grad, [weight.grad for weight in model.parameters()], [*model.buffers()]
+
+
+def twins(device, kind=Layer):
+    stock = nn.Sequential(kind(), kind()).to(device)
+    ours = rl.kernelize(copy.deepcopy(stock), check=False)
+    assert kind is not Layer or nodes_in(ours) == 2
+    check(stock, ours)
+    return stock, ours
+
+
+def check(stock, ours, *args, **options):
+    found, expected = (results(model, *args, **options) for model in (ours, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def nodes_in(model):
+    return replayed_nodes(model(torch.ones(2, 5, 16, device=model[0].count.device)))
+
+
+CHANGES = {
+    "a number": lambda x: setattr(x, "scale", 2.0),
+    "a chance": lambda x: setattr(x.dropout, "p", 0.6),
+    "the mode": lambda x: x.eval(),
+    "a frozen weight": lambda x: x.up.weight.requires_grad_(False),
+    "no bias": lambda x: setattr(x.down, "bias", None),
+    "strides": lambda x: setattr(x.up.weight, "data", x.up.weight.data.T.contiguous().T),
+    "tied weights": lambda x: setattr(x.norm, "weight", x.down.bias),
+    "a member": lambda x: setattr(x, "activation", nn.ReLU()),
+    "a hook": lambda x: x.down.register_forward_hook(lambda _, __, y: y * 3),
+    "a weight's hook": lambda x: x.up.weight.register_hook(lambda dw: dw * 3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_one_layer(replays, device, change):
+    stock, ours = twins(device)
+    for model in (stock, ours):
+        CHANGES[change](model[1])
+    check(stock, ours)
+    check(stock, ours, tokens=3)
+
+
+def test_a_patched_class(replays, device, monkeypatch):
+    stock, ours = twins(device)
+    monkeypatch.setattr(nn.Dropout, "forward", lambda _, x: x.tanh())
+    check(stock, ours)
+
+
+def penalty(model, x):
+    (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    return dx.square().mean()
+
+
+def jacobian(model, x):
+    y = model(x).sum((1, 2))
+    rows = torch.eye(2, device=x.device)
+    (dx,) = torch.autograd.grad(y, x, rows, is_grads_batched=True, retain_graph=True)
+    return y.sum() * dx.square().mean()
+
+
+def offloaded(model, x):
+    def unpack(saved):
+        return saved.mT.contiguous().mT if saved.ndim > 1 else saved
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), unpack):
+        return model(x).square().sum()
+
+
+def twice(model, x):
+    (loss := model(x).square().sum()).backward(retain_graph=True)
+    return loss
+
+
+USES = {
+    "two forwards": lambda model, x: (model(x) * model(x.flip(1))).sum(),
+    "two backwards": twice,
+    "an expanded gradient": lambda model, x: model(x).sum(),
+    "a write to the output": lambda model, x: model(x).mul_(3).square().sum(),
+    "a checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False).square().sum(),
+    "a second derivative": penalty,
+    "batched gradients": jacobian,
+    "hooks that change strides": offloaded,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_another_use(replays, device, use):
+    check(*twins(device), USES[use])
+
+
+def test_a_checkpoint_repeats_a_forward_that_was_not_replayed(replays, device):
+    stock, ours = twins(device)
+
+    def use(model, x):
+        replays(False)
+        y = checkpoint(model, x, use_reentrant=False)
+        replays(True)
+        return y.square().sum()
+
+    check(stock, ours, use)
+
+
+class Counting(Layer):
+    def forward(self, x):
+        self.count += 1
+        return x + self.branch(x) * self.count.clone()
+
+
+class CountingInPlace(Layer):
+    def forward(self, x):
+        y = self.branch(x)
+        return x + y * self.count.add_(1).clone()
+
+
+class ReadingValues(Layer):
+    def forward(self, x):
+        y = self.branch(x)
+        return x + y * y.abs().max().item() + y[y > 0].mean() + x.detach().sum().tolist()
+
+
+class WithStatistics(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(16))
+        self.register_buffer("variance", torch.ones(16))
+
+    def forward(self, x):
+        y = functional.batch_norm(self.branch(x).mT, self.mean, self.variance, training=True)
+        return x + y.mT
+
+
+@pytest.mark.parametrize("kind", [Counting, CountingInPlace, ReadingValues, WithStatistics])
+def test_what_no_trace_can_stand_for_runs_on_each_call(replays, device, kind):
+    stock, ours = twins(device, kind)
+    check(stock, ours, lambda model, x: model(2 * x).square().mean())
+
+
+def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):
+    class Overwriting(Layer):
+        def forward(self, x):
+            return x + self.branch(x).sigmoid().mul_(2)
+
+    ours = rl.kernelize(nn.Sequential(Overwriting(), Overwriting()).to(device), check=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        results(ours)
+
+    def stepping(model, x):
+        y = model(x)
+        with torch.no_grad():
+            model[0].down.weight.mul_(2)
+        return y.sum()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        results(twins(device)[1], stepping)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_with_no_gradient(replays, device, mode):
+    stock, ours = (model.eval() for model in twins(device))
+    with mode():
+        for x in torch.randn(2, 2, 5, 16, device=device):
+            torch.testing.assert_close(ours(x.mT.contiguous().mT), stock(x))
+
+
+def test_a_trace_keeps_no_tensor_and_a_backward_frees_the_input(replays, device):
+    gc.disable()
+    try:
+        model = twins(device)[1]
+        x = torch.randn(2, 7, 16, device=device)
+        held = [weakref.ref(y.untyped_storage()) for y in (x, model[0].up.weight)]
+        (loss := model(x).sum()).backward()
+        del x
+        assert [y() is None for y in held] == [True, False]
+        del model, loss
+        assert held[1]() is None
+    finally:
+        gc.enable()
