@@ -137,3 +137,10 @@ def test_a_second_derivative_is_refused():
 def test_the_kernels_of_an_mlp_compile():
     given = leaves("cpu", BF16, (2050, 1024), (2050, 1024), (1024, 2048), (1024,), (4096, 1024))
     check_compiles(lambda: mlp("silu", *given)[0].sum().backward(), spill_bytes=16)
+
+
+def test_a_projection_that_nothing_used_gets_no_gradient():
+    x, used, unused = leaves("cpu", BF16, (8, 128), (128, 128), (128, 128))
+    float8.projected(x, [Linear(used), Linear(unused)])[0].sum().backward()
+    assert unused.grad is None
+    assert relative_error(used.grad.flatten(), x.double().sum(0).repeat(128)) < 0.1

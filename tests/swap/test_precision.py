@@ -115,6 +115,15 @@ def test_excluded_and_hooked_layers_and_small_batches_stay_in_16_bits(products, 
     assert forward(model, products)[1] == 0
 
 
+def test_the_report_follows_what_turns_float8_off_later(products):
+    model = in_float8(wide())
+    model.get_submodule(MLP).act_fn.register_forward_hook(lambda *_: None)
+    with pytest.warns(rl.RidgelineWarning, match="activation has hooks"):
+        assert forward(model, products)[1] == FORWARD_PRODUCTS - 2
+    assert "no float8 in gate_proj, up_proj, down_proj, since its act" in reason(model, MLP)
+    assert "since they are float64" in reason(model.double(), ATTENTION)
+
+
 def test_a_model_that_is_too_small_says_so_and_changes_no_bit():
     model = wide()
     expected = results(rl.kernelize(model, check=False))

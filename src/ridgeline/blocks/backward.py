@@ -3,7 +3,7 @@
 Where PyTorch records or batches one (`needs_formula`), it differentiates the unfused block instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
@@ -45,6 +45,32 @@ def blank(x: Tensor) -> Tensor:
     """
     zeros: Tensor = _Blank.apply(x)  # type: ignore[no-untyped-call]
     return zeros
+
+
+def as_outputs(ctx: Any, ys: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Of a node, one for each layer. The backward then gets None for one that nothing used."""
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+        ctx.layouts = [(y.shape, y.dtype) for y in ys]
+    # Autograd would refuse a later write to an output that is a view.
+    return tuple([y.detach() for y in ys])
+
+
+def of_used(node: Any, ctx: Any, dys: Sequence[Any], counts: Any, start: int) -> list[Any]:
+    """A node's gradients. An unused layer must not decay, so its own are None.
+
+    From `start` on, the node's inputs are the layers' tensors, so many for each as in `counts`.
+    """
+    if not (used := [dy for dy in dys if dy is not None]):
+        return [None] * len(ctx.needs_input_grad)
+    pairs = zip(dys, ctx.layouts, strict=True)
+    filled = [used[0].new_zeros(x[0], dtype=x[1]) if dy is None else dy for dy, x in pairs]
+    found = [*node.backward(ctx, *filled)]
+    for dy, count in zip(dys, counts, strict=True):
+        if dy is None:
+            found[start : start + count] = [None] * count
+        start += count
+    return found
 
 
 def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from ..ops.matmul.routines import quantize as casts
 from ..ops.matmul.routines.gemm import FIRST_WITH_FLOAT8, Options, gemm_of
 from ..spec.dtypes import dtype_name
 from ..system import cuda
-from .backward import needs_gradient, without_autocast
+from .backward import as_outputs, needs_gradient, of_used, without_autocast
 from .linear import Linear, product_dtype, rows_of, shaped_like
 from .products import adding, is_tuned
 
@@ -185,12 +185,13 @@ class _Projected(torch.autograd.Function):
             ys, kept = _project(dtype, trains, x, parts)
         ctx.save_for_backward(*kept, *parts)
         ctx.settings = trains, x.dtype
-        # Autograd would refuse a later write to an output that is a view.
-        return tuple([y.detach() for y in ys])
+        return as_outputs(ctx, ys)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *dys: Tensor) -> Any:
+        if any(dy is None for dy in dys):
+            return tuple(of_used(_Projected, ctx, dys, [2] * len(dys), 3))
         _check_is_first_derivative(*dys)
         (values, scales, row_scales, *parts), (trains, dtype) = ctx.saved_tensors, ctx.settings
         wants, weights, given = ctx.needs_input_grad, parts[::2], [rows_of(dy) for dy in dys]

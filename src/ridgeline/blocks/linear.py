@@ -182,6 +182,11 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
     return outlines, tensors
 
 
+def counts_of(outlines: Sequence[Outline]) -> list[int]:
+    """How many tensors `flatten` has listed for each layer."""
+    return [2 + (x[1] + 2 * len(x[2]) if x else 0) for x in outlines]
+
+
 def unflatten(outlines: Sequence[Outline], tensors: Sequence[Any]) -> list[Linear]:
     """`tensors` are those that follow `x`. Any after the layers' own are ignored."""
     layers, rest = [], iter(tensors)

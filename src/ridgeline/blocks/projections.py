@@ -12,10 +12,11 @@ from ..arrays.library import needs_formula, vjp
 from ..arrays.torch_autograd import is_transformed
 from . import adapters, float8
 from .adapters import Backward, Stack, can_round, can_stack, with_masks
-from .backward import blank, needs_gradient, without_autocast
+from .backward import as_outputs, blank, needs_gradient, of_used, without_autocast
 from .linear import (
     Adapter,
     Linear,
+    counts_of,
     flatten,
     needs_input,
     product_dtype,
@@ -45,30 +46,6 @@ def project(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Tensor], Stack]:
     return [shaped_like(x, y) for y in ys], stack
 
 
-def as_outputs(ctx: Any, ys: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Of a node, one for each layer. The backward then gets None for one that nothing used."""
-    if not torch.compiler.is_compiling():
-        ctx.set_materialize_grads(False)
-        ctx.layouts = [(y.shape, y.dtype) for y in ys]
-    # Autograd would refuse a later write to an output that is a view.
-    return tuple([y.detach() for y in ys])
-
-
-def of_used(node: Any, ctx: Any, dys: Sequence[Any], outlines: Any, start: int) -> list[Any]:
-    """A node's gradients, whose layers' are from `start` on. An unused layer must not decay."""
-    if not (used := [dy for dy in dys if dy is not None]):
-        return [None] * len(ctx.needs_input_grad)
-    pairs = zip(dys, ctx.layouts, strict=True)
-    filled = [used[0].new_zeros(x[0], dtype=x[1]) if dy is None else dy for dy, x in pairs]
-    found = [*node.backward(ctx, *filled)]
-    for dy, outline in zip(dys, outlines, strict=True):
-        count = 2 + (outline[1] + 2 * len(outline[2]) if outline else 0)
-        if dy is None:
-            found[start : start + count] = [None] * count
-        start += count
-    return found
-
-
 class _Projected(torch.autograd.Function):
     """It keeps no dequantised matrix, and `x` only if a weight or a factor is trained."""
 
@@ -84,7 +61,7 @@ class _Projected(torch.autograd.Function):
     @without_autocast
     def backward(ctx: Any, *dys: Tensor) -> Any:
         if any(dy is None for dy in dys):
-            return tuple(of_used(_Projected, ctx, dys, ctx.outlines, 3))
+            return tuple(of_used(_Projected, ctx, dys, counts_of(ctx.outlines), 3))
         a, turned, reduced, seed, x, *parts = ctx.saved_tensors
         wants = ctx.needs_input_grad
         if needs_formula(*dys):

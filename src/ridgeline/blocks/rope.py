@@ -16,10 +16,10 @@ from ..ops.rows.norm import rms_norm_gradients
 from ..ops.rows.rotary import rotate_halves, rotate_halves_gradients
 from . import float8
 from .adapters import Backward, Stack, can_stack, with_masks
-from .backward import takes_own_backward, without_autocast
-from .linear import Linear, flatten, rows_of, unflatten
+from .backward import as_outputs, of_used, takes_own_backward, without_autocast
+from .linear import Linear, counts_of, flatten, rows_of, unflatten
 from .norms import Norm, is_plain_rms, norm
-from .projections import as_outputs, of_used, project, projected, values_and_place, with_values
+from .projections import project, projected, values_and_place, with_values
 
 
 def _trains(cos: Tensor, sin: Tensor) -> bool:
@@ -99,7 +99,7 @@ class _Heads(torch.autograd.Function):
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:
         settings, outlines, options = ctx.form
         if dq is None or dk is None or dv is None:
-            found = of_used(_Heads, ctx, (dq, dk, dv), outlines, 5)
+            found = of_used(_Heads, ctx, (dq, dk, dv), counts_of(outlines), 5)
             for at, dy in zip((-2, -1), (dq, dk)[: len(options)], strict=False):
                 found[at] = None if dy is None else found[at]
             return tuple(found)

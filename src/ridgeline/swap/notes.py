@@ -1,6 +1,7 @@
 """What the report adds about a swapped layer: what it will fuse, as things stand."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import torch
 from torch import nn
@@ -11,9 +12,11 @@ from ..integrations import linears, peft
 from ..recipes.fusion import EXPERTS, LINEAR_LOSS, MLPS, is_ordinary
 from ..recipes.linears import operation_for
 from ..recipes.patterns import operation
+from ..recipes.search import Search
 from ..recording.callees import PRODUCTS
 from ..spec.dtypes import dtype_name
-from .recognition import Finding
+from .access import access
+from .recognition import Finding, recognise
 
 
 def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | None:
@@ -54,11 +57,23 @@ def projections_in(module: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Modul
             yield name, member, base
 
 
-def _note_on_precision(member: nn.Module, is_float8: bool, text: str) -> str:
-    if is_float8 and getattr(linears.linear_of(member), "is_float8", False):
+def _note_on_precision(member: nn.Module, obstacle: str | None, is_on: bool, text: str) -> str:
+    layer = linears.linear_of(member)
+    if not is_on:
+        cause = text
+    elif not (layer and layer.is_float8):
+        cause = linears.obstacle_to_record(member) or "they have adapters"
+    elif layer.weight.dtype not in blocks.KERNEL_DTYPES:
+        cause = f"they are {dtype_name(layer.weight.dtype)}"
+    elif not (cause := obstacle or ""):
         return f"float8 in {{}} from {FEWEST_TOKENS} tokens on{text}"
-    cause = (linears.obstacle_to_record(member) or "they have adapters") if is_float8 else text
     return f"no float8 in {{}}, since {cause}"
+
+
+def _obstacle_now(module: nn.Module) -> str | None:
+    """Why it runs its original code, if that is for a member that has been hooked or wrapped."""
+    is_usual = all(access(member) is not None for member in module.children())
+    return None if is_usual else recognise(module, Search(access)).obstacle(module)
 
 
 def notes_on_projections(module: nn.Module) -> list[str]:
@@ -67,7 +82,8 @@ def notes_on_projections(module: nn.Module) -> list[str]:
     for name, member in module.named_children():
         if note := _note_on_projection(member):
             names.setdefault(note, []).append(name)
+    obstacle = cache(lambda: _obstacle_now(module))
     for name, member, base in projections_in(module):
         if mark := vars(base).get(linears.FLOAT8):
-            names.setdefault(_note_on_precision(member, *mark), []).append(name)
+            names.setdefault(_note_on_precision(member, obstacle(), *mark), []).append(name)
     return [note.replace("{}", ", ".join(listed), 1) for note, listed in names.items()]
