@@ -37,7 +37,8 @@ def _laid_as(dy: Tensor, place: Place) -> Tensor:
 @contextmanager
 def _untransformed() -> Iterator[None]:
     """A backward that is batched must find the forward as it was, with the same random numbers."""
-    batching = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))
+    key: Any = torch._C._parse_dispatch_key("VmapMode")
+    batching = torch._C.DispatchKeySet(key)
     with torch._C._ExcludeDispatchKeyGuard(batching), temporarily_clear_interpreter_stack():
         yield
 

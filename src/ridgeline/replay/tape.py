@@ -28,7 +28,7 @@ _CHANGES_MEMORY = (_aten.resize_, _aten.resize_as_, _aten.set_)
 _BINDINGS: dict[Any, Callable[..., Any]] = {
     _aten.mm.default: torch.mm,
     _aten.addmm.default: torch.addmm,
-    _aten.addmm_.default: torch._C.TensorBase.addmm_,
+    _aten.addmm_.default: Tensor.addmm_,
     _aten.add.Tensor: torch.add,
     _aten.sum.dim_IntList: torch.sum,
 }

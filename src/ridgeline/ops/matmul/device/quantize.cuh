@@ -2,16 +2,13 @@
 // 8 x 8 values in the 16-bit type H. See quantize.py for the modes and the scales.
 #include "ridgeline/ptx/cp_async.cuh"
 #include "ridgeline/ptx/elements.cuh"
+#include "ridgeline/ptx/math.cuh"
 
 #define UNROLL _Pragma("unroll")
 
 #define INLINE inline
 using real = float;
-inline float exponential(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f));
-  return y;
-}
+inline float exponential(float x) { return ptx::ex2(x * 1.44269504f); }
 inline float reciprocal(float x) { return __fdividef(1, x); }
 inline float absolute(float x) { return fabsf(x); }
 inline float where(bool condition, float yes, float no) { return condition ? yes : no; }

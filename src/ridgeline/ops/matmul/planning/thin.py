@@ -19,6 +19,7 @@ from .signature import DEVICE_FOLDER, HALVES
 _FORWARD, _WGRAD, _DGRAD = "thin_forward", "thin_wgrad", "thin_dgrad"
 _PROBLEMS, _PATCHES, _PATCH_BLOCK = 3, 9, 256
 _FEWEST_ROWS_A_SPLIT = 256
+_FOLDER = DEVICE_FOLDER / "low_rank"
 
 
 class Dropout(NamedTuple):
@@ -70,7 +71,7 @@ def thin_kernel(name: str, ranks_a_block: int, drops: bool) -> Kernel:
         name,
         [Shape("widths", widths), Shape("sizes", sizes), *filter(None, arrays)],
         [Struct("params", "Params", (*arrays, *widths[:-1], *sizes))],
-        cuda=Cuda(DEVICE_FOLDER / f"{name}.cuh", grid=widths[-1], block=threads, pdl=True),
+        cuda=Cuda(_FOLDER / f"{name}.cuh", grid=widths[-1], block=threads, pdl=True),
         constants={"RANKS": ranks_a_block, "DROPS": drops},
     )
 
@@ -90,7 +91,7 @@ def patches_kernel() -> Kernel:
         "patches",
         params,
         [Struct("given", "Patches", tuple(fields))],
-        cuda=Cuda(DEVICE_FOLDER / "patches.cuh", grid=place[0], block=_PATCH_BLOCK, pdl=True),
+        cuda=Cuda(_FOLDER / "patches.cuh", grid=place[0], block=_PATCH_BLOCK, pdl=True),
         constants={"PATCHES": _PATCHES, "BLOCK": _PATCH_BLOCK},
     )
 
