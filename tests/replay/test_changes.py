@@ -166,7 +166,17 @@ class WithStatistics(Layer):
         return x + y.mT
 
 
-@pytest.mark.parametrize("kind", [Counting, CountingInPlace, ReadingValues, WithStatistics])
+class WithAShortcut(Layer):
+    shortcuts = {}.get
+
+    def forward(self, x):
+        y = self.shortcuts(x.shape)
+        return x + self.branch(x) if y is None else self.branch(y)
+
+
+@pytest.mark.parametrize(
+    "kind", [Counting, CountingInPlace, ReadingValues, WithStatistics, WithAShortcut]
+)
 def test_what_no_trace_can_stand_for_runs_on_each_call(replays, device, kind):
     stock, ours = twins(device, kind)
     check(stock, ours, lambda model, x: model(2 * x).square().mean())

@@ -43,7 +43,8 @@ def has_only_their_decorators(forward: Any) -> bool:
 def is_watched_closely(module: Any) -> bool:
     """Whether code that is neither transformers' nor Ridgeline's own would see a call of it."""
     state = vars(module)
-    if "forward" in state and not getattr(getattr(state["forward"], "stand_in", 0), "names", 0):
+    stand_in = getattr(state.get("forward"), "stand_in", None)
+    if "forward" in state and getattr(stand_in, "names", None) is None:
         return True
     return is_hooked(module)
 

@@ -95,9 +95,9 @@ class Search(NamedTuple):
 
     def _narrowed(self, forward: Forward, graph: Graph, choices: Choices) -> Match:
         """`graph` looks into all small members. The result does only where a fusion spans them."""
-        match = wide = self._match(graph, forward.module)
         if self.is_whole:
-            return match
+            return self._match(forward.proven(choices), forward.module)
+        match = wide = self._match(graph, forward.module)
         opened = _spanned(wide.fusions)
         while wide.fusions:
             proven = forward.proven(replace(choices, opens={*opened, *graph.closed}.__contains__))

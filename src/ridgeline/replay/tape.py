@@ -73,6 +73,12 @@ def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def _reads_values(op: Any, args: Any) -> bool:
+    if op is _aten.index.Tensor:
+        return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors_in(args[1]))
+    return not _READS_VALUES.isdisjoint(op.tags)
+
+
 def _shares(x: Tensor, result: Any) -> bool:
     return all(storage_of(y) == storage_of(x) for y in _tensors_in([result]))
 
@@ -174,7 +180,7 @@ class Tape(TorchDispatchMode):
             result = op(*args, **kwargs)
             if type(args[0]) is not Tensor or _shares(args[0], result):
                 return result  # in inference mode, `reshape` and `to` come here too, and may copy
-        if not _READS_VALUES.isdisjoint(tags) or op.overloadpacket in _CHANGES_MEMORY:
+        if _reads_values(op, args) or op.overloadpacket in _CHANGES_MEMORY:
             raise Untraceable(f"it calls {op}")
         if _Tag.inplace_view in tags:
             return op(*args, **kwargs)

@@ -169,7 +169,7 @@ def get_kernelized_layers(model: nn.Module) -> KernelizedLayers:
     check_model("get_kernelized_layers", model)
     found = KernelizedLayers()
     for path, module in model.named_modules():
-        if (patch := patch_of(module)) and patch.stand_in:
+        if (patch := patch_of(module)) and patch.stand_in and patch.stand_in.names != ():
             found.layers[path] = KernelizedLayer(module, _repository_of(patch))
         for name, function in functions_of(module).items():
             if patch := patch_of(function):
