@@ -135,6 +135,11 @@ def calls_what_fails_on_symbols(self, x):
     return (last_of(y) if self.source(x).extra is None else y), x
 
 
+def spreads_on_one_side(self, x):
+    y = normed(x)
+    return (y.view(*y.shape, 1).sum(-1) if self.source(x).extra is None else y), x
+
+
 def layer_of(forward):
     layer = type("Layer", (nn.Module,), {"forward": forward})()
     layer.source, layer.linear, layer.factor = Source(), nn.Linear(32, 32), 3.0
@@ -173,6 +178,7 @@ LEFT = (
     asks_for_the_index_of_a_device,
     asks_for_a_shape_on_one_side,
     has_a_side_that_fails_on_symbols,
+    spreads_on_one_side,
 )
 
 

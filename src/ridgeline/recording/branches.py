@@ -48,6 +48,14 @@ def _outline(node: Node) -> Hashable:
     return target, name, node.role, node.kind, node.scopes, *stars, *node.kwargs
 
 
+def _spreads(x: Any) -> bool:
+    """Whether it holds `*value`, for a value that is None on the other path."""
+    if type(x) is Starred:
+        return x.node.is_dynamic
+    parts = x.values() if type(x) is dict else x if type(x) in (tuple, list) else ()
+    return any(map(_spreads, parts))
+
+
 def _alike(ours: Iterable[Node], theirs: Iterable[Node]) -> list[tuple[Node, Node]]:
     pairs = zip(ours, theirs, strict=False)
     return [*takewhile(lambda pair: _outline(pair[0]) == _outline(pair[1]), pairs)]
@@ -108,13 +116,13 @@ class _Joiner:
 def joined(other: Side, same: Side, singleton: Any) -> Graph | None:
     """One graph of the paths on which the value is the `same` as the singleton, and is `other`.
 
-    None if only one of them asks about the arguments, which may raise on the other.
+    None if only one of them asks about the arguments, or has a `*`: either may raise on the other.
     """
     ours, theirs = other.tail, same.tail
     first = _alike(ours, theirs)
     last = _alike(ours[len(first) :][::-1], theirs[len(first) :][::-1])[::-1]
     ours, theirs = (x[len(first) : len(x) - len(last)] for x in (ours, theirs))
-    if any(x.role is Role.EARLY for x in (*ours, *theirs)):
+    if any(x.role is Role.EARLY or _spreads((x.args, x.kwargs)) for x in (*ours, *theirs)):
         return None
     joiner, graph, second = _Joiner(other, same, singleton), other.graph, same.graph
     joiner.share(first)
