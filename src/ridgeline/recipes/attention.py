@@ -260,7 +260,7 @@ def _function_at(reader: Reader, node: Node) -> Fusion | None:
         return None
     options, call = dict(node.kwargs), node.args
     call += (options.pop(meaning.mask_name),) if meaning.mask_name in options else ()
-    if len(call) != 5 or Starred in map(type, call) or not reader.is_owner(call[0], node):
+    if len(call) != 5 or Starred in map(type, call) or not reader.is_handed_its_module(node):
         return None
     if any(type(options.get(name)) is Node for name in meaning.others):  # such as a bias
         return None

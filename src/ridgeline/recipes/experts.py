@@ -226,9 +226,9 @@ def experts(reader: Reader, access: Access) -> tuple[list[Fusion], str | None]:
     graph, fusions = reader.graph, []
     for call in [x for x in graph.nodes if type(x.target) is Node and x.role is Role.OPAQUE]:
         look_up = getattr(call.target.target, "value", None)
-        module = call.args[0] if call.args else None
-        if not (interface.is_look_up(look_up) and module and reader.is_owner(module, call)):
+        if not (interface.is_look_up(look_up) and reader.is_handed_its_module(call)):
             continue
+        module = call.args[0]
         functions, name, loop = map_nodes(call.target.args, lambda x: x.value)
         chosen = functions.get(name, loop)
         layout, recording = _layout_of(module.value, access)

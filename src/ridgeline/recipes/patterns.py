@@ -79,10 +79,10 @@ class Reader:
     def find(self, *names: str) -> Iterator[Node]:
         return (node for node in [*self.graph.nodes] if operation(node) in names)
 
-    def is_owner(self, x: Any, node: Node) -> bool:
-        """Whether `x` is the module whose own code ran that operation."""
-        owner = node.scopes[-1] if node.scopes else self.graph.module.value
-        return type(x) is Node and x.value is owner
+    def is_handed_its_module(self, call: Node) -> bool:
+        """Whether the first argument is the module whose own code makes that call."""
+        owner = call.scopes[-1] if call.scopes else self.graph.module.value
+        return any(type(x) is Node and x.value is owner for x in call.args[:1])
 
     def tensor_users(self, node: Node) -> list[Node | None]:
         return [x for x in self.users[node] if x is None or x.kind is not tuple]

@@ -288,7 +288,7 @@ def _feeds_attention(reader: Reader, node: Node) -> bool:
         user is not None
         and (
             operation(user) == "scaled_dot_product_attention"
-            or (reader.graph.module in user.args[:1] and not may_return_weights(reader, user))
+            or (reader.is_handed_its_module(user) and not may_return_weights(reader, user))
         )
         for user in reader.tensor_users(node)
     )

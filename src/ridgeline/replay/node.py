@@ -122,7 +122,10 @@ _apply: Any = super(torch.autograd.Function, _Replayed).apply
 def replayed(trace: Trace, inputs: list[Tensor]) -> Any:
     """What the traced body would give, for the tensors of inputs that have its key."""
     if trace.backward:
-        outputs = [*_apply(trace, *inputs)]
+        tracked = [*inputs]
+        for at in trace.unused:  # or its hooks would be called, with no gradient
+            tracked[at] = tracked[at].detach()
+        outputs = [*_apply(trace, *tracked)]
     else:
         with torch.no_grad(), torch._C._DisableAutocast():
             outputs = trace.forward([*inputs])[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -23,13 +23,15 @@ class Trace:
     inputs: Any  # their outline
     outputs: Any
     passed: dict[int, int]  # the outputs that are inputs
-    forward: Function  # from the inputs' tensors to the other outputs', and those to save
     casts: Casts
     generator: torch.Generator | None  # if the forward draws from it
+    # From the inputs' tensors to the other outputs', and to those that are saved.
+    forward: Function = field(init=False)
     backward: Function | None = None  # from the saved tensors and the incoming gradients
     saved: Sequence[Place] = ()
     incoming: Sequence[Place | None] = ()  # None for an output that takes no gradient
-    is_deterministic: bool = False
+    unused: Sequence[int] = ()  # the inputs that could take a gradient, and get none
+    is_deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
     is_retired: bool = False  # since a backward had to do without it
 
 
@@ -103,26 +105,29 @@ def _output_nodes(tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> li
     return nodes
 
 
-def _backward_of(tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
-    """Its function, the buffers that the forward has to save, and the incoming gradients."""
+def _add_backward(found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+    """Returns the nodes of the forward's buffers that it reads."""
     earlier = {buffer.node: buffer for buffer in tape.buffers.values()}
     dys = [torch.zeros_like(y) if y.requires_grad else None for y in outputs]
     ys, given = [y for y in outputs if y.requires_grad], [dy for dy in dys if dy is not None]
-    incoming = [*map(tape.given, given)]
+    incoming, tracked = [*map(tape.given, given)], [x for x in inputs if x.requires_grad]
     with casting(()), tape:
-        found = iter(torch.autograd.grad(ys, [x for x in inputs if x.requires_grad], given))
-    gradients = [tape.node_of(next(found)) if x.requires_grad else None for x in inputs]
+        dxs = iter(torch.autograd.grad(ys, tracked, given, allow_unused=True))
+    every = [next(dxs) if x.requires_grad else None for x in inputs]
+    gradients = [None if dx is None else tape.node_of(dx) for dx in every]
     steps = needed(tape.cut(), gradients)
     read = nodes_in((gradients, [step.inputs for step in steps]))
-    saved = [earlier[node] for node in dict.fromkeys(read) if node in earlier]
-    function = function_of([*(x.node for x in saved), *incoming], steps, (None, *gradients))
-    return function, saved, [None if dy is None else Place.of(dy) for dy in dys]
+    saved = [node for node in dict.fromkeys(read) if node in earlier]
+    found.backward = function_of([*saved, *incoming], steps, (None, *gradients))
+    found.saved = [earlier[node].place for node in saved]
+    found.incoming = [None if dy is None else Place.of(dy) for dy in dys]
+    found.unused = [at for at, x in enumerate(inputs) if x.requires_grad and every[at] is None]
+    return saved
 
 
 def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> Trace:
     inputs, casts = [*map(_stand_in, tensors)], casts_now()
-    parameters = [*map(tape.given, inputs)]
-    given = filled(outline, inputs)
+    parameters, given = [*map(tape.given, inputs)], filled(outline, inputs)
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), casting(casts), tape:
         results = body([*given])
     if outline_of(given) != outline:
@@ -132,21 +137,13 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
     places = {id(x): at for at, x in enumerate(inputs)}
     passed = {at: places[id(y)] for at, y in enumerate(every) if id(y) in places}
     outputs = [y for y in every if id(y) not in places]
-    if is_tracked := any(y.requires_grad for y in outputs):
+    nodes, steps, saved = _output_nodes(tape, outputs, inputs), tape.cut(), []
+    found = Trace(body, outline, outline_of(results), passed, casts, tape.generator)
+    if any(y.requires_grad for y in outputs):
         _check_apart(outputs, inputs)
-    nodes = _output_nodes(tape, outputs, inputs)
-    steps, generator = tape.cut(), tape.generator
-    backward, saved, incoming = (
-        _backward_of(tape, outputs, inputs) if is_tracked else (None, [], [])
-    )
-    found = nodes, [x.node for x in saved]
-    forward = function_of(parameters, needed(steps, found), found)
-    return Trace(
-        *(body, outline, outline_of(results), passed, forward, casts, generator, backward),
-        saved=[x.place for x in saved],
-        incoming=incoming,
-        is_deterministic=torch.are_deterministic_algorithms_enabled(),
-    )
+        saved = _add_backward(found, tape, outputs, inputs)
+    found.forward = function_of(parameters, needed(steps, (nodes, saved)), (nodes, saved))
+    return found
 
 
 def trace(body: Function, inputs: Sequence[Any], tensors: list[Tensor]) -> Trace:
