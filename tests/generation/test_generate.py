@@ -269,6 +269,7 @@ def test_rows_end_and_are_padded(device, outputs):
         ({"max_new_tokens": 1}, "one new token"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "`output_hidden_states`"),
         ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1, 1]] * 3)}, "not all on the left"),
+        ({"position_ids": torch.arange(7)[None] / 4, **EVERYTHING}, "not integers"),
     ],
     ids=lambda x: ",".join(x) if isinstance(x, dict) else "",
 )

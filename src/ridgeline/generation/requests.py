@@ -26,6 +26,8 @@ def _check(call: Call) -> None:
         raise Refusal("a graph is being captured")
     if getattr(inputs.get("position_ids"), "ndim", 0) != 2:
         raise Refusal("the model does not take one position for each token")
+    if inputs["position_ids"].is_floating_point():
+        raise Refusal("the positions are not integers")
 
 
 def _real_tokens(call: Call, cache: Any) -> tuple[Any, bool]:
