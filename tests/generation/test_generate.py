@@ -471,6 +471,14 @@ def test_methods_of_the_users_run_for_each_token():
     both(*models, "its own `prepare_inputs_for_generation`", **EVERYTHING)
 
 
+def test_the_user_may_decide_when_the_loop_ends():
+    models = twins()
+    for model in models:
+        answers = iter([True, True, True, False])
+        model._has_unfinished_sequences = lambda *_, answers=answers, **__: next(answers)
+    both(*models, "its own `_has_unfinished_sequences`")
+
+
 def test_a_loop_of_the_users_gets_the_model_itself():
     ours = twins()[1]
     assert ours.generate(**prompts(), **GREEDY, custom_generate=lambda x, *_, **__: x) is ours

@@ -26,7 +26,10 @@ _KNOWN_OPTIONS = {
     output_hidden_states output_logits output_scores return_dict_in_generate""".split()  # noqa: SIM905
 }
 _STOCK_OPTIONS = ("output_attentions", "output_hidden_states", "prefill_chunk_size", "is_assistant")
-_OWN_METHODS = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
+_OWN_METHODS = (
+    *("_sample", "_prefill"),
+    *("_update_model_kwargs_for_generation", "_has_unfinished_sequences"),
+)
 # In the order of `rl.sample`, with their arguments there.
 _FILTERS = {
     "TemperatureLogitsWarper": "temperature",
