@@ -12,6 +12,8 @@ from .cache import LONGEST_TAIL
 from .step import CAPTURING
 from .text import lent
 
+_SAMPLED = (torch.float32, torch.bfloat16, torch.float16)
+
 
 class Chooser:
     """`rl.sample` stands for the last processors, if they are its filters. The others run."""
@@ -25,6 +27,8 @@ class Chooser:
         self.is_pure = theirs.are_pure(processors)
         if self.is_pure and self._samples and self.scores is None:
             self._processors, self._filters = theirs.split_off_filters(processors)
+        if "top_k" in self._filters:
+            self._filters["top_k"] = min(self._filters["top_k"], sampling.MOST_CLASSES)
         self._uniform: list[Tensor] = []
         self._banned: dict[int, Tensor] = {}
 
@@ -63,7 +67,8 @@ class Chooser:
                 scores = self._processors(own, logits)
         self.logits = None if self.logits is None else (*self.logits, logits)
         self.scores = None if self.scores is None else (*self.scores, scores)
-        scores = scores.float() if scores.dtype == torch.float64 else scores
+        if scores.dtype not in _SAMPLED:  # a processor's. Rounding must not make the largest tie
+            scores = (scores - scores.amax(-1, True).nan_to_num(0, 0, 0)).float()
         tokens: Tensor = sampling.routine(
             *sampling.Call(scores, self._draw(scores), **self._filters)
         )
