@@ -509,6 +509,18 @@ def test_code_with_a_state_of_its_own_runs_for_each_token():
     both(*models, "runs code that kernelize has not recognised")
 
 
+@pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning", "ignore::DeprecationWarning")
+def test_compiled_code_is_not_traced():
+    stock, ours = twins()
+    with torch.compiler.set_stance("force_eager"):
+        ours.forward = torch.compile(ours.forward, backend="eager")
+        both(stock, ours, "the model has a compiled forward")
+    stock, ours = twins()
+    ours.probe = torch.jit.trace(nn.Tanh(), torch.ones(1))
+    check_same(*(x.generate(**prompts(), **GREEDY) for x in (ours, stock)))
+    assert entry.outcome_of(ours) == (False, "the stock loop, since probe is TorchScript")
+
+
 @pytest.mark.slow
 def test_a_model_that_rebuilds_itself_in_its_first_forward():
     stock = tiny("cpu", "big_bird", is_decoder=True).eval()

@@ -110,18 +110,27 @@ def _is_known(forward: Any) -> bool:
 _is_known_code = lru_cache(1024)(_is_known)
 
 
+def _is_compiled(forward: Any) -> bool:
+    """A trace would have torch.compile work on the tracer, and on its stand-ins."""
+    return hasattr(forward, "get_compiler_config")
+
+
 def obstacle_in_model(model: Any) -> str | None:
     """Code that a graph would run only once, where it expects to run for each token."""
     if model.config.is_encoder_decoder:
         return "the model has an encoder"
     waiting = [model]
     while waiting:
-        state, forward = vars(module := waiting.pop()), type(module).forward
+        if isinstance(module := waiting.pop(), torch.jit.ScriptModule):
+            return f"{_path_of(module, model)} is TorchScript"
+        state, forward = vars(module), type(module).forward
         waiting += [x for x in state["_modules"].values() if x is not None]
         if (own := state.get("forward")) is None and forward is nn.Module.forward:
             continue  # a container
         if is_hooked(module, module is model):
             return f"{_path_of(module, model)} has hooks"
+        if inspect.isfunction(own) and _is_compiled(own):
+            return f"{_path_of(module, model)} has a compiled forward"
         if is_about_to_unmerge(module):
             return f"{_path_of(module, model)} has yet to unmerge its disabled adapter"
         if not (_is_known_code(forward) if own is None else _is_known(own)):
