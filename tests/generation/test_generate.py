@@ -641,6 +641,8 @@ def test_the_cache_is_free_after_the_call(monkeypatch):
 def test_it_passes_for_the_method_and_goes_with_the_patch():
     stock, ours = twins()
     assert inspect.signature(ours.generate) == inspect.signature(stock.generate)
+    assert ours.generate.__wrapped__ is stock.generate.__wrapped__
+    assert ours.generate.__qualname__ == stock.generate.__qualname__
     both(stock, ours)
     both(stock, pickle.loads(pickle.dumps(ours)))
     both(stock, rl.kernelize(ours, exclude="LinearLoss"))

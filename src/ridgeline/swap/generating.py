@@ -42,5 +42,11 @@ class Generate:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(MethodType(self.__func__, self.__self__))
 
+    def __getattr__(self, name: str) -> Any:
+        """A method has its function's attributes. `__wrapped__` is the one with gradients."""
+        if name in ("__wrapped__", "__qualname__", "__code__"):
+            return getattr(self.__func__, name)
+        raise AttributeError(name)
+
     def __reduce__(self) -> Any:
         return getattr, (self.__self__, self.__name__)
