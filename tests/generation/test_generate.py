@@ -200,6 +200,7 @@ def test_another_expansion_of_the_latents_keeps_the_stock_loop(monkeypatch, chan
         return keys, keys[..., :16] if change == "other values" else values
 
     monkeypatch.setattr(kind, "expand_kv", expand)
+    monkeypatch.setattr(tracing, "stranger_in", lambda *_: None)
     models = latent_twins()
     for model in models if change == "a bias" else ():
         model.model.layers[1].self_attn.kv_b_proj.bias = nn.Parameter(torch.arange(96.0) / 96)
@@ -509,6 +510,36 @@ def test_code_with_a_state_of_its_own_runs_for_each_token():
     both(*models, "runs code that kernelize has not recognised")
 
 
+@pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
+def test_a_function_of_the_users_runs_for_each_token():
+    models, streamer = twins(), Streamer()
+
+    def fading(x):
+        return x * 0.5 ** len(streamer)
+
+    for model in models:
+        del model.model.layers[0].mlp.act_fn
+        model.model.layers[0].mlp.act_fn = fading
+    found = []
+    for model in models:
+        streamer.clear()
+        found.append(model.generate(**prompts(), **GREEDY, **EVERYTHING, streamer=streamer))
+    check_same(*found[::-1])
+    assert "fading`, which kernelize has not recognised" in outcome(models[1])
+
+
+@pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
+def test_an_attention_function_of_the_users_sees_no_trace(monkeypatch):
+    functions, calls = transformers.AttentionInterface._global_mapping, []
+    sdpa = functions["sdpa"]
+    monkeypatch.setitem(functions, "own", lambda *x, **y: calls.append(x[0]) or sdpa(*x, **y))
+    models = twins()
+    for model in models:
+        model.set_attn_implementation("own")
+    both(*models, "attention function is `own`")
+    assert len(calls) == 2 * 2 * GREEDY["max_new_tokens"]
+
+
 @pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning", "ignore::DeprecationWarning")
 def test_compiled_code_is_not_traced():
     stock, ours = twins()
@@ -624,6 +655,7 @@ def test_weights_that_a_forward_makes_are_not_all_kept(monkeypatch):
         for layer in model.model.layers:
             nn.utils.parametrizations.weight_norm(layer.self_attn.o_proj)
     monkeypatch.setattr(torch, "_weight_norm", spy)
+    monkeypatch.setattr(tracing, "stranger_in", lambda *_: None)
     both(*models, **EVERYTHING)
     assert max(alive) == 0
 

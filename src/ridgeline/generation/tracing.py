@@ -5,6 +5,7 @@ of the forward is not noted, so it must not depend on what changes from token to
 tensor's values, or of the text's length, ends the trace.
 """
 
+import inspect
 import operator
 import weakref
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from ..blocks import product_dtype
 from ..blocks.attention import attend
 from ..blocks.masks import LazyMask
 from ..blocks.projections import adapted
-from ..integrations.generation import cache_name, window_of
+from ..integrations.generation import cache_name, stranger_in, window_of
 from ..recording.garbage import uncollected
 from ..recording.graph import Node, Role
 from .graph import in_order, inputs_of, name_of, result_of, with_tensors, written
@@ -199,6 +200,11 @@ class _Tracer(TorchFunctionMode):
         self.refusal = self.refusal or reason
         raise Refusal(reason)
 
+    def _check_callers(self) -> None:
+        """A patched helper or a function in an attribute may have a state of its own."""
+        if name := stranger_in(inspect.currentframe(), trace.__code__):
+            self.refuse(f"the model calls `{name}`, which kernelize has not recognised")
+
     def node_of(self, x: Tensor) -> Node:
         if (node := self.nodes.get(id(x))) is None:
             if type(x) not in (Tensor, torch.nn.Parameter) and not x.data_ptr():
@@ -263,6 +269,7 @@ class _Tracer(TorchFunctionMode):
             if isinstance(result, Tensor):
                 self.noted(function, args, kwargs, result)
             return result
+        self._check_callers()
         given = _tensors_in((args, kwargs))
         for x in given:
             if id(x) in self.sealed or type(x) is LazyMask:
@@ -350,6 +357,7 @@ class _Tracer(TorchFunctionMode):
         return every
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        self._check_callers()
         del TRACERS[get_ident()]
         try:
             self.unseen(self._meanwhile)

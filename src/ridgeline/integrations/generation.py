@@ -5,6 +5,7 @@ import inspect
 import math
 import sys
 from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -115,10 +116,31 @@ def _is_compiled(forward: Any) -> bool:
     return hasattr(forward, "get_compiler_config")
 
 
+def stranger_in(frame: Any, outermost: CodeType) -> str | None:
+    """The name of a function on the stack that is no library's.
+
+    Forwards, and the programs that stand for them, are `obstacle_in_model`'s concern.
+    """
+    while frame.f_code is not outermost:
+        if not _is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != "forward":
+            return str(frame.f_code.co_qualname)
+        frame = frame.f_back
+    return None
+
+
+@lru_cache(1024)
+def _is_library(home: str | None) -> bool:
+    is_pythons = str(home).partition(".")[0] in sys.stdlib_module_names
+    return is_pythons or f"{home}.".startswith((*_LIBRARIES, "kernels."))
+
+
 def obstacle_in_model(model: Any) -> str | None:
     """Code that a graph would run only once, where it expects to run for each token."""
     if model.config.is_encoder_decoder:
         return "the model has an encoder"
+    attention = model.config.get_text_config(decoder=True)._attn_implementation
+    if attention not in ("sdpa", "eager", None):
+        return f"the model's attention function is `{attention}`"
     waiting = [model]
     while waiting:
         if isinstance(module := waiting.pop(), torch.jit.ScriptModule):
