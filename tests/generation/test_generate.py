@@ -348,6 +348,19 @@ def test_streamers_processors_and_criteria_see_what_they_would(device):
     assert "each token waits" in outcome(model)
 
 
+def test_stop_strings():
+    tokenizers = pytest.importorskip("tokenizers")
+    words = [*"abcdef", *(f"<{n}>" for n in range(6, 131))]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({x: n for n, x in enumerate(words)}, []))
+    core.decoder = tokenizers.decoders.Fuse()
+    stock, ours = twins()
+    options = {
+        "tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=core),
+        "stop_strings": [words[x] for x in ends_of(stock, "cpu")],
+    }
+    assert both(stock, ours, "each token waits", **options).shape[1] <= 14
+
+
 def test_processors_and_criteria_may_edit_the_text():
     def process(tokens, scores):
         tokens[:, 8:9] = 4

@@ -72,7 +72,7 @@ def _options(call: Call, cache: Any) -> dict[str, Any]:
         found["attention_mask"] = None  # with none, a model may look at its tokens or their number
     changing = *passed, *lasts
     for name, value in found.items():
-        if name not in changing and not is_plain(value):
+        if name not in (*changing, *theirs.IDLE_INPUTS) and not is_plain(value):
             raise Refusal(f"each step takes `{name}`")
     return {name: None if name in changing else x for name, x in found.items()}
 

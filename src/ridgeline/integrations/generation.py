@@ -20,6 +20,7 @@ _UTILS = "transformers.generation.utils"
 _PROCESSORS = "transformers.generation.logits_process"
 _ENDLESS = 2**31  # tokens
 OTHER_SEARCH = "it has beams, an assistant, or another search than greedy or sampling"
+IDLE_INPUTS = ("tokenizer",)  # it is for `stop_strings`, but their loop hands it to the forward too
 
 # The options that their loop reads itself. All others reach it as processors and criteria.
 _KNOWN_OPTIONS = {
