@@ -296,6 +296,14 @@ def test_a_pad_token_that_stock_never_looks_up(rows, expected):
     both(stock, ours, expected, **given, eos_token_id=end, pad_token_id=50256)
 
 
+def test_a_static_cache_brings_the_configs_window():
+    static = {"cache_implementation": "static", "disable_compile": True}
+    models = twins()
+    for model in models:
+        model.config.sliding_window = 4  # which Llama's own mask knows nothing of, as Moshi's
+    both(*models, "other windows", **static)
+
+
 def test_a_prompt_of_embeddings_and_positions_of_its_own(device):
     stock, ours = twins(device)
     embeds = stock.get_input_embeddings()(prompts(device)["input_ids"]).detach()

@@ -81,9 +81,8 @@ def request_of(call: Call) -> Request:
     """Raises a `Refusal` if the stock loop has to run."""
     _check(call)
     cache = call.inputs.get(theirs.cache_name())
-    cache = (
-        theirs.empty_cache(call.model) if theirs.is_only_for_speed(cache, call.config) else cache
-    )
+    was_static = theirs.is_only_for_speed(cache, call.config)
+    cache = theirs.empty_cache(call.model) if was_static else cache
     if obstacle := theirs.obstacle_in_cache(cache):
         raise Refusal(obstacle)
     earlier, is_padded = _real_tokens(call, cache)
@@ -91,4 +90,4 @@ def request_of(call: Call) -> Request:
     counts = torch.from_numpy(np.concatenate([positions, earlier, [0]]).astype(np.int64))
     steps = theirs.length_limit(call.criteria) - call.prompt.shape[1] - 1
     options = _options(call, CacheStandIn(cache))
-    return Request(call.prompt.device, counts, steps, is_padded, options, cache)
+    return Request(call.prompt.device, counts, steps, is_padded, options, cache, was_static)

@@ -70,6 +70,7 @@ class Request(NamedTuple):
     is_padded: bool
     options: dict[str, Any]  # the forward's arguments, with None in place of those that change
     cache: Any  # transformers' own
+    was_static: bool  # whether that stands for a static one, whose masks follow its own windows
 
     @property
     def items(self) -> int:
@@ -386,7 +387,10 @@ class _Tracer(TorchFunctionMode):
         ):
             self.refuse("the model's attention is not one over its cache")
         softcap, sinks = more
-        windows = filter(None, (ranges.window, window_of(self.request.cache, layer)))
+        kept = window_of(self.request.cache, layer)
+        if self.request.was_static and kept != ranges.window:
+            self.refuse("a static cache has other windows than the model's masks")
+        windows = filter(None, (ranges.window, kept))
         softmax = layer, product_dtype(q), min(windows, default=None), scale, softcap, sinks, up
         y = q.new_zeros(len(q), 1, q.shape[1], v.shape[3], dtype=softmax[1])
         operands = {
