@@ -513,6 +513,13 @@ def test_a_loop_of_the_users_gets_the_model_itself():
     assert "beams" not in outcome(ours)
 
 
+def test_a_generate_that_only_calls_a_parts_is_not_said_to_have_beams(monkeypatch):
+    ours = twins()[1]
+    monkeypatch.setattr(type(ours), "generate", lambda *_: None)
+    ours.generate()
+    assert "its own `generate`" in outcome(ours)
+
+
 class Counting(nn.Module):
     """Its result depends on how often it has run."""
 

@@ -218,5 +218,5 @@ def generate(model: Any, obstacle: str | None, args: Any, kwargs: dict[str, Any]
         object.__setattr__(stand_in, name, value)
     result = kind.generate(stand_in, *args, **kwargs)
     if not stand_in.has_sampled:
-        state.outcome = False, f"the stock loop, since {theirs.OTHER_SEARCH}"
+        state.outcome = False, f"the stock loop, since {theirs.other_search(model)}"
     return result

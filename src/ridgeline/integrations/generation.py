@@ -19,7 +19,6 @@ from .transformers import is_defined_in
 _UTILS = "transformers.generation.utils"
 _PROCESSORS = "transformers.generation.logits_process"
 _ENDLESS = 2**31  # tokens
-OTHER_SEARCH = "it has beams, an assistant, or another search than greedy or sampling"
 IDLE_INPUTS = ("tokenizer",)  # it is for `stop_strings`, but their loop hands it to the forward too
 
 # The options that their loop reads itself. All others reach it as processors and criteria.
@@ -69,6 +68,13 @@ def obstacle_in_loop(model: Any, options: dict[str, Any]) -> str | None:
     if not _is_known(model.prepare_inputs_for_generation):
         return "the model has its own `prepare_inputs_for_generation`"
     return _unknown_option(type(model)._sample)
+
+
+def other_search(model: Any) -> str:
+    """Why a call has not come to the loop. BLIP-2's, for one, only calls its language model's."""
+    if type(model).generate is not sys.modules[_UTILS].GenerationMixin.generate:
+        return "its own `generate` has run another search, or a part's `generate`"
+    return "it has beams, an assistant, or another search than greedy or sampling"
 
 
 @lru_cache(8)
