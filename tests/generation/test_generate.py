@@ -539,6 +539,15 @@ def test_code_with_a_state_of_its_own_runs_for_each_token():
 
 
 @pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
+def test_a_class_that_has_got_another_forward_is_not_recognised(monkeypatch):
+    models = twins()
+    kind = type(models[0].model.layers[0].mlp)
+    monkeypatch.setattr(kind, "calls", 0, raising=False)
+    monkeypatch.setattr(kind, "forward", Counting.forward)
+    both(*models, "runs code that kernelize has not recognised")
+
+
+@pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
 def test_a_function_of_the_users_runs_for_each_token():
     models, streamer = twins(), Streamer()
 

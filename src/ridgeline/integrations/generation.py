@@ -103,7 +103,7 @@ def _home(function: Any) -> str:
 def _is_known(forward: Any) -> bool:
     """Whether it, and all that it wraps, is a library's code or a layer that we have recorded."""
     if type(forward).__module__.startswith("ridgeline."):
-        names = forward.stand_in.names if forward.stand_in else ()
+        names = forward.names_for(forward.__self__) if forward.stand_in else ()
         return _is_known(type(forward.__self__).forward) if names == () else names is not None
     function = getattr(forward, "__func__", forward)
     called = function if inspect.isfunction(function) else type(function).__call__
