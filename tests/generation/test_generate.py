@@ -547,6 +547,27 @@ def test_a_class_that_has_got_another_forward_is_not_recognised(monkeypatch):
     both(*models, "runs code that kernelize has not recognised")
 
 
+class OwnMLP(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+class LoggingMLP(OwnMLP):
+    def forward(self, x):
+        self.log.append(y := super().forward(x))
+        return y
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(OwnMLP, "the fast loop"), (LoggingMLP, "a state")])
+def test_a_recognised_layer_of_the_users(kind, expected):
+    stock = twins()[0]
+    (mlp := stock.model.layers[0].mlp).__class__, mlp.log = kind, []
+    ours = rl.kernelize(copy.deepcopy(stock))
+    (log := ours.model.layers[0].mlp.log).clear()
+    both(stock, ours, expected)
+    assert len(log) == len(mlp.log)
+
+
 @pytest.mark.filterwarnings("ignore::ridgeline.RidgelineWarning")
 def test_a_function_of_the_users_runs_for_each_token():
     models, streamer = twins(), Streamer()

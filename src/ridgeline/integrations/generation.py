@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..system.bytecode import instructions, with_nested
 from ..system.modules import imported
 from .decoders import is_hooked
 from .peft import is_about_to_unmerge
@@ -51,6 +52,12 @@ _LIBRARIES = (
     *("torch.", "transformers.", "peft.", "bitsandbytes.", "ridgeline."),
     *("accelerate.utils.operations", "trl.trainer.utils"),
 )
+# In the user's code, these leave or read something that no operation on tensors shows.
+_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE")
+_EFFECTS = {
+    *"""append appendleft extend insert next pop popleft print put random setattr setdefault time
+    write""".split()  # noqa: SIM905
+}
 
 
 def can_generate(module: nn.Module) -> bool:
@@ -118,6 +125,22 @@ def _is_known(forward: Any) -> bool:
 _is_known_code = lru_cache(1024)(_is_known)
 
 
+@lru_cache(1024)
+def _has_effects(kind: type, forward: Any) -> bool:
+    """A recognised layer of the user's may also keep a log, or draw numbers, in plain Python."""
+    for function in (waiting := [forward]):
+        found = [getattr(function, "__wrapped__", None)]
+        if inspect.isfunction(function) and not _is_library(_home(function)):
+            codes = [*with_nested(function.__code__)]
+            names = {name for code in codes for name in code.co_names}
+            if names & _EFFECTS or any(x.opname in _STORES for y in codes for x in instructions(y)):
+                return True
+            tables = function.__globals__, *map(vars, kind.__mro__)
+            found += [table.get(name) for table in tables for name in names]
+        waiting += {x for x in found if inspect.isfunction(x)} - {*waiting}
+    return False
+
+
 def _is_compiled(forward: Any) -> bool:
     """A trace would have torch.compile work on the tracer, and on its stand-ins."""
     return hasattr(forward, "get_compiler_config")
@@ -152,7 +175,8 @@ def obstacle_in_model(model: Any) -> str | None:
     while waiting:
         if isinstance(module := waiting.pop(), torch.jit.ScriptModule):
             return f"{_path_of(module, model)} is TorchScript"
-        state, forward = vars(module), type(module).forward
+        kind: Any = type(module)
+        state, forward = vars(module), kind.forward
         waiting += [x for x in state["_modules"].values() if x is not None]
         if (own := state.get("forward")) is None and forward is nn.Module.forward:
             continue  # a container
@@ -164,6 +188,8 @@ def obstacle_in_model(model: Any) -> str | None:
             return f"{_path_of(module, model)} has yet to unmerge its disabled adapter"
         if not (_is_known_code(forward) if own is None else _is_known(own)):
             return f"{_path_of(module, model)} runs code that kernelize has not recognised"
+        if own is not None and _has_effects(kind, forward):
+            return f"{_path_of(module, model)} runs code that may keep a state of its own"
     return None
 
 
