@@ -35,7 +35,7 @@ test-newest: .venv/.newest
 		lora.py padding.py) \
 		tests/integrations/transformers/test_experts.py::test_each_of_transformers_own_functions_is_replaced \
 		$(addprefix tests/generation/test_generate.py::test_,tokens_logits_and_the_cache_are_stocks \
-		a_conversation_goes_on_from_the_users_cache experts_take_three_more) \
+		a_model_with_a_vision_tower a_conversation_goes_on_from_the_users_cache experts_take_three_more) \
 		tests/recipes/test_masks.py tests/hub/test_sources.py $(ARGS)
 
 # Builds for ROCm and XPU, of Rust and of community packages. It installs no compiler: a test that

@@ -46,6 +46,11 @@ def unpacking(frame: FrameType) -> tuple[int, int | None] | None:
     return (0, 0) if step.opname in _SPREADS else None
 
 
+def is_merging(frame: FrameType) -> bool:
+    """Whether the running instruction is the `**` of a call."""
+    return running(frame).opname == "DICT_MERGE"
+
+
 def is_only_passed_on(frame: FrameType, name: str) -> bool:
     """Whether all that the rest of the frame does with this variable is `f(**name)`."""
     steps = instructions(frame.f_code)

@@ -59,6 +59,7 @@ class Recorder:
         self._epoch = 0
         self._exposed: set[int] = set()  # objects that opaque calls have had
         self._changed: set[Hashable] = set()  # those of them whose items can change
+        self._spreads: list[Node] = []  # `**result`, for a call that has yet to be made
         self._passed: dict[int, tuple[Any, Node]] = {}  # containers that they have had
 
     # Nodes
@@ -163,6 +164,9 @@ class Recorder:
     def operate(self, function: Any, *operands: Any) -> Any:
         nodes = [*nodes_in(self._unwrapped(operands))]
         first = node_of(operands[0]) if type(operands[0]) is Symbol else constant(operands[0])
+        if function is operator.getitem and operands[1] is MORE:
+            self._spreads.append(first)
+            return Starred(first)
         is_question = function in (isinstance, type, callable, len)
         if function is operator.setitem or (function in IN_PLACE and is_container(first)):
             role = Role.IN_PLACE if is_tensor(first) else Role.OPAQUE
@@ -260,6 +264,12 @@ class Recorder:
         found = getattr(node.value, name, None)
         return not (is_plain(found) or isinstance(found, (Tensor, *callees.CONTAINERS)))
 
+    def keys(self, node: Node, frame: FrameType) -> Any:
+        """In `**result`, one name stands for all. So only a class, never followed, may take it."""
+        if not (node.role is Role.OPAQUE and bytecode.is_merging(frame)):
+            return self.attribute(node, "keys")
+        return lambda: [MORE]
+
     def has(self, node: Node, name: str) -> bool:
         if not self.knows(node, name):
             role = Role.PURE if node.is_dynamic or self._epoch else Role.EARLY
@@ -316,6 +326,9 @@ class Recorder:
         if callees.is_message(callee):
             return self.add(callee, args, kwargs, Role.PURE, object)
         made = object if type(function) in (type, ABCMeta) else None  # an instance is never None
+        is_spread = self._spreads and kwargs.get(MORE) == Starred(self._spreads[-1])
+        if is_spread and isinstance(function, type):
+            self._spreads.pop()
         if any(function is known for known in self._choices.pure):
             return self.add(callee, args, kwargs, Role.PURE, made)
         if isinstance(function, nn.Module):
@@ -434,6 +447,8 @@ class Recorder:
 
     def finish(self, result: Any) -> None:
         """A method's name was noted as an attribute, before it was known to be called."""
+        if self._spreads:
+            raise Refusal(f"spreads the result of `{self._spreads[0].name}` over a call")
         graph = self.graph
         graph.result, self.noted = self._unwrapped(result), [*graph.nodes]
         if self.comparison and not graph.users()[self.comparison]:

@@ -29,6 +29,8 @@ class Symbol:
         object.__setattr__(self, "_ridgeline_node", node)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "keys":
+            return self._ridgeline_recorder.keys(self._ridgeline_node, sys._getframe(1))
         return self._ridgeline_recorder.attribute(self._ridgeline_node, name)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
