@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -479,3 +480,28 @@ def test_an_attribute_that_is_only_compared_with_none():
     layer, x = layer_of(forward, hidden=Hidden(torch.detach), norm=Norm()), torch.randn(2, 32)
     expected = layer(x, x)
     torch.testing.assert_close(rl.kernelize(layer)(x, x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*swapped nothing")
+@pytest.mark.parametrize("is_a_class", [True, False])
+def test_a_result_that_is_spread_over_a_call(is_a_class):
+    def scaled(y, factor=1.0):
+        return SimpleNamespace(y=y * factor)
+
+    make = SimpleNamespace if is_a_class else scaled
+
+    def forward(self, x):
+        return make(**self.hidden(x), y=functional.rms_norm(x, (32,)).softmax(-1))
+
+    stock = layer_of(forward, hidden=Hidden(lambda _: {"factor": 3.0}))
+    ours, x = rl.kernelize(copy.deepcopy(stock)), torch.randn(2, 32)
+    torch.testing.assert_close(vars(ours(x)), vars(stock(x)))
+    assert rl.kernel_report(ours)[0].swapped == is_a_class
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_member_in_torchscript_is_left_alone():
+    stock = nn.Sequential(Norm(), torch.jit.trace(nn.LayerNorm(32), x := torch.randn(2, 32)))
+    expected = stock(x)
+    torch.testing.assert_close(rl.kernelize(stock)(x), expected)
+    assert [(y.path, y.swapped) for y in rl.kernel_report(stock)] == [("0", True), ("1", False)]

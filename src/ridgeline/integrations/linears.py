@@ -34,7 +34,7 @@ def _kind_of_code(forward: Any) -> str | None:
 
 @constant
 def _kind_of(layer: type[nn.Module]) -> str | None:
-    return _kind_of_code(layer.forward)
+    return _kind_of_code(getattr(layer, "forward", None))  # TorchScript has none
 
 
 def _base(module: Any) -> Linear | str:

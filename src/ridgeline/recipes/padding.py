@@ -17,6 +17,7 @@ from ..recording.branches import unguarded
 from ..recording.garbage import leaving_no_cycles
 from ..recording.graph import Node, Role, Starred, nodes_in
 from ..recording.rewriting import Replacement
+from ..recording.steps import forward_of
 from .fusion import PADDING, Fusion, is_ordinary
 from .loss import run_linear_loss
 from .masks import CACHES
@@ -68,13 +69,13 @@ def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tenso
 def _proof(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor) -> _Proof:
     members, proof = [*model.modules()], _PROOFS.get(model)
     # A container is never called, and one of parameters has a `__call__` that says so.
-    layers = (x for x in members if type(x).forward is not nn.Module.forward)
+    layers = (x for x in members if forward_of(x) is not nn.Module.forward)
     if (watched := next(filter(decoders.is_watched_closely, layers), None)) is not None:
         proof = _Proof(None, [], f"{type(watched).__name__} has hooks or another forward")
     else:
         call = [(key, x if type(x) in (bool, str) else type(x)) for key, x in given.items()]
         is_lowered = torch.is_autocast_enabled(positions.device.type)
-        key = call, is_lowered, [(weakref.ref(x), type(x).forward) for x in members]
+        key = call, is_lowered, [(weakref.ref(x), forward_of(x)) for x in members]
         is_same = proof and proof.key == key
         if not (proof and is_same and all(f(x(), (), {}, True) is None for x, f in proof.checks)):
             proof = _Proof(key, *_walked(model, given, name, positions))

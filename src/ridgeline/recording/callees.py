@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .graph import Node, Role
+from .steps import forward_of
 
 METADATA = frozenset(
     """device dim dtype element_size is_contiguous is_cpu is_cuda is_floating_point is_meta
@@ -66,7 +67,7 @@ def is_followed(function: Any) -> bool:
 
 def function_in(module: nn.Module) -> Any:
     """The function that `kernels` has made a module of, if it is one."""
-    forward = type(module).forward
+    forward = forward_of(module)
     if not home_of(forward).startswith("kernels."):
         return None
     return inspect.getclosurevars(forward).nonlocals.get("func")

@@ -6,7 +6,8 @@ from torch import nn
 
 
 def forward_of(module: nn.Module) -> Any:
-    return type(module).forward
+    """Its class's, or None if it is TorchScript."""
+    return getattr(type(module), "forward", None)
 
 
 def as_shape(sizes: Any) -> Any:

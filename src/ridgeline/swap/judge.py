@@ -27,6 +27,7 @@ from ..recipes.fusion import (
 from ..recipes.search import Search
 from ..recording.callees import home_of, is_followed
 from ..recording.program import Program, state_check
+from ..recording.steps import forward_of
 from ..system.targets import OLDEST_GPU
 from ..system.threads import Workers
 from . import devices, patch, probe, purity
@@ -104,7 +105,7 @@ def _hosts(modules: list[nn.Module], verdicts: list[Verdict]) -> set[int]:
     of = dict(zip(map(id, modules), verdicts, strict=True))
 
     def is_host(layer: nn.Module) -> bool:
-        own, has_code = of[id(layer)], is_followed(innermost(type(layer).forward))
+        own, has_code = of[id(layer)], is_followed(innermost(forward_of(layer)))
         is_free = has_code and not (own.stand_in or own.is_listed or own.is_excluded)
         has_fusions = is_free and any(_names(of[id(x)]) for x in layer.modules())
         return has_fusions and not patch.has_foreign_forward(layer)
@@ -214,6 +215,8 @@ class Judge:
     # Verdicts
 
     def _verdict(self, path: str, module: nn.Module) -> Verdict:
+        if isinstance(module, torch.jit.ScriptModule):
+            return Verdict("it is TorchScript")
         mark, finding = self._mark(module), self._finding(module)
         is_known = bool(finding.names or self._is_wanted(mark))
         pattern = self._exclusion(path, type(module).__name__, mark and mark.name)

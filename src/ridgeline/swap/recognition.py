@@ -13,6 +13,7 @@ from ..recipes.search import Match, Search
 from ..recording.callees import function_in
 from ..recording.graph import Role
 from ..recording.paths import Call, Forward
+from ..recording.steps import forward_of
 from .wrappers import innermost
 
 
@@ -70,7 +71,7 @@ def _kind_for(parameter: inspect.Parameter) -> Any:
 
 
 def recognise(module: nn.Module, search: Search) -> Finding:
-    function, tried = innermost(type(module).forward), list[Match]()
+    function, tried = innermost(forward_of(module)), list[Match]()
     if not inspect.isfunction(function) or function is nn.Module.forward:
         return Finding([])
     # Its callers look through such a module, and fuse more than it holds.

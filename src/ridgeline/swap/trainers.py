@@ -7,6 +7,7 @@ from torch import nn
 from ..integrations import trl
 from ..integrations.linears import FLOAT8
 from ..recipes.fusion import LINEAR_LOSS
+from ..recording.steps import forward_of
 from . import patch
 from .access import EXCLUDED
 from .functions import modules_and_functions
@@ -44,9 +45,7 @@ def _mirror(policy: nn.Module, reference: nn.Module) -> None:
         return  # nothing to follow, or its owner has chosen for it
     for path, layer in layers.items():
         original = originals.get(path)
-        if original is None or innermost(type(original).forward) is not innermost(
-            type(layer).forward
-        ):
+        if original is None or innermost(forward_of(original)) is not innermost(forward_of(layer)):
             continue
         found = patch.patch_of(original)
         if found and found.stand_in and not patch.has_foreign_forward(layer):
