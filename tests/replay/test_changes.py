@@ -182,6 +182,42 @@ def test_what_no_trace_can_stand_for_runs_on_each_call(replays, device, kind):
     check(stock, ours, lambda model, x: model(2 * x).square().mean())
 
 
+class WithASecondOutput(Layer):
+    def forward(self, x):
+        y = self.branch(x)
+        return self.outputs(x, y, x + y)
+
+
+def retained(y, second):
+    second.retain_grad()
+    (y.square().sum() + second.sum()).backward(retain_graph=True)
+    return y.sum() * second.grad.mean()
+
+
+def in_turn(y, second):
+    second.sum().backward()
+    return y.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "use"),
+    [
+        (lambda self, x, y, total: (total, y), retained),
+        (lambda self, x, y, total: (total, self.probe(total.detach())), in_turn),
+        (lambda self, x, y, total: (total, self.probe(x)), lambda y, _: y.square().sum()),
+    ],
+)
+def test_each_output_has_a_gradient_of_its_own(replays, device, monkeypatch, outputs, use):
+    monkeypatch.setattr(WithASecondOutput, "outputs", outputs, raising=False)
+    stock = nn.Sequential(WithASecondOutput(), WithASecondOutput())
+    for layer in stock:
+        layer.probe = nn.Sequential(nn.Linear(16, 16), nn.Softmax(-1))
+    ours = rl.kernelize(copy.deepcopy(stock.to(device)), check=False)
+    for model in (stock, ours):
+        model[0].probe[0].weight.register_hook(lambda dw: dw * 3)
+    check(stock, ours, lambda model, x: use(*model[0](x)))
+
+
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):
     class Overwriting(Layer):
         def forward(self, x):

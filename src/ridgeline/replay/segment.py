@@ -91,8 +91,11 @@ class Segment:
             if len(self._known) > _MOST_KEYS:
                 with suppress(KeyError):  # another thread was first
                     self._known.popitem(last=False)
-        is_waiting = type(known) is int or (type(known) is Trace and known.is_retired)
-        return self._plain if is_waiting else known
+        if type(known) is not Trace:
+            return self._plain if type(known) is int else known
+        # If an output went unused, such a hook would be called with no gradient.
+        is_hooked = known.optional and any(tensors[at]._backward_hooks for at in known.optional)
+        return self._plain if known.is_retired or is_hooked else known
 
     def _patience(self, tensors: list[Tensor]) -> int:
         """How many calls with a key go before its trace: none, or those of two steps."""

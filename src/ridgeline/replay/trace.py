@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..arrays.plan import span_of
 from ..recording.graph import Node, nodes_in
@@ -31,6 +32,7 @@ class Trace:
     saved: Sequence[Place] = ()
     incoming: Sequence[Place | None] = ()  # None for an output that takes no gradient
     unused: Sequence[int] = ()  # the inputs that could take a gradient, and get none
+    optional: Sequence[int] = ()  # the weights that get a gradient from only some outputs
     is_deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
     is_retired: bool = False  # since a backward had to do without it
 
@@ -95,6 +97,29 @@ def _check_apart(outputs: list[Tensor], inputs: list[Tensor]) -> None:
         raise Untraceable("an output is a view of an input or of another output")
 
 
+def _edges_below(y: Tensor) -> set[Any]:
+    waiting, found = [y.grad_fn], set[Any]()
+    while waiting:
+        edges = {x for x in getattr(waiting.pop(), "next_functions", ()) if x[0]} - found
+        found |= edges
+        waiting += [node for node, _ in edges]
+    return found
+
+
+def _optional(outputs: list[Tensor], inputs: list[Tensor], originals: list[Tensor]) -> list[int]:
+    """It raises if one node for all outputs would change what autograd does around it."""
+    ys = [y for y in outputs if y.requires_grad]
+    below = [*map(_edges_below, ys)]
+    some, every = set.union(*below), set.intersection(*below)
+    if any((y.grad_fn, y.output_nr) in some for y in ys):  # its hooks would miss that part
+        raise Untraceable("an output is computed from another")
+    leaves = {id(getattr(node, "variable", None)) for node, _ in some - every}
+    found = [at for at, x in enumerate(inputs) if id(x) in leaves]
+    if not every or any(type(originals[at]) is not Parameter for at in found):
+        raise Untraceable("its outputs may each have a backward of their own")
+    return found
+
+
 def _output_nodes(tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> list[Node]:
     nodes, taken = [], {*map(storage_of, inputs)}
     for y in outputs:
@@ -141,6 +166,7 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
     found = Trace(body, outline, outline_of(results), passed, casts, tape.generator)
     if any(y.requires_grad for y in outputs):
         _check_apart(outputs, inputs)
+        found.optional = _optional(outputs, inputs, tensors)
         saved = _add_backward(found, tape, outputs, inputs)
     found.forward = function_of(parameters, needed(steps, (nodes, saved)), (nodes, saved))
     return found
