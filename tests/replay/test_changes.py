@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import ridgeline as rl
@@ -216,6 +217,15 @@ def test_each_output_has_a_gradient_of_its_own(replays, device, monkeypatch, out
     for model in (stock, ours):
         model[0].probe[0].weight.register_hook(lambda dw: dw * 3)
     check(stock, ours, lambda model, x: use(*model[0](x)))
+
+
+def test_a_second_derivative_takes_the_attention_of_its_forward(replays, device):
+    class Attending(Layer):
+        def forward(self, x):
+            y = self.branch(x)[:, None]
+            return x + functional.scaled_dot_product_attention(y, y, y)[:, 0]
+
+    check(*twins(device, Attending), lambda x, y: penalty(sdpa_kernel(SDPBackend.MATH)(x), y))
 
 
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):

@@ -15,7 +15,7 @@ from ..arrays.torch_autograd import is_transformed
 from ..errors import UnsupportedError
 from .leaves import filled, flatten
 from .tape import Place
-from .trace import Trace, casting, rewound
+from .trace import Trace, casting, rewound, set_to
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -60,7 +60,8 @@ def _by_autograd(ctx: Any, saved: list[Any], dys: Sequence[Any]) -> list[Any]:
         with _untransformed(), casting(trace.casts), rewound(trace.generator, ctx.random_state):
             if trace.generator and is_transformed():  # blocks would then draw in another way
                 raise UnsupportedError("forward mode cannot follow a kernelized layer's dropout")
-            results = trace.body(filled(trace.inputs, inputs))
+            with set_to(trace.settings):
+                results = trace.body(filled(trace.inputs, inputs))
         flatten(results, found, [])
         return [y for at, y in enumerate(found) if at not in trace.passed]
 

@@ -13,17 +13,13 @@ from ..recording.program import Function
 from . import checkpoints
 from .leaves import NeedsMatrix, flatten, with_matrices
 from .node import replayed
-from .trace import Trace, casts_now, trace
+from .trace import Trace, casts_now, settings_now, trace
 
 # A trace takes the host as long as about this many calls gain.
 _CALLS_TO_GAIN = 8
 # It also runs the kernels once more, which is free only on a GPU that waits for the host.
 _MOST_ELEMENTS_OF_SMALL = 2**21
 _MOST_KEYS, _MOST_FAILURES = 512, 3
-_ATTENTION_FLAGS = [
-    getattr(torch.backends.cuda, f"{name}_enabled")
-    for name in ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
-]
 
 
 def _modes() -> list[Any]:
@@ -33,9 +29,8 @@ def _modes() -> list[Any]:
         torch.is_inference_mode_enabled(),
         casts_now(),
         torch.are_deterministic_algorithms_enabled(),
-        torch.get_default_dtype(),
         torch.backends.cuda.matmul.fp32_precision,
-        *[is_enabled() for is_enabled in _ATTENTION_FLAGS],
+        *settings_now(),
         plans_forgotten(),
     ]
 

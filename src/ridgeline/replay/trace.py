@@ -1,7 +1,7 @@
 """Traces a segment's forward and backward on stand-ins for its inputs, and writes both out."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -16,6 +16,15 @@ from .leaves import Untraceable, filled, flatten, outline_of
 from .tape import Place, Tape, needed, storage_of
 
 Casts: TypeAlias = tuple[tuple[str, torch.dtype], ...]  # where autocast is on
+# How to read and to write those that code may set for a forward alone.
+_SETTINGS: dict[Callable[[], Any], Callable[[Any], Any]] = {
+    getattr(torch.backends.cuda, f"{name}_enabled"): getattr(torch.backends.cuda, f"enable_{name}")
+    for name in ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
+} | {torch.get_default_dtype: torch.set_default_dtype}
+
+
+def settings_now() -> list[Any]:
+    return [read() for read in _SETTINGS]
 
 
 @dataclass(eq=False)
@@ -33,6 +42,7 @@ class Trace:
     incoming: Sequence[Place | None] = ()  # None for an output that takes no gradient
     unused: Sequence[int] = ()  # the inputs that could take a gradient, and get none
     optional: Sequence[int] = ()  # the weights that get a gradient from only some outputs
+    settings: list[Any] = field(default_factory=settings_now)
     is_deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
     is_retired: bool = False  # since a backward had to do without it
 
@@ -52,6 +62,16 @@ def casting(casts: Casts) -> Iterator[None]:
         torch.autocast("cuda", cuda, bool(cuda), cache_enabled=False),
         torch.autocast("cpu", cpu, bool(cpu), cache_enabled=False),
     ):
+        yield
+
+
+@contextmanager
+def set_to(settings: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for (read, write), value in zip(_SETTINGS.items(), settings, strict=True):
+            if (before := read()) != value:
+                stack.callback(write, before)
+                write(value)
         yield
 
 
