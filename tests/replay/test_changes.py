@@ -175,8 +175,29 @@ class WithAShortcut(Layer):
         return x + self.branch(x) if y is None else self.branch(y)
 
 
+class SplittingByValues(Layer):
+    def forward(self, x):
+        at = (x.detach().abs().sum((1, 2)) // 16).long().cpu()[:1]
+        return x + torch.cat(torch.tensor_split(self.branch(x), at, -1)[::-1], -1)
+
+
+class Recurrent(Layer):
+    def forward(self, x):
+        state, weights = [x.new_zeros(1, 2, 16)] * 2, [self.up.weight.repeat(2, 1)] * 2
+        return x + torch.lstm(self.branch(x), state, weights, False, 1, 0.0, True, False, True)[0]
+
+
+class WithAGenerator(Layer):
+    def forward(self, x, generator=torch.Generator()):  # noqa: B008
+        return x + self.branch(x) * torch.rand(16, generator=generator).to(x.device)
+
+
 @pytest.mark.parametrize(
-    "kind", [Counting, CountingInPlace, ReadingValues, WithStatistics, WithAShortcut]
+    "kind",
+    [
+        *(Counting, CountingInPlace, ReadingValues, WithStatistics, WithAShortcut),
+        *(SplittingByValues, Recurrent),
+    ],
 )
 def test_what_no_trace_can_stand_for_runs_on_each_call(replays, device, kind):
     stock, ours = twins(device, kind)
@@ -226,6 +247,27 @@ def test_a_second_derivative_takes_the_attention_of_its_forward(replays, device)
             return x + functional.scaled_dot_product_attention(y, y, y)[:, 0]
 
     check(*twins(device, Attending), lambda x, y: penalty(sdpa_kernel(SDPBackend.MATH)(x), y))
+
+
+def test_a_trace_does_not_advance_another_generator(replays, device):
+    stock = nn.Sequential(WithAGenerator(), WithAGenerator()).to(device)
+
+    def use(model, x):
+        WithAGenerator.forward.__defaults__[0].manual_seed(0)
+        return model(x).square().sum()
+
+    check(stock, rl.kernelize(copy.deepcopy(stock), check=False), use)
+
+
+def test_a_check_of_values_still_raises(replays, device):
+    class Factoring(Layer):
+        def forward(self, x):
+            return x + self.branch(x).softmax(-1) * torch.linalg.cholesky(1 - self.count.view(1, 1))
+
+    ours = twins(device, Factoring)[1]
+    ours[1].count += 2
+    with pytest.raises(torch.linalg.LinAlgError):
+        results(ours)
 
 
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):

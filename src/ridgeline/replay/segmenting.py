@@ -23,8 +23,12 @@ _READS = (getattr, operator.getitem, hasattr, unpacked, as_shape)
 _OURS = (linear, unpacked, as_shape, same_tensor)
 _ATTRIBUTES = {*METADATA, "T", "mT", "indices", "values"}
 _CASTS = ("bfloat16", "bool", "double", "float", "half", "int", "long", "type")
-# These write or read what no tape sees: running statistics, the choice of a back end, or values.
-_UNSEEN = ("batch_norm", "instance_norm", "conv", "storage_offset", "item")
+# These write or read what no tape sees.
+_UNSEEN = (
+    *("batch_norm", "native_batch_norm", "instance_norm"),  # running statistics
+    *("conv", "gru", "lstm", "rnn"),  # the choice of a back end, whose kernel may ask for grad mode
+    *("storage_offset", "item", "tensor_split"),  # values
+)
 _COST_OF_REPLAY = 3
 
 

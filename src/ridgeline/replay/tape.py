@@ -114,6 +114,8 @@ class Tape(TorchDispatchMode):
         return steps
 
     def _note_draw(self, args: Any, kwargs: Any) -> None:
+        if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            raise Untraceable("it draws from a generator of its own")
         devices = (x.device for x in _tensors_in(args))
         if torch.device(kwargs.get("device") or next(devices, "cpu")).type != self._device.type:
             raise Untraceable("it draws on another device")
@@ -190,7 +192,9 @@ class Tape(TorchDispatchMode):
         if is_random := _Tag.nondeterministic_seeded in tags:
             self._note_draw(args, kwargs)
         operands = map(self._operand, args), {name: self._operand(x) for name, x in kwargs.items()}
-        step = self._add(_BINDINGS.get(op, op), *operands, not (schema.is_mutable or is_random))
+        is_a_check = not schema.returns  # such as the one that raises `LinAlgError`
+        is_pure = not (schema.is_mutable or is_random or is_a_check)
+        step = self._add(_BINDINGS.get(op, op), *operands, is_pure)
         result = op(*args, **kwargs)
         self._bind(result, step, {*map(storage_of, _tensors_in((*args, *kwargs.values())))})
         return result
@@ -209,7 +213,7 @@ class Tape(TorchDispatchMode):
 
 
 def needed(steps: list[Node], results: Any) -> list[Node]:
-    """Those that write or draw, and those that they or the results need."""
+    """Those that write, draw or check, and those that they or the results need."""
     wanted, kept = {*nodes_in(results)}, []
     for step in reversed(steps):
         if step in wanted or step.role is not Role.PURE:
