@@ -181,6 +181,29 @@ class SplittingByValues(Layer):
         return x + torch.cat(torch.tensor_split(self.branch(x), at, -1)[::-1], -1)
 
 
+class Turning(Layer):
+    def forward(self, x):
+        y = copy.copy(x.detach())
+        z = x + self.branch(x).softmax(-1)
+        y.transpose_(1, 2)
+        return z * y.shape[1] + copy.copy(y).mT
+
+
+class Meter:
+    total = 0
+
+    def add(self, y):
+        self.total = self.total + y
+
+
+class Metered(Layer):
+    def forward(self, x):
+        meter = Meter()
+        y = self.branch(x).softmax(-1)
+        meter.add(y.std())
+        return x + y * meter.total
+
+
 class Recurrent(Layer):
     def forward(self, x):
         state, weights = [x.new_zeros(1, 2, 16)] * 2, [self.up.weight.repeat(2, 1)] * 2
@@ -196,7 +219,7 @@ class WithAGenerator(Layer):
     "kind",
     [
         *(Counting, CountingInPlace, ReadingValues, WithStatistics, WithAShortcut),
-        *(SplittingByValues, Recurrent),
+        *(SplittingByValues, Turning, Metered, Recurrent),
     ],
 )
 def test_what_no_trace_can_stand_for_runs_on_each_call(replays, device, kind):

@@ -49,6 +49,14 @@ def _only_reads(node: Node) -> bool:
     return not node.is_dynamic or (node.role is Role.PURE and node.target in _READS)
 
 
+def _may_change(step: Step, owner: Any) -> bool:
+    """What is not known to be a tensor may have a method `add` that is no sum."""
+    if isinstance(step, Replacement):
+        return False
+    is_its_method = type(step.target) is str and step.args[0] is owner
+    return step.role is Role.IN_PLACE or (is_its_method and owner.kind is not Tensor)
+
+
 def _made_by(step: Step) -> Sequence[Node]:
     return step.outputs if isinstance(step, Replacement) else (step,)
 
@@ -79,10 +87,11 @@ class _Cutter:
         """Reads of modules and of arguments stay in the program, and give the segment's inputs."""
         if isinstance(step, Replacement) or not made.isdisjoint(step.inputs):
             return False
-        if step.is_dynamic and step.target is operator.getitem:  # which may copy a tensor
-            has_writes = any(isinstance(x, Node) and x.role is Role.IN_PLACE for x in run)
-            return not (has_writes or step.args[0].kind is Tensor)
-        return _only_reads(step)
+        if not (step.is_dynamic and _only_reads(step)):
+            return not step.is_dynamic
+        owner = step.args[0]
+        may_copy = step.target is operator.getitem and owner.kind is Tensor
+        return not (may_copy or any(_may_change(x, owner) for x in run))
 
     def cut(self, steps: Sequence[Step], kept: Any, at_unsure: bool = False) -> Iterator[Step]:
         run: list[Step] = []

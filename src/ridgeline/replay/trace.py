@@ -173,10 +173,13 @@ def _add_backward(found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[
 def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> Trace:
     inputs, casts = [*map(_stand_in, tensors)], casts_now()
     parameters, given = [*map(tape.given, inputs)], filled(outline, inputs)
+    before = [(Place.of(x), x.requires_grad) for x in inputs]
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), casting(casts), tape:
         results = body([*given])
     if outline_of(given) != outline:
         raise Untraceable("it changes a list or a dict that it was given")
+    if before != [(Place.of(x), x.requires_grad) for x in inputs]:
+        raise Untraceable("it reshapes or detaches an input in place")
     every: list[Tensor] = []
     flatten(results, every, [])
     places = {id(x): at for at, x in enumerate(inputs)}
