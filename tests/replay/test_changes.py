@@ -293,6 +293,21 @@ def test_a_check_of_values_still_raises(replays, device):
         results(ours)
 
 
+def test_a_hook_may_change_a_later_member(replays, device):
+    class Tapped(Layer):
+        def forward(self, x):
+            return x + self.spare[1](self.branch(self.spare[0](x)).softmax(-1))
+
+    stock, ours = twins(device, Tapped)
+    for layer in (stock[0], ours[0]):
+        layer.spare[0].register_forward_hook(lambda *_: None)
+    check(stock, ours)
+    assert nodes_in(ours) == 1
+    for layer in (stock[0], ours[0]):
+        layer.spare[0].register_forward_hook(lambda *_, x=layer: x.spare.insert(1, nn.Tanh()))
+    check(stock, ours)
+
+
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):
     class Overwriting(Layer):
         def forward(self, x):

@@ -12,7 +12,7 @@ from ..recipes.linears import excerpt_of, linear
 from ..recipes.norms import same_tensor
 from ..recipes.patterns import VIEWS, operation
 from ..recipes.search import Match
-from ..recording.callees import METADATA
+from ..recording.callees import METADATA, home_of
 from ..recording.graph import Graph, Node, Role, nodes_in
 from ..recording.program import Program, Step, function_of, program_of
 from ..recording.rewriting import Replacement, scheduled
@@ -29,6 +29,7 @@ _UNSEEN = (
     *("conv", "gru", "lstm", "rnn"),  # the choice of a back end, whose kernel may ask for grad mode
     *("storage_offset", "item", "tensor_split"),  # values
 )
+_LIBRARIES = ("torch", "transformers", "peft")
 _COST_OF_REPLAY = 3
 
 
@@ -136,6 +137,25 @@ class _Cutter:
     def _excerpt_for(self, module: Node, run: list[Step]) -> Callable[[nn.Module], Any]:
         users = (self._fusions.get(id(step)) for step in run if module in step.inputs)
         return next((x.excerpt for x in users if x and x.excerpt), excerpt_of)
+
+
+def _has_users_hooks(member: nn.Module) -> bool:
+    tables = (y for x in member.modules() for y in (x._forward_pre_hooks, x._forward_hooks))
+    hooks = (getattr(hook, "func", hook) for table in tables for hook in table.values())
+    return any(home_of(hook).partition(".")[0] not in _LIBRARIES for hook in hooks)
+
+
+def guard_hooks(graph: Graph) -> bool:
+    """Whether it calls a hook that may change a later member, when it cannot turn back any more.
+
+    The answer becomes a guard.
+    """
+    callees = (x.target for x in graph.nodes if x.role is Role.OPAQUE and type(x.target) is Node)
+    members = [x for x in callees if isinstance(x.value, nn.Module)]
+    guards = {Node(_has_users_hooks, (x,)): _has_users_hooks(x.value) for x in members}
+    graph.nodes += guards
+    graph.guards |= guards
+    return any(guards.values())
 
 
 def segmented_program(match: Match, original: Callable[..., Any], layers: int) -> Program:

@@ -147,7 +147,8 @@ class BuiltIn(StandIn):
     @leaving_no_cycles
     def _record_whole(self, module: nn.Module, call: Call) -> Recording:
         """With no program, if the layer is better run in parts."""
-        from ..replay.segmenting import segmented_program  # which reads private names at once
+        # This reads private names at once.
+        from ..replay.segmenting import guard_hooks, segmented_program
 
         parts = [*islice(parts_of(module), _MOST_PARTS_OF_LAYER + 1)]
         shared = (getattr(vars(x).get(PATCH), "stand_in", None) for x in parts)
@@ -156,8 +157,9 @@ class BuiltIn(StandIn):
             return Recording((), ())
         search = Search(access, self.names, is_whole=True)
         matches = [*search.matches(Forward(self.original, module, call))]
+        hooked = [guard_hooks(match.graph) for match in matches]
         checks = tuple(state_check(match.graph) for match in matches)
-        if not all(match.fusions for match in matches):
+        if any(hooked) or not all(match.fusions for match in matches):
             return Recording((), checks)
         layers = len(self.modules)
         return Recording(
