@@ -109,7 +109,16 @@ def twice(model, x):
     return loss
 
 
+def with_noise(model, x):
+    weight = model[1].down.weight
+    clean, weight.data = weight.data, weight.data + torch.randn_like(weight)
+    y = model(x)
+    weight.data = clean
+    return y.square().sum()
+
+
 USES = {
+    "a weight that is set back before the backward": with_noise,
     "two forwards": lambda model, x: (model(x) * model(x.flip(1))).sum(),
     "two backwards": twice,
     "an expanded gradient": lambda model, x: model(x).sum(),

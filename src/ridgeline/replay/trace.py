@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..arrays.plan import span_of
-from ..recording.graph import Node, nodes_in
+from ..recording.graph import Node, Role, nodes_in
 from ..recording.program import Function, function_of
 from .leaves import Untraceable, filled, flatten, outline_of
 from .tape import Place, Tape, needed, storage_of
@@ -99,7 +100,8 @@ def _stand_in(x: Tensor) -> Tensor:
     return twin.requires_grad_(x.requires_grad)
 
 
-def _pack(x: Tensor) -> tuple[Tensor, int]:
+def _pack(inputs: list[Tensor], kept: set[int], x: Tensor) -> tuple[Tensor, int]:
+    kept.update(at for at, given in enumerate(inputs) if given is x)
     return x.detach(), x._version
 
 
@@ -174,7 +176,9 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
     inputs, casts = [*map(_stand_in, tensors)], casts_now()
     parameters, given = [*map(tape.given, inputs)], filled(outline, inputs)
     before = [(Place.of(x), x.requires_grad) for x in inputs]
-    with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack), casting(casts), tape:
+    kept: set[int] = set()  # the inputs that autograd saves themselves, and not a view of
+    pack = partial(_pack, inputs, kept)
+    with torch.autograd.graph.saved_tensors_hooks(pack, _unpack), casting(casts), tape:
         results = body([*given])
     if outline_of(given) != outline:
         raise Untraceable("it changes a list or a dict that it was given")
@@ -191,6 +195,12 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
         _check_apart(outputs, inputs)
         found.optional = _optional(outputs, inputs, tensors)
         saved = _add_backward(found, tape, outputs, inputs)
+    # Such a view keeps the forward's values, if the weight's `data` is set before the backward.
+    weights = (at for at, x in enumerate(tensors) if type(x) is Parameter and at not in kept)
+    aliases = {
+        parameters[at]: Node(Tensor.detach, (parameters[at],), {}, Role.PURE) for at in weights
+    }
+    steps, saved = [*steps, *aliases.values()], [aliases.get(x, x) for x in saved]
     found.forward = function_of(parameters, needed(steps, (nodes, saved)), (nodes, saved))
     return found
 
