@@ -187,7 +187,7 @@ class WithAShortcut(Layer):
 class SplittingByValues(Layer):
     def forward(self, x):
         at = (x.detach().abs().sum((1, 2)) // 16).long().cpu()[:1]
-        return x + torch.cat(torch.tensor_split(self.branch(x), at, -1)[::-1], -1)
+        return x + torch.cat(torch.tensor_split(self.branch(x).softmax(-1), at, -1)[::-1], -1)
 
 
 class Turning(Layer):
@@ -216,7 +216,8 @@ class Metered(Layer):
 class Recurrent(Layer):
     def forward(self, x):
         state, weights = [x.new_zeros(1, 2, 16)] * 2, [self.up.weight.repeat(2, 1)] * 2
-        return x + torch.lstm(self.branch(x), state, weights, False, 1, 0.0, True, False, True)[0]
+        y = self.branch(x).softmax(-1)
+        return x + torch.lstm(y, state, weights, False, 1, 0.0, True, False, True)[0]
 
 
 class WithAGenerator(Layer):
@@ -238,7 +239,7 @@ def test_what_no_trace_can_stand_for_runs_on_each_call(replays, device, kind):
 
 class WithASecondOutput(Layer):
     def forward(self, x):
-        y = self.branch(x)
+        y = self.branch(x).softmax(-1)
         return self.outputs(x, y, x + y)
 
 
@@ -315,6 +316,14 @@ def test_a_hook_may_change_a_later_member(replays, device):
     for layer in (stock[0], ours[0]):
         layer.spare[0].register_forward_hook(lambda *_, x=layer: x.spare.insert(1, nn.Tanh()))
     check(stock, ours)
+
+
+def test_an_offset_counts_from_the_start_of_the_storage(replays, device):
+    class Striding(Layer):
+        def forward(self, x):
+            return self.branch(x).softmax(-1) + x.as_strided(x.shape, x.stride(), 0)
+
+    check(*twins(device, Striding), lambda model, x: model(torch.cat([-x, x])[2:]).square().sum())
 
 
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):

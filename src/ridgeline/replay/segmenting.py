@@ -27,7 +27,8 @@ _CASTS = ("bfloat16", "bool", "double", "float", "half", "int", "long", "type")
 _UNSEEN = (
     *("batch_norm", "native_batch_norm", "instance_norm"),  # running statistics
     *("conv", "gru", "lstm", "rnn"),  # the choice of a back end, whose kernel may ask for grad mode
-    *("storage_offset", "item", "tensor_split"),  # values
+    *("storage_offset", "as_strided"),  # where a tensor is in its storage
+    *("item", "tensor_split"),  # values
 )
 _LIBRARIES = ("torch", "transformers", "peft")
 _COST_OF_REPLAY = 3
