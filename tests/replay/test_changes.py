@@ -326,6 +326,12 @@ def test_an_offset_counts_from_the_start_of_the_storage(replays, device):
     check(*twins(device, Striding), lambda model, x: model(torch.cat([-x, x])[2:]).square().sum())
 
 
+def test_anomaly_detection_sees_each_operation(replays, device):
+    ours = twins(device)[1]
+    with torch.autograd.set_detect_anomaly(True):
+        assert nodes_in(ours) == 0
+
+
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):
     class Overwriting(Layer):
         def forward(self, x):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import is_anomaly_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..arrays.interception import unseen
@@ -121,7 +121,7 @@ class BuiltIn(StandIn):
     def _may_replay(self, module: nn.Module, again: bool) -> bool:
         # As one node, a whole model would give DDP no gradient until it had them all.
         is_a_layer = len(self.modules) > 1 and OF_WHOLE_MODELS.isdisjoint(self.names)
-        if not (is_a_layer and module._modules) or has_modes():
+        if not (is_a_layer and module._modules) or has_modes() or is_anomaly_enabled():
             return False
         self._calls += not again
         return self._calls > CALLS_BEFORE_REPLAY
