@@ -332,6 +332,18 @@ def test_anomaly_detection_sees_each_operation(replays, device):
         assert nodes_in(ours) == 0
 
 
+def test_two_weights_do_not_share_a_gradient(replays, device):
+    class WithTwoGains(Layer):
+        def __init__(self):
+            super().__init__()
+            self.gain, self.row = nn.Parameter(torch.ones(16)), nn.Parameter(torch.ones(1, 16))
+
+        def forward(self, x):
+            return x + self.branch(x).softmax(-1) * (self.gain + self.row.squeeze(0))
+
+    check(*twins(device, WithTwoGains), twice)
+
+
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):
     class Overwriting(Layer):
         def forward(self, x):

@@ -52,6 +52,10 @@ class Place(NamedTuple):
         is_inside = not theirs or (shift >= 0 and shift + theirs.stop <= own.stop)
         return is_inside and self.dtype is other.dtype
 
+    def overlaps(self, other: "Place") -> bool:
+        first, last = sorted((self, other), key=lambda x: x.offset)
+        return last.offset - first.offset < len(span_of(first.shape, first.strides))
+
 
 class Buffer(NamedTuple):
     node: Node

@@ -152,6 +152,24 @@ def _output_nodes(tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> li
     return nodes
 
 
+def _gradient_nodes(tape: Tape, dxs: list[Any]) -> list[Node | None]:
+    """A weight keeps as its `grad` a tensor that nothing else holds, and our views hold no base.
+
+    So of two dense ones that share elements, and are not the very same, one is copied.
+    """
+    nodes: list[Node | None] = []
+    taken: list[tuple[Any, Place]] = []
+    for dx in dxs:
+        if dx is not None and dx.numel() == len(span_of(dx.shape, dx.stride())):
+            storage, place = storage_of(dx), Place.of(dx)
+            if any(x == storage and y != place and y.overlaps(place) for x, y in taken):
+                with tape:
+                    dx = dx.clone()
+            taken.append((storage_of(dx), Place.of(dx)))
+        nodes.append(None if dx is None else tape.node_of(dx))
+    return nodes
+
+
 def _add_backward(found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
     """Returns the nodes of the forward's buffers that it reads."""
     earlier = {buffer.node: buffer for buffer in tape.buffers.values()}
@@ -161,7 +179,7 @@ def _add_backward(found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[
     with casting(()), tape:
         dxs = iter(torch.autograd.grad(ys, tracked, given, allow_unused=True))
     every = [next(dxs) if x.requires_grad else None for x in inputs]
-    gradients = [None if dx is None else tape.node_of(dx) for dx in every]
+    gradients = _gradient_nodes(tape, every)
     steps = needed(tape.cut(), gradients)
     read = nodes_in((gradients, [step.inputs for step in steps]))
     saved = [node for node in dict.fromkeys(read) if node in earlier]
