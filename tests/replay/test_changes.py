@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import ridgeline as rl
+from ridgeline.errors import UnsupportedError
 from tests.support.replays import replayed_nodes
 
 
@@ -342,6 +344,30 @@ def test_two_weights_do_not_share_a_gradient(replays, device):
             return x + self.branch(x).softmax(-1) * (self.gain + self.row.squeeze(0))
 
     check(*twins(device, WithTwoGains), twice)
+
+
+def test_a_second_derivative_is_not_taken_at_an_overwritten_input(replays, device):
+    class Squashing(Layer):
+        def forward(self, x):
+            return self.branch(x.tanh()).softmax(-1)
+
+    def residual(x):
+        y = 2 * x
+        return y.add_(ours(y)).sin()
+
+    ours = twins(device, Squashing)[1]
+    with pytest.raises(UnsupportedError, match="changed in place"):
+        results(ours, lambda _, x: penalty(partial(checkpoint, residual, use_reentrant=False), x))
+
+
+def test_a_checkpoint_frees_the_input_of_a_layer(replays, device):
+    def both(x):
+        held.append(weakref.ref((y := ours[0](x)).untyped_storage()))
+        return ours[1](y)
+
+    ours, held = twins(device)[1], []
+    y = checkpoint(both, torch.ones(2, 5, 16, device=device), use_reentrant=False)
+    assert (replayed_nodes(y), held[0]()) == (2, None)
 
 
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):

@@ -34,6 +34,13 @@ def _laid_as(dy: Tensor, place: Place) -> Tensor:
     return torch.empty_strided(*place[:2], dtype=place.dtype, device=dy.device).copy_(dy)
 
 
+def _emptied(x: Tensor) -> Tensor:
+    """It has no elements, and counts the writes to `x`, which under hooks autograd does not."""
+    counter = x.detach()
+    counter.data = x.new_empty(0)
+    return counter
+
+
 @contextmanager
 def _untransformed() -> Iterator[None]:
     """A backward that is batched must find the forward as it was, with the same random numbers."""
@@ -48,7 +55,7 @@ def _by_autograd(ctx: Any, saved: list[Any], dys: Sequence[Any]) -> list[Any]:
     trace, held, rest = ctx.trace, ctx.inputs, iter(saved[len(ctx.trace.saved) :])
     if held is None:
         raise RuntimeError("Trying to backward through the graph a second time")
-    if any(x is not None and x._version != was for x, was in zip(held, ctx.versions, strict=True)):
+    if any(x._version != was for x, was in zip(held, ctx.versions, strict=True)):
         raise UnsupportedError(
             "an input or a weight of a kernelized layer was changed in place after its forward, "
             "and this backward needs it"
@@ -65,7 +72,9 @@ def _by_autograd(ctx: Any, saved: list[Any], dys: Sequence[Any]) -> list[Any]:
         flatten(results, found, [])
         return [y for at, y in enumerate(found) if at not in trace.passed]
 
-    return vjp(outputs, [next(rest) if x is None else x for x in held], dys)
+    if ctx.is_hooked:
+        held = [x if type(x) is Parameter else next(rest) for x in held]
+    return vjp(outputs, held, dys)
 
 
 def _is_as_traced(ctx: Any, saved: list[Tensor], dys: Sequence[Any]) -> bool:
@@ -89,10 +98,10 @@ class _Replayed(torch.autograd.Function):
         # `_by_autograd` needs the inputs. Hooks may want to free them, and without any, autograd
         # would forbid a write to one that the layer itself does not save.
         ctx.is_hooked = _saving_hooks(False) is not None
+        ctx.inputs, ctx.versions = inputs, [x._version for x in inputs]
         if ctx.is_hooked:
             saved += [x for x in inputs if type(x) is not Parameter]
-            inputs = tuple([x if type(x) is Parameter else None for x in inputs])
-        ctx.inputs, ctx.versions = inputs, [None if x is None else x._version for x in inputs]
+            ctx.inputs = [x if type(x) is Parameter else _emptied(x) for x in inputs]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if None in trace.incoming:
