@@ -370,6 +370,17 @@ def test_a_checkpoint_frees_the_input_of_a_layer(replays, device):
     assert (replayed_nodes(y), held[0]()) == (2, None)
 
 
+def test_the_sign_of_a_zero(replays, device):
+    class Signed(Layer):
+        def forward(self, x):
+            return self.branch(x).softmax(-1) + x.copysign(self.scale)
+
+    stock, ours = twins(device, Signed)
+    for model in (stock, ours):
+        model[0].scale, model[1].scale = 0.0, -0.0
+    check(stock, ours)
+
+
 def test_a_write_to_what_the_backward_needs_raises_as_in_stock(replays, device):
     class Overwriting(Layer):
         def forward(self, x):

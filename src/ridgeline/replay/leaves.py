@@ -13,7 +13,7 @@ from ..blocks.masks import LazyMask, Ranges, lazy_mask, ranges_of
 
 _VALUES = frozenset(
     (
-        *(type(None), bool, int, float, str, type, FunctionType, BuiltinFunctionType),
+        *(type(None), bool, int, str, type, FunctionType, BuiltinFunctionType),
         *(torch.Size, torch.dtype, torch.device),
     )
 )
@@ -53,6 +53,8 @@ def flatten(values: Iterable[Any], tensors: list[Tensor], key: list[Any]) -> Non
             key += x.requires_grad, x.is_neg(), x.is_inference()
         elif kind in _VALUES:
             key += kind, x
+        elif kind is float:  # -0.0 equals 0.0, and NaN not even itself
+            key += kind, x.hex()
         elif kind is list or kind is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
             key += kind, len(x)
             flatten(x, tensors, key)
