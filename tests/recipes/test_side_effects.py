@@ -505,3 +505,16 @@ def test_a_member_in_torchscript_is_left_alone():
     expected = stock(x)
     torch.testing.assert_close(rl.kernelize(stock)(x), expected)
     assert [(y.path, y.swapped) for y in rl.kernel_report(stock)] == [("0", True), ("1", False)]
+
+
+def test_a_member_that_a_new_hook_replaces_midway_is_an_error():
+    def forward(self, x):
+        y = self.hidden(x)
+        return self.activation(self.linear(y)).softmax(-1)
+
+    members = {"hidden": Hidden(torch.cos), "linear": nn.Linear(32, 32), "activation": nn.SiLU()}
+    ours, x = rl.kernelize(layer_of(forward, **members)), torch.randn(2, 32)
+    ours(x)
+    ours.hidden.register_forward_hook(lambda *_: setattr(ours, "activation", nn.ReLU()))
+    with pytest.raises(rl.RidgelineError, match="`activation` changed while its forward ran"):
+        ours(x)

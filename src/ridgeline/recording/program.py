@@ -175,7 +175,8 @@ class _Writer:
         late = {
             node
             for node, expected in graph.guards.items()
-            if node.epoch and is_plain(expected) and node not in graph.eager_guards
+            if node.epoch and node not in graph.eager_guards
+            if is_plain(expected) or (node.target is type and issubclass(expected, nn.Module))
         }
         reads = (getattr, operator.getitem)
         roots = [x for x in graph.nodes if x.is_dynamic and x.target not in reads]
@@ -217,7 +218,8 @@ class _Writer:
                 yield f"{name} = {value}"
                 live += [step] * (step.is_dynamic and step.kind is not tuple)
                 if step in late:
-                    what = step.args[1] if step.target is getattr else step.name
+                    read = step.args[0] if step.target is type else step
+                    what = read.args[1] if read.target is getattr else read.name
                     yield f"if {self._fails(step, name)} and is_guarded:"
                     yield f"    changed_midway(self, {what!r})"
             if dead := [x for x in live if x not in kept and last_use.get(x, 0) <= index]:
