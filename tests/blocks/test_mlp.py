@@ -94,6 +94,16 @@ def test_autocast(like, fused, kind):
 
 
 @only_fused
+def test_a_backward_has_the_forwards_weights_though_their_data_is_set(like, fused):
+    x, activation, inward, down, _ = arguments(like)
+    down = down._replace(weight=torch.nn.Parameter(down.weight.detach()))
+    y = blocks.gated_mlp(x, activation, inward, down).sum()
+    expected = torch.autograd.grad(y, x, retain_graph=True)
+    down.weight.data = 2 * down.weight.data
+    torch.testing.assert_close(torch.autograd.grad(y, x), expected, rtol=0, atol=0)
+
+
+@only_fused
 def test_under_autocast_a_float32_weight_may_change_before_its_backward(like, fused):
     x, activation, inward, down, _ = arguments(like.float(), kind="transposed")
     with torch.autocast(like.device.type, torch.bfloat16):

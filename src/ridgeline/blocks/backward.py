@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ..arrays.library import autocast_dtype
 from ..arrays.torch_autograd import is_transformed
@@ -45,6 +46,12 @@ def blank(x: Tensor) -> Tensor:
     """
     zeros: Tensor = _Blank.apply(x)  # type: ignore[no-untyped-call]
     return zeros
+
+
+def as_now(weight: Tensor) -> Tensor:
+    """For a node to save. Like PyTorch's own layer, it then keeps these values if `data` is set."""
+    is_saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return weight.view_as(weight) if is_saved and type(weight) is Parameter else weight
 
 
 def as_outputs(ctx: Any, ys: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..arrays.interception import current_tracer
 from ..ops.mixture.api import moe
 from ..ops.mixture.gate import Gate
+from .backward import as_now
 from .products import is_tuned
 
 # On a CPU the op visits every expert, and widens its weights. With fewer rows each, that shows.
@@ -55,8 +56,8 @@ def mixture(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor) -> Tensor
     first, second, bias, down_bias, (activation, interleaved, limit, scale, offset) = experts
     return moe(
         x,
-        first,
-        second,
+        as_now(first),
+        as_now(second),
         ids,
         weights,
         activation=activation,

@@ -24,7 +24,7 @@ from ..ops.matmul.routines import quantize as casts
 from ..ops.matmul.routines.gemm import FIRST_WITH_FLOAT8, Options, gemm_of
 from ..spec.dtypes import dtype_name
 from ..system import cuda
-from .backward import as_outputs, needs_gradient, of_used, without_autocast
+from .backward import as_now, as_outputs, needs_gradient, of_used, without_autocast
 from .linear import Linear, product_dtype, rows_of, shaped_like
 from .products import adding, is_tuned
 
@@ -211,7 +211,8 @@ class _Projected(torch.autograd.Function):
 
 def projected(x: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
     """Like the block of that name, for up to three layers that `takes` accepts."""
-    dtype, parts = product_dtype(x), [part for layer in layers for part in layer[:2]]
+    dtype = product_dtype(x)
+    parts: Any = [part for layer in layers for part in (as_now(layer.weight), layer.bias)]
     if not needs_gradient(x, *parts):
         return _project(dtype, False, x, parts)[0]
     ys: Sequence[Tensor] = _Projected.apply(dtype, needs_gradient(*parts[::2]), x, *parts)  # type: ignore[no-untyped-call]
@@ -270,13 +271,13 @@ def gated_mlp(
     x: Tensor, activation: str, inward: Sequence[Linear], down: Linear, residual: Tensor | None
 ) -> Tensor:
     """Like the block of that name, for what `fuses` accepts."""
-    dtype, weights, addend = product_dtype(x), [layer.weight for layer in inward], None
+    dtype, weights, addend = product_dtype(x), [as_now(layer.weight) for layer in inward], None
     inner = dtype if dtype.itemsize == 2 else torch.bfloat16
     is_whole = residual is not None and residual.shape == (*x.shape[:-1], down.weight.shape[0])
     if residual is not None and is_whole and residual.dtype in (dtype, torch.float32):
         # torch.compile cannot trace an autograd function that gets one tensor twice.
         addend, dtype = residual.view_as(x) if residual is x else residual, residual.dtype
     settings = activation, inner, dtype, needs_gradient(down.weight, *weights)
-    given: Any = addend, x, down.weight, down.bias, *weights
+    given: Any = addend, x, as_now(down.weight), down.bias, *weights
     y = _GatedMlp.apply(settings, *given) if needs_gradient(*given) else _gated(settings, *given)[0]  # type: ignore[no-untyped-call]
     return y if residual is None or addend is not None else residual + y

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..arrays.library import autocast, autocast_dtype
-from .backward import blank, takes_own_backward
+from .backward import as_now, blank, takes_own_backward
 
 
 class Format(Protocol):
@@ -173,7 +173,7 @@ def flatten(x: Tensor, layers: Sequence[Linear]) -> tuple[list[Outline], list[An
         if cast:
             _, bias, matrix = autocast((tensors[0], bias, weight if format is None else None))
             weight = matrix if format is None else weight
-        tensors += weight, bias, *scales
+        tensors += as_now(weight), bias, *scales
         for adapter in adapters:
             tensors += adapter.a, adapter.b
         is_plain = format is None and not layer.is_adapted
