@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from ridgeline.replay import warmth
 from ridgeline.replay.segment import Segment
-from ridgeline.swap import forwards
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def replays(monkeypatch):
     monkeypatch.setattr(Segment, "_patience", lambda *_: 0)
 
     def switch(is_on=True):
-        monkeypatch.setattr(forwards, "CALLS_BEFORE_REPLAY", 0 if is_on else 10**9)
+        monkeypatch.setattr(warmth, "CALLS_BEFORE_REPLAY", 0 if is_on else 10**9)
 
     switch()
     return switch

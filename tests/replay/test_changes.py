@@ -421,3 +421,22 @@ def test_a_trace_keeps_no_tensor_and_a_backward_frees_the_input(replays, device)
         assert held[1]() is None
     finally:
         gc.enable()
+
+
+def test_a_layer_whose_input_is_overwritten_is_not_replayed(device):
+    class Adding(nn.Sequential):
+        def forward(self, x):
+            x = x.bfloat16() * 1
+            with torch.autocast(device, torch.bfloat16):
+                for layer in self:
+                    x += layer(x)
+            return x
+
+    class Branch(Layer):
+        def forward(self, x):
+            return self.branch(x.float())
+
+    ours = rl.kernelize(Adding(*(Branch() for _ in range(8))).to(device), check=False)
+    assert [nodes_in(ours) for _ in range(9)] == [0] * 9
+    plain = nn.Sequential(*rl.kernelize(ours, check=False))
+    assert [nodes_in(plain) for _ in range(9)][-1] > 0

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import ridgeline as rl
-from ridgeline.swap import forwards
+from ridgeline.replay import warmth
 from tests.support.replays import replayed_nodes
 from tests.support.twins import DTYPES, batch, gradients, tiny
 
@@ -113,6 +113,6 @@ def test_an_adapter_that_is_switched_between_calls_is_seen(replays, device):
 
 def test_by_default_a_layer_is_replayed_once_its_shape_has_come_back(device):
     model, counts = model_of(device), []
-    for _ in range(forwards.CALLS_BEFORE_REPLAY):
+    for _ in range(warmth.CALLS_BEFORE_REPLAY):
         counts.append(replayed_nodes(model(**batch(device), use_cache=False).loss))
     assert (counts[0], counts[-1]) == (0, 2)

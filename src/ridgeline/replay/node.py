@@ -16,6 +16,7 @@ from ..errors import UnsupportedError
 from .leaves import filled, flatten
 from .tape import Place
 from .trace import Trace, casting, rewound, set_to
+from .warmth import counter_of
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
@@ -32,13 +33,6 @@ def _laid_as(dy: Tensor, place: Place) -> Tensor:
     if _lies_as(dy, place):
         return dy
     return torch.empty_strided(*place[:2], dtype=place.dtype, device=dy.device).copy_(dy)
-
-
-def _emptied(x: Tensor) -> Tensor:
-    """It has no elements, and counts the writes to `x`, which under hooks autograd does not."""
-    counter = x.detach()
-    counter.data = x.new_empty(0)
-    return counter
 
 
 @contextmanager
@@ -101,7 +95,7 @@ class _Replayed(torch.autograd.Function):
         ctx.inputs, ctx.versions = inputs, [x._version for x in inputs]
         if ctx.is_hooked:
             saved += [x for x in inputs if type(x) is not Parameter]
-            ctx.inputs = [x if type(x) is Parameter else _emptied(x) for x in inputs]
+            ctx.inputs = [x if type(x) is Parameter else counter_of(x) for x in inputs]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if None in trace.incoming:

@@ -18,13 +18,12 @@ from ..recording.paths import Call, Forward, call_of
 from ..recording.program import MISS, Program, program_of, state_check
 from ..recording.rewriting import Replacement
 from ..replay import checkpoints
+from ..replay.warmth import Warmth
 from .access import PATCH, access, has_modes, has_original_forward, is_observed, is_watched
 from .recognition import has_weights, recognise
 from .repositories import Repository
 
 _MOST_RECORDINGS = 64  # and a few for each layer; past that, state that keeps changing is let be
-# A layer is recorded whole, to be replayed, once those of its class have had this many calls.
-CALLS_BEFORE_REPLAY = 32
 _MOST_PARTS_OF_LAYER = 48
 _BY_VALUE = frozenset((bool, str))
 _tokens = count()
@@ -95,7 +94,7 @@ class BuiltIn(StandIn):
         self.names, self._surroundings = names, surroundings
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._recordings: dict[tuple[Call, bool], list[Recording]] = {}
-        self._calls = 0
+        self._warmth = Warmth()
         self._latest: dict[tuple[Any, ...], tuple[Program, ...]] = {}
         self.token = str(next(_tokens))  # torch.compile would make a number symbolic
         _GROUPS[self.token] = _GROUPS[self.token, original, names] = self
@@ -110,21 +109,22 @@ class BuiltIn(StandIn):
         if is_dynamo_compiling():
             call = call_of(args, kwargs)
             return () if again else getattr(self, _publish_programs(self.token, call))
+        given = *args, *kwargs.values()
+        is_whole = self._may_replay(module, given, again)
         # The kinds follow from these, which are quicker to collect.
-        given = [x if type(x) in _BY_VALUE else type(x) for x in (*args, *kwargs.values())]
-        key = id(module), (is_whole := self._may_replay(module, again)), *kwargs, len(args), *given
+        kinds = [x if type(x) in _BY_VALUE else type(x) for x in given]
+        key = id(module), is_whole, *kwargs, len(args), *kinds
         if again and (programs := self.fitting(module, call_of(args, kwargs), is_whole)):
             self._latest[key] = programs
             return programs
         return () if again else self._latest.get(key, ())
 
-    def _may_replay(self, module: nn.Module, again: bool) -> bool:
+    def _may_replay(self, module: nn.Module, given: Any, again: bool) -> bool:
         # As one node, a whole model would give DDP no gradient until it had them all.
         is_a_layer = len(self.modules) > 1 and OF_WHOLE_MODELS.isdisjoint(self.names)
         if not (is_a_layer and module._modules) or has_modes() or is_anomaly_enabled():
             return False
-        self._calls += not again
-        return self._calls > CALLS_BEFORE_REPLAY
+        return self._warmth.is_enough(given, again)
 
     def fitting(self, module: nn.Module, call: Call, is_whole: bool = False) -> tuple[Program, ...]:
         if not (is_whole or self.names):
