@@ -14,10 +14,12 @@ from job_kinds import (
     Decoding,
     Float8,
     Loss,
+    OurAdamW,
     Packed,
     Padded,
     Step,
     ThroughTrainer,
+    Varied,
 )
 
 HERE = Path(__file__).parent
@@ -34,6 +36,7 @@ JOBS: dict[str, Step] = {
     "step8b-float8": Float8(LLAMA_8B, 2, 4096, changes={"num_hidden_layers": 8}),
     "adamw": AdamW(LLAMA_1B, 4, 2048),
     "amp": AdamW(LLAMA_1B, 4, 2048, torch.float32),
+    "amp-optimizer": OurAdamW(LLAMA_1B, 4, 2048, torch.float32),
     "trainer": ThroughTrainer(LLAMA_1B, 4, 2048),
     "long": Step(
         LLAMA_1B,
@@ -48,6 +51,7 @@ JOBS: dict[str, Step] = {
     "qwen": Step(QWEN, 4, 2048),
     **{name: Step(str(HERE / f"{name}-1b"), 4, 2048) for name in AT_LLAMAS_SIZE},
     "small": Step(QWEN, 2, 256),
+    "small-varied": Varied(QWEN, 2, 256),
     "lora": AdamW(LLAMA_8B, 2, 2048, lora_rank=16),
     "lora1b": AdamW(LLAMA_1B, 4, 2048, lora_rank=16),
     "moe": Step(QWEN_MOE, 4, 2048, changes={"num_hidden_layers": 4}),

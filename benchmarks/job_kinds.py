@@ -4,7 +4,9 @@ import math
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -149,6 +151,17 @@ class Float8(Step):
             super().apply(contender, model)
 
 
+class Varied(Step):
+    """Each call has another length, from `tokens` down to half as many, and then round again."""
+
+    def step(self, model: Any, inputs: Inputs) -> Call:
+        tokens, cut = inputs["labels"].shape[1], ("input_ids", "labels")
+        lengths = range(tokens, tokens // 2, -1)
+        batches = [inputs | {x: inputs[x][:, :n].contiguous() for x in cut} for n in lengths]
+        steps = cycle([Step.step(self, model, batch) for batch in batches])
+        return lambda: next(steps)()
+
+
 class Padded(Step):
     """The sequences' real lengths rise evenly to `tokens`, and they are padded on the right."""
 
@@ -209,6 +222,24 @@ class AdamW(Step):
             optimizer.zero_grad()
 
         return step
+
+
+class OurAdamW(AdamW):
+    """Ridgeline also brings its optimizer, with the clipping folded in."""
+
+    def step(self, model: Any, inputs: Inputs) -> Call:
+        theirs = super().step(model, inputs)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer = rl.optim.AdamW(trained, LEARNING_RATE, max_grad_norm=1.0)
+
+        def ours() -> None:
+            self.backward(model, inputs)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        # The contender is applied after this has returned.
+        is_ours = cache(lambda: bool(rl.get_kernelized_layers(model).layers))
+        return lambda: ours() if is_ours() else theirs()
 
 
 @dataclass(frozen=True)

@@ -205,3 +205,13 @@ def test_the_readmes_comparison_writes_its_report_and_chart(monkeypatch, tmp_pat
     assert report["warm_cache"][OURS]["first_step_s"] > 0
     assert report["trainer"][OURS]["float32_weights_peak_gib"] > 0
     assert (tmp_path / "r.png").stat().st_size
+
+
+def test_a_varied_job_has_another_length_on_each_call():
+    job, lengths = JOBS["small-varied"].tiny(), []
+    model, inputs = job.load(CPU)
+    model.lm_head.register_forward_hook(lambda _, __, y: lengths.append(y.shape[1]))
+    step = job.step(model, inputs)
+    for _ in range(3):
+        step()
+    assert lengths == [32, 31, 30]
