@@ -126,7 +126,13 @@ def _no_inductor_where_it_cannot_build(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _give_back_gpu_memory():
-    """Parallel workers share one GPU."""
+    """Parallel workers share one GPU. One that a kernel's fault has spoilt is replaced."""
     yield
     if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            if "PYTEST_XDIST_WORKER" in os.environ:
+                os._exit(1)
+            raise
         torch.cuda.empty_cache()
