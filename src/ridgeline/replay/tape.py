@@ -159,6 +159,8 @@ class Tape(TorchDispatchMode):
         """Sizes are constants, so that the steps' text is the same for every token count."""
         if isinstance(x, Tensor):
             return self.node_of(x)
+        if x is None or type(x) is bool:
+            return x
         is_list = type(x) in (list, tuple) and _tensors_in(x)
         return [*map(self._operand, x)] if is_list else constant(x)
 
