@@ -1,16 +1,8 @@
 import pytest
-import torch
 
 from ridgeline.replay import warmth
 from ridgeline.replay.segment import Segment
-
-
-@pytest.fixture(autouse=True)
-def _one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+from tests.support.threads import one_thread  # noqa: F401
 
 
 @pytest.fixture
