@@ -1,7 +1,6 @@
 """What the report adds about a swapped layer: what it will fuse, as things stand."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import torch
 from torch import nn
@@ -68,7 +67,9 @@ def _note_on_precision(member: nn.Module, obstacle: str | None, is_on: bool, tex
         cause = linears.obstacle_to_record(member) or "they have adapters"
     elif layer.weight.dtype not in blocks.KERNEL_DTYPES:
         cause = f"they are {dtype_name(layer.weight.dtype)}"
-    elif not (cause := obstacle or ""):
+    elif obstacle:
+        cause = obstacle
+    else:
         return f"float8 in {{}} from {FEWEST_TOKENS} tokens on{text}"
     return f"no float8 in {{}}, since {cause}"
 
@@ -85,8 +86,9 @@ def notes_on_projections(module: nn.Module) -> list[str]:
     for name, member in module.named_children():
         if note := _note_on_projection(member):
             names.setdefault(note, []).append(name)
-    obstacle = cache(lambda: _obstacle_now(module))
-    for name, member, base in projections_in(module):
-        if mark := vars(base).get(linears.FLOAT8):
-            names.setdefault(_note_on_precision(member, obstacle(), *mark), []).append(name)
+    marked = [x for x in projections_in(module) if vars(x[2]).get(linears.FLOAT8)]
+    obstacle = _obstacle_now(module) if marked else None
+    for name, member, base in marked:
+        note = _note_on_precision(member, obstacle, *vars(base)[linears.FLOAT8])
+        names.setdefault(note, []).append(name)
     return [note.replace("{}", ", ".join(listed), 1) for note, listed in names.items()]

@@ -28,7 +28,7 @@ def _serves(model: nn.Module) -> bool:
 
 
 def _prepare(policy: nn.Module, reference: nn.Module | None) -> None:
-    """Equal models have to round alike. With no reference, the policy is its own."""
+    """Equal models have to round alike."""
     if reference is not None:
         _mirror(trl.model_in(policy), trl.model_in(reference))
 
