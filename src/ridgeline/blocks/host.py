@@ -18,6 +18,11 @@ def _wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+
+
 def on_host(seen: dict[Any, Any], *tensors: Any) -> list[Any]:
     """Copies of them after one wait, or after none if all are in `seen`. Other values pass."""
     devices = set()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..blocks.host import default_generator
 from ..errors import CompileError, NotBuiltError, SetupError
 from ..integrations import generation as theirs
 from .loop import Call, Loop
@@ -147,9 +148,7 @@ def _decode(state: _State, call: Call) -> Any:
 @contextmanager
 def _draws_undone(call: Call) -> Iterator[Callable[[], Any]]:
     """Unless the function that it gives is called. A seed then repeats its sample."""
-    device = call.prompt.device
-    generator = torch.default_generator
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else generator
+    generator = default_generator(call.prompt.device)
     with CAPTURING:
         saved = [generator.get_state()] if call.config.do_sample else []
     try:

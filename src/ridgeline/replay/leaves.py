@@ -29,7 +29,7 @@ class NeedsMatrix(Untraceable):
 
 
 class _Mask(NamedTuple):
-    ranges: Ranges | None
+    ranges: Ranges
     layout: tuple[Any, ...]
 
 

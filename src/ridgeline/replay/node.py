@@ -14,8 +14,9 @@ from ..arrays.plan import VECTOR_BYTES
 from ..arrays.torch_autograd import is_transformed
 from ..errors import UnsupportedError
 from .leaves import filled, flatten
+from .modes import casting, rewound, set_to
 from .tape import Place
-from .trace import Trace, casting, rewound, set_to
+from .trace import Trace
 from .warmth import counter_of
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks

@@ -8,31 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arrays.routine import plans_forgotten
 from ..recording.program import Function
 from . import checkpoints
 from .leaves import NeedsMatrix, flatten, with_matrices
+from .modes import modes_now
 from .node import replayed
-from .trace import Trace, casts_now, settings_now, trace
+from .trace import Trace, trace
 
 # A trace takes the host as long as about this many calls gain.
 _CALLS_TO_GAIN = 16
 # It also runs the kernels once more, which is free only on a GPU that waits for the host.
 _MOST_ELEMENTS_OF_SMALL = 2**21
 _MOST_KEYS, _MOST_FAILURES = 512, 3
-
-
-def _modes() -> list[Any]:
-    """All that a block or one of PyTorch's composite operations asks, besides its arguments."""
-    return [
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        casts_now(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
-        *settings_now(),
-        plans_forgotten(),
-    ]
 
 
 class Segment:
@@ -54,7 +41,7 @@ class Segment:
         self._failures = 0  # since the last success
 
     def __call__(self, *given: Any) -> Any:
-        inputs, tensors, key = [*given], list[Tensor](), _modes()
+        inputs, tensors, key = [*given], list[Tensor](), modes_now()
         try:
             for at, excerpt in self._excerpts.items():
                 inputs[at] = excerpt(inputs[at])

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from ..arrays.plan import span_of
 from ..arrays.routine import Routine
 from ..arrays.torch_adapter import ADAPTER
+from ..blocks.host import default_generator
 from ..blocks.masks import LazyMask
 from ..recording.graph import Node, Role, constant, nodes_in
 from .leaves import NeedsMatrix, Untraceable
@@ -124,9 +125,8 @@ class Tape(TorchDispatchMode):
         if torch.device(kwargs.get("device") or next(devices, "cpu")).type != self._device.type:
             raise Untraceable("it draws on another device")
         if self.generator is None:
-            is_cuda, index = self._device.type == "cuda", self._device.index
-            found = torch.cuda.default_generators[index] if is_cuda else torch.default_generator
-            self.generator, self._random_state = found, found.get_state()
+            self.generator = default_generator(self._device)
+            self._random_state = self.generator.get_state()
 
     def undo_draws(self) -> None:
         if self.generator is not None:
@@ -137,23 +137,29 @@ class Tape(TorchDispatchMode):
         self._steps.append(node := Node(function, tuple(args), kwargs or {}, role))
         return node
 
-    def node_of(self, x: Tensor, view: Callable[..., Tensor] = _reinterpret) -> Node:
+    def _locate(self, x: Tensor) -> tuple[Buffer, Place]:
         is_plain = type(x) is Tensor and not (x.is_neg() or x.is_conj())
         if not is_plain or (buffer := self.buffers.get(storage_of(x))) is None:
             raise Untraceable("it reads a tensor that is none of its inputs")
-        if (place := Place.of(x)) == buffer.place and view is _reinterpret:
-            return buffer.node
-        if not buffer.place.holds(place):
+        if (place := Place.of(x)) != buffer.place and not buffer.place.holds(place):
             raise Untraceable("it reads a tensor as another dtype, or past its end")
-        if view is not _reinterpret or (key := Buffer(buffer.node, place)) not in self._views:
-            layout = constant(place.shape), constant(place.strides)
-            node = self._add(view, (buffer.node, *layout, place.offset - buffer.place.offset))
-            return self._views.setdefault(key, node) if view is _reinterpret else node
+        return buffer, place
+
+    def _view(self, make: Callable[..., Tensor], buffer: Buffer, place: Place) -> Node:
+        layout = constant(place.shape), constant(place.strides)
+        return self._add(make, (buffer.node, *layout, place.offset - buffer.place.offset))
+
+    def node_of(self, x: Tensor) -> Node:
+        buffer, place = self._locate(x)
+        if place == buffer.place:
+            return buffer.node
+        if (key := Buffer(buffer.node, place)) not in self._views:
+            self._views[key] = self._view(_reinterpret, buffer, place)
         return self._views[key]
 
     def alias_of(self, x: Tensor) -> Node:
         """Another tensor on the same elements, for code outside."""
-        return self.node_of(x, _alias)
+        return self._view(_alias, *self._locate(x))
 
     def _operand(self, x: Any) -> Any:
         """Sizes are constants, so that the steps' text is the same for every token count."""

@@ -1,10 +1,9 @@
 """Traces a segment's forward and backward on stand-ins for its inputs, and writes both out."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +13,8 @@ from ..arrays.plan import span_of
 from ..recording.graph import Node, Role, nodes_in
 from ..recording.program import Function, function_of
 from .leaves import Untraceable, filled, flatten, outline_of
+from .modes import Casts, casting, casts_now, settings_now
 from .tape import Place, Tape, needed, storage_of
-
-Casts: TypeAlias = tuple[tuple[str, torch.dtype], ...]  # where autocast is on
-# How to read and to write those that code may set for a forward alone.
-_SETTINGS: dict[Callable[[], Any], Callable[[Any], Any]] = {
-    getattr(torch.backends.cuda, f"{name}_enabled"): getattr(torch.backends.cuda, f"enable_{name}")
-    for name in ("flash_sdp", "mem_efficient_sdp", "cudnn_sdp", "math_sdp")
-} | {torch.get_default_dtype: torch.set_default_dtype}
-
-
-def settings_now() -> list[Any]:
-    return [read() for read in _SETTINGS]
 
 
 @dataclass(eq=False)
@@ -46,48 +35,6 @@ class Trace:
     settings: list[Any] = field(default_factory=settings_now)
     is_deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
     is_retired: bool = False  # since a backward had to do without it
-
-
-def casts_now() -> Casts:
-    if not torch._C._is_any_autocast_enabled():
-        return ()
-    kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
-    return tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds])
-
-
-@contextmanager
-def casting(casts: Casts) -> Iterator[None]:
-    """With no cache, whose casts would come from outside a trace, and outlive it."""
-    cuda, cpu = (dict(casts).get(kind) for kind in ("cuda", "cpu"))
-    with (
-        torch.autocast("cuda", cuda, bool(cuda), cache_enabled=False),
-        torch.autocast("cpu", cpu, bool(cpu), cache_enabled=False),
-    ):
-        yield
-
-
-@contextmanager
-def set_to(settings: list[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for (read, write), value in zip(_SETTINGS.items(), settings, strict=True):
-            if (before := read()) != value:
-                stack.callback(write, before)
-                write(value)
-        yield
-
-
-@contextmanager
-def rewound(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
-    """Inside, it draws from that state. Afterwards it is as it was."""
-    if generator is None or state is None:
-        yield
-        return
-    before = generator.get_state()
-    generator.set_state(state)
-    try:
-        yield
-    finally:
-        generator.set_state(before)
 
 
 def _stand_in(x: Tensor) -> Tensor:
