@@ -86,6 +86,18 @@ def test_a_whole_vocabulary(device, dtype, filters):
     check_drawn(rl.sample(logits, uniform, **filters), logits, uniform, filters)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("classes", [2**14, 50257])
+def test_a_row_that_blocks_share_gives_the_token_of_one_block(dtype, classes):
+    logits, uniform = (3 * torch.randn(256, classes)).to("cuda", dtype), torch.rand(256).cuda()
+    logits[0], logits[1], logits[2] = 0, logits[1].round(), -math.inf
+    logits[3, :-5], logits[4, 5:], logits[5, -1] = -math.inf, -math.inf, math.nan
+    uniform[6], uniform[7] = 0, 1 - 2**-24
+    for filters in (*FILTERS, {"temperature": 0.0}):
+        few, many = (op.routine(*op.Call(logits[:n], uniform[:n], **filters)) for n in (32, 256))
+        assert torch.equal(few, many[:32]), filters
+
+
 def test_ties(place):
     uniform = (torch.arange(8, device=place) + 0.5) / 8
     logits = torch.tensor([0.0, 1, 1, -0.0, 1, 1, 0, -5], device=place).repeat(8, 1)
@@ -168,5 +180,6 @@ def test_other_frameworks_and_transforms(compiled):
     ],
 )
 def test_it_compiles_without_spills(target):
-    found = op.kernel(True).compile(target, T="bfloat16", U="float32", I="int64")
-    assert not found["spill_bytes"]
+    for cluster in (1,) if target.startswith("sm_8") else (1, 8):
+        found = op.kernel(True, cluster).compile(target, T="bfloat16", U="float32", I="int64")
+        assert not found["spill_bytes"]

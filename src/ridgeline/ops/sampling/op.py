@@ -1,11 +1,14 @@
 """`rl.sample`."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from ... import settings
 from ...arrays.plan import Array, Inspect, Kind, Layout, Plan
+from ...arrays.resizing import with_extents
 from ...arrays.routine import Routine
 from ...arrays.shards import by_rows
 from ...errors import ArgumentValueError
@@ -13,12 +16,14 @@ from ...kernel import Cuda, Kernel
 from ...kernel.placement import takes_device
 from ...spec import DType, Tensor, Var
 from ...spec.interface import Struct
+from ...system import cuda
 from ..operands import FLOATS, INDICES, check_array, check_integer, check_number, check_rows
 
 ArrayT = TypeVar("ArrayT")
 
 _NAME, _THREADS = "sample", 1024
 MOST_CLASSES = 2**24
+_FEWEST_SHARED = 2**14  # classes
 NOTHING_TO_DRAW = "a row of logits has NaN, +inf or only -inf"
 _UNIFORMS = ("float32", "float64")
 
@@ -90,7 +95,7 @@ class Call(NamedTuple):
 
 
 @cache
-def kernel(is_bfloat: bool) -> Kernel:
+def kernel(is_bfloat: bool, cluster: int) -> Kernel:
     rows, width, stride, top_k = (Var(x, "int64") for x in ("rows", "width", "stride", "top_k"))
     arrays = [
         Tensor("logits", [rows, width], DType("T", FLOATS), strides=[stride, 1]),
@@ -103,9 +108,15 @@ def kernel(is_bfloat: bool) -> Kernel:
         _NAME,
         [*arrays, *numbers],
         [Struct("job", "Job", (*arrays, rows, width, stride, *numbers))],
-        cuda=Cuda(source.with_suffix(".cuh"), grid=rows, block=_THREADS, pdl=True),
+        cuda=Cuda(
+            source.with_suffix(".cuh"),
+            grid=rows * cluster,
+            block=_THREADS,
+            cluster=cluster,
+            pdl=True,
+        ),
         cpu=source.with_suffix(".c"),
-        constants={"THREADS": _THREADS, "IS_BFLOAT": is_bfloat},
+        constants={"THREADS": _THREADS, "CLUSTER": cluster, "IS_BFLOAT": is_bfloat},
     )
 
 
@@ -135,11 +146,28 @@ def _dense(plan: Plan, array: Array, *shape: int) -> Array:
     return array if array.strides[-1] == 1 else plan.dense_copy(array)
 
 
+def _cluster(plan: Plan, rows: int, classes: int) -> int:
+    """The blocks that share a row. A pass over a vocabulary keeps one SM's arithmetic busy."""
+    if plan.device.type != "cuda" or classes < _FEWEST_SHARED or settings.portable():
+        return 1
+    gpu = cuda.gpu(plan.device.ordinal)
+    return gpu.largest_cluster if 2 * rows <= gpu.multiprocessors else 1
+
+
+def _other_batches(*args: Any) -> Iterator[Call]:
+    """For packs: with few rows, and with many."""
+    call = Call(*args[:-1])
+    for rows in (1, 1024) if call.uniform.shape else ():
+        logits, uniform = (with_extents(x, {0: rows}) for x in call[:2])
+        yield call._replace(logits=logits, uniform=uniform)
+
+
 def _record(plan: Plan, call: Call) -> None:
     rows, classes = math.prod(call.tokens.shape), call.logits.shape[-1]
     logits, uniform = _dense(plan, call.logits, rows, classes), _dense(plan, call.uniform, rows)
     tokens = plan.reshape(call.tokens, rows)
-    kernel(logits.dtype == "bfloat16").code.record(plan, logits, uniform, tokens, *call[2:6])
+    code = kernel(logits.dtype == "bfloat16", _cluster(plan, rows, classes)).code
+    code.record(plan, logits, uniform, tokens, *call[2:6])
     if plan.device.type == "cpu":
         plan.steps.append(Inspect(tokens, _check_drawn))
 
@@ -162,6 +190,7 @@ routine = Routine(
     _outputs,
     _record,
     results=["tokens"],
+    resized=_other_batches,
     batched=lambda batch, call: batch.stacking(call, call[:2]),
     shards=lambda call: by_rows([call.logits], [call.uniform, call.tokens]),
     formula=_formula,

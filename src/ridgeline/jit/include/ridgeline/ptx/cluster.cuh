@@ -28,12 +28,17 @@ inline uint32_t mapa(const void* pointer, unsigned rank) {
   return address;
 }
 
-// It takes an address from `mapa`.
+// They take an address from `mapa`.
 inline float4 ld_shared_cluster(uint32_t address) {
   float4 loaded;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(loaded.x), "=f"(loaded.y), "=f"(loaded.z), "=f"(loaded.w)
                : "r"(address));
+  return loaded;
+}
+inline uint64_t ld_shared_cluster_b64(uint32_t address) {
+  uint64_t loaded;
+  asm volatile("ld.shared::cluster.b64 %0, [%1];" : "=l"(loaded) : "r"(address) : "memory");
   return loaded;
 }
 
