@@ -193,6 +193,14 @@ def test_a_group_has_no_option_that_would_be_ignored(option):
         rl.optim.AdamW([{"params": [torch.ones(2, requires_grad=True)], **option}])
 
 
+@pytest.mark.parametrize("option", ["fused", "foreach", "capturable"])
+def test_a_choice_of_pytorchs_implementation_changes_nothing(device, option):
+    chosen, usual = weights(device), weights(device)
+    train(rl.optim.AdamW(chosen, **{option: True}), 2)
+    train(rl.optim.AdamW(usual), 2)
+    assert all(map(torch.equal, chosen, usual))
+
+
 def test_a_gradient_that_is_a_negated_view():
     weight = torch.zeros(1, requires_grad=True)
     weight.grad = torch.tensor([1j]).conj().imag

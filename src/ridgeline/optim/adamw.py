@@ -94,6 +94,10 @@ class AdamW(torch.optim.AdamW):
         """
         return not str(getattr(self.step, "__module__", "")).startswith("accelerate.")
 
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """PyTorch sets it for `fused=True`."""
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         return {**state, "max_grad_norm": self.max_grad_norm, "grad_norm": None, "_captured": []}
