@@ -174,6 +174,57 @@ def test_grad_scaler_leaves_the_gradients_unscaled(device, dtype):
     assert all(x.grad.eq(1 / 8).all() for x in params)
 
 
+class Wrapper:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+
+@pytest.mark.parametrize("around", ["wrapper", "subclass", "hook", "patch"])
+def test_code_around_a_scaled_step_finds_it_as_pytorchs(around):
+    def trained(kind):
+        params, seen = weights("cpu", shapes=[(3,)]), []
+
+        def look(*_):
+            seen.append(params[0].grad.clone())
+
+        class Subclass(kind):
+            def step(self):
+                look()
+                super().step()
+
+        optimizer = (Subclass if around == "subclass" else kind)(params)
+        if around == "hook":
+            optimizer.register_step_pre_hook(look)
+        elif around == "patch":
+            step = optimizer.step
+            optimizer.step = lambda: look() or step()
+        elif around == "wrapper":
+            optimizer = Wrapper(optimizer)
+        scaler = torch.amp.GradScaler("cpu")
+        for factor in (1.0, math.inf, 2.0):
+            optimizer.zero_grad()
+            scaler.scale(params[0].sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return params, seen
+
+    torch.testing.assert_close(trained(rl.optim.AdamW), trained(torch.optim.AdamW))
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_grad_scaler_does_not_wait_for_a_plain_step(monkeypatch, is_scheduled):
+    optimizer, scaler = rl.optim.AdamW(params := weights("cpu")), torch.amp.GradScaler("cpu")
+    if is_scheduled:
+        torch.optim.lr_scheduler.ConstantLR(optimizer)
+    scaler.scale(params[0].sum()).backward()
+    monkeypatch.setattr(scaler, "_maybe_opt_step", None)  # which reads the flag of an overflow
+    scaler.step(optimizer)
+    assert optimizer.state[params[0]]["step"] == 1
+
+
 def test_accelerate_learns_of_a_skipped_step():
     accelerate = pytest.importorskip("accelerate")
     accelerate.Accelerator(cpu=True)

@@ -1,6 +1,7 @@
 """AdamW with clipping folded in, and with stochastic rounding for 16-bit weights."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import chain, count
@@ -90,9 +91,15 @@ class AdamW(torch.optim.AdamW):
     def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
         """Has GradScaler always call `step`, and leave `grad_scale` and `found_inf` here.
 
-        Accelerate wraps `step`, and learns of an overflow only if it is not called.
+        Other code around the step expects unscaled gradients, and no call after an overflow.
+        A wrapper that passes this question on would get those two attributes itself.
         """
-        return not str(getattr(self.step, "__module__", "")).startswith("accelerate.")
+        is_asked_itself = sys._getframe(1).f_locals.get("optimizer") is self
+        step: Any = self.step
+        has_only_a_schedule = hasattr(step, "_wrapped_by_lr_sched")
+        function = getattr(step, "__wrapped__" if has_only_a_schedule else "__func__", None)
+        is_hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        return is_asked_itself and function is AdamW.step and not is_hooked
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, _: bool) -> None:
