@@ -106,3 +106,18 @@ def test_a_projection_that_nothing_used_gets_no_gradient(kind, used):
     for pair in pairs:
         ours, theirs = (torch.autograd.grad(x[used].sum(), leaves, allow_unused=True) for x in pair)
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("block", ["rotated_heads", "projected"])
+@pytest.mark.parametrize("used", range(3))
+def test_an_unused_projection_gets_no_second_derivative(block, used):
+    args = arguments("cpu", "adapted")
+    leaves = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.requires_grad]
+
+    def of_a_penalty(outputs):
+        (dx,) = torch.autograd.grad(outputs[used].square().sum(), args[0], create_graph=True)
+        return torch.autograd.grad(dx.square().mean(), leaves, allow_unused=True)
+
+    ours = blocks.projected(*args[:2]) if block == "projected" else blocks.rotated_heads(*args)
+    theirs = [linear(args[0], x) for x in args[1]] if block == "projected" else reference(*args)
+    torch.testing.assert_close(of_a_penalty(ours), of_a_penalty(theirs), rtol=1e-3, atol=1e-3)

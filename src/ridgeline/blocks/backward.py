@@ -85,9 +85,10 @@ def without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(backward)
     def guarded(ctx: Any, *incoming: Any) -> Any:
-        if not autocast_dtype(incoming[0]):
+        dy: Any = next((x for x in incoming if x is not None), None)
+        if not autocast_dtype(dy):
             return backward(ctx, *incoming)
-        with torch.autocast(incoming[0].device.type, enabled=False):
+        with torch.autocast(dy.device.type, enabled=False):
             return backward(ctx, *incoming)
 
     return guarded

@@ -60,7 +60,7 @@ class _Projected(torch.autograd.Function):
     @staticmethod
     @without_autocast
     def backward(ctx: Any, *dys: Tensor) -> Any:
-        if any(dy is None for dy in dys):
+        if any(dy is None for dy in dys) and not needs_formula(*dys):
             return tuple(of_used(_Projected, ctx, dys, counts_of(ctx.outlines), 3))
         a, turned, reduced, seed, x, *parts = ctx.saved_tensors
         wants = ctx.needs_input_grad

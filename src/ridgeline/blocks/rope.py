@@ -98,7 +98,7 @@ class _Heads(torch.autograd.Function):
     @without_autocast
     def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:
         settings, outlines, options = ctx.form
-        if dq is None or dk is None or dv is None:
+        if (dq is None or dk is None or dv is None) and not needs_formula(dq, dk, dv):
             found = of_used(_Heads, ctx, (dq, dk, dv), counts_of(outlines), 5)
             for at, dy in zip((-2, -1), (dq, dk)[: len(options)], strict=False):
                 found[at] = None if dy is None else found[at]

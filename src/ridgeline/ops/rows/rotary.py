@@ -283,9 +283,16 @@ def _define(names: Sequence[str], whole_tables: bool = False) -> tuple[Routine, 
             raise UnsupportedError(
                 f"{_NAME}: cos and sin have no gradient; pass ones that need none"
             )
-        return routine(dy, dkey, *ctx.saved[:4], True, *ctx.saved[4:], None, None)
+        rest = *ctx.saved[:4], True, *ctx.saved[4:], None, None
+        if dy is None:
+            return None, None if dkey is None else routine(dkey, dkey, *rest)[1]
+        if dkey is None and len(names) == 2:
+            return routine(dy, dy, *rest)[0], None
+        return routine(dy, dkey, *rest)
 
-    return routine, BuiltinOp(_NAME, routine, gradients, save=save)
+    op = BuiltinOp(_NAME, routine, gradients, save=save)
+    op.takes_none = len(names) == 2  # the weights before an unused result must not decay
+    return routine, op
 
 
 _one, _one_op = _define(["x"])
