@@ -88,7 +88,7 @@ class AdamW(torch.optim.AdamW):
         self._captured: list[Tensor] = []
 
     @property
-    def _step_supports_amp_scaling(self) -> bool:  # type: ignore[override]
+    def _step_supports_amp_scaling(self) -> bool:
         """Has GradScaler always call `step`, and leave `grad_scale` and `found_inf` here.
 
         Other code around the step expects unscaled gradients, and no call after an overflow.
