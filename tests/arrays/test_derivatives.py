@@ -503,6 +503,13 @@ def test_nor_does_a_plain_tensor_that_is_trained_later(is_replaced):
         op(x)
 
 
+def test_nor_does_one_that_is_read_only_after_a_warm_up():
+    gate, x, steps = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True), []
+    op = rl.Op("gated", lambda x: x * (gate if len(steps) > 9 else 1), lambda ctx, dy: dy)
+    with pytest.raises(NotImplementedError, match="its forward reads"):
+        steps += (op(x) for _ in range(300))
+
+
 def test_a_kernels_own_results_do_not_have_it_watched_again():
     kernel, modes = scale_kernel(), []
 

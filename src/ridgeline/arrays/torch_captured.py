@@ -1,6 +1,7 @@
 """Watches an op's forward for trainable tensors that it reads without getting them as arguments."""
 
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..errors import UnsupportedError
 from .adapter import Differentiable
 
 _MAX_CALLS = 64
+_UNWATCHED_CALLS = 255  # after a pass: a mode or a step count may have it read other tensors
 # Triton asks each tensor of a launch for its address, and our own launches whether it is negated.
 _TAKING = (Tensor.data_ptr, Tensor.is_neg, Tensor.__dlpack__, Tensor.numpy, Tensor.__setitem__)
 _TAKING_NONE = (
@@ -21,8 +23,8 @@ _TAKING_NONE = (
     *(getattr(torch, f"{x}_like") for x in ("empty", "zeros", "ones", "full", "rand", "randn")),
 )
 _TAKING_FIRST = (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as)
-# For each op and kind of call that has passed, the frozen tensors that it read.
-_PASSED = weakref.WeakKeyDictionary[Differentiable, dict[Any, list[Any]]]()
+# For each op and kind of call that has passed, the frozen tensors that it read, and a countdown.
+_PASSED = weakref.WeakKeyDictionary[Differentiable, dict[Any, tuple[list[Any], Iterator[int]]]]()
 
 
 def _differentiated(function: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
@@ -69,8 +71,8 @@ def watched_forward(op: Differentiable, args: tuple[Any, ...]) -> Any:
             return op.forward_and_save(args)
     passed = _PASSED.setdefault(op, {})
     call = tuple([x if type(x) in (bool, str) else type(x) for x in args])
-    frozen = passed.get(call)
-    if frozen is not None and not any(getattr(x(), "requires_grad", True) for x in frozen):
+    frozen, left = passed.get(call) or ([], iter(()))
+    if next(left, 0) and not any(getattr(x(), "requires_grad", True) for x in frozen):
         return op.forward_and_save(args)
     with _OnlyArguments(op.name, args) as watch:
         outputs_and_saved = op.forward_and_save(args)
@@ -78,5 +80,6 @@ def watched_forward(op: Differentiable, args: tuple[Any, ...]) -> Any:
         passed.clear()
     # What a kernel made inside it looks as if it came from outside, but is gone or returned by now.
     own = {id(None), *map(id, tree_leaves(outputs_and_saved))}
-    passed[call] = [x for x in watch.frozen if isinstance(x(), nn.Parameter) or id(x()) not in own]
+    frozen = [x for x in watch.frozen if isinstance(x(), nn.Parameter) or id(x()) not in own]
+    passed[call] = frozen, iter(range(_UNWATCHED_CALLS, 0, -1))
     return outputs_and_saved
