@@ -91,6 +91,14 @@ def penalty(model, x):
     return dx.square().mean()
 
 
+def frozen_meanwhile(model, x):
+    y = model(x).square().sum()
+    model[0].up.requires_grad_(False)
+    (gradient,) = torch.autograd.grad(y, x, create_graph=True)
+    model.requires_grad_(True)
+    return gradient.square().sum()
+
+
 def jacobian(model, x):
     y = model(x).sum((1, 2))
     rows = torch.eye(2, device=x.device)
@@ -127,6 +135,7 @@ USES = {
     "a write to the output": lambda model, x: model(x).mul_(3).square().sum(),
     "a checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False).square().sum(),
     "a second derivative": penalty,
+    "weights that are frozen for a first derivative": frozen_meanwhile,
     "batched gradients": jacobian,
     "hooks that change strides": offloaded,
 }

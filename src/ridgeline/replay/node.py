@@ -45,6 +45,18 @@ def _untransformed() -> Iterator[None]:
         yield
 
 
+def _as_in_forward(x: Tensor, was_tracked: bool) -> Tensor:
+    """A weight may have been frozen or thawed since."""
+    if x.requires_grad == was_tracked:
+        return x
+    if not was_tracked:
+        return x.detach()
+    with torch.enable_grad():
+        view = x.requires_grad_().view_as(x)
+    x.requires_grad_(False)
+    return view
+
+
 def _by_autograd(ctx: Any, saved: list[Any], dys: Sequence[Any]) -> list[Any]:
     """Runs the segment again in autograd's sight, for a backward that is not the traced one."""
     trace, held, rest = ctx.trace, ctx.inputs, iter(saved[len(ctx.trace.saved) :])
@@ -69,7 +81,7 @@ def _by_autograd(ctx: Any, saved: list[Any], dys: Sequence[Any]) -> list[Any]:
 
     if ctx.is_hooked:
         held = [x if type(x) is Parameter else next(rest) for x in held]
-    return vjp(outputs, held, dys)
+    return vjp(outputs, [*map(_as_in_forward, held, ctx.needs_input_grad[1:])], dys)
 
 
 def _is_as_traced(ctx: Any, saved: list[Tensor], dys: Sequence[Any]) -> bool:
