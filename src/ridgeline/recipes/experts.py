@@ -171,6 +171,12 @@ def experts_of(module: nn.Module, access: Access) -> Experts | None:
     return layout and _held_by(module, layout)
 
 
+def _is_class_of_owner(node: Node, module: Node) -> bool:
+    """Of `type(module.method.__self__)`. Another guard says that this owner is the module."""
+    owner = node.args[0] if node.target is type else module
+    return owner.args[1:] == ("__self__",) and owner.value is module.value
+
+
 def _take_guards(graph: Graph, other: Graph, module: Node, first: Node) -> None:
     """Of another recording, on that module. They are read before the step `first`."""
     reads = [x for x in other.nodes if x.role is Role.STATE]
@@ -179,7 +185,9 @@ def _take_guards(graph: Graph, other: Graph, module: Node, first: Node) -> None:
         node.epoch = first.epoch
     at = graph.nodes.index(first)
     graph.nodes[at:at] = reads
-    graph.guards |= {x: value for x, value in other.guards.items() if x.role is Role.STATE}
+    # Under an adapter on its weights, the module has a new class in each call.
+    kept = (x for x in other.guards if x.role is Role.STATE and not _is_class_of_owner(x, module))
+    graph.guards |= {x: other.guards[x] for x in kept}
     graph.eager_guards |= other.eager_guards
     graph.functions += other.functions
 

@@ -15,6 +15,7 @@ from ridgeline.blocks import experts as block
 from ridgeline.recipes.experts import experts_of
 from ridgeline.recipes.probing import is_probing
 from ridgeline.swap.access import access
+from ridgeline.swap.forwards import BuiltIn
 from tests.integrations.transformers import ranks
 from tests.support.models import reason
 from tests.support.processes import environment, python_command
@@ -278,6 +279,22 @@ def test_lora_on_the_experts_and_beside_them(family, is_first, runs):
         return step(model, seed=1)
 
     assert sum("experts" in name for name in compare(scenario, model_of(family))) == 4
+    assert len(runs) == 2
+
+
+def adapted_block():
+    """PEFT gives the experts a new class for each call."""
+    config = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False
+    )
+    return peft.inject_adapter_in_model(config, model_of().model.layers[0].mlp)
+
+
+def test_lora_on_the_experts_is_recorded_once(monkeypatch, runs):
+    layer, x = rl.kernelize(adapted_block()), torch.randn(2, 20, 64)
+    layer(x)
+    monkeypatch.setattr(BuiltIn, "_record", None)
+    layer(x)
     assert len(runs) == 2
 
 
