@@ -52,7 +52,10 @@ class Layout(NamedTuple):
 
 def _held_by(module: nn.Module, layout: Layout) -> Experts | None:
     """They are read on each call: an adapter on the experts makes them anew."""
-    held: list[Any] = [getattr(module, name, None) for name in layout.names]
+    try:  # given a default, torch.compile would run a parametrization and so break its own guard
+        held: list[Any] = [getattr(module, name) for name in layout.names]
+    except AttributeError:
+        return None
     if not all(is_ordinary(x) for x in held) or not fit(*held):
         return None
     if [x.ndim for x in held] != [3, 3, 2, 2][: len(held)]:

@@ -306,6 +306,13 @@ def test_torch_compile(compiled):
     assert "autograd_function_apply" in graphs[0].code
 
 
+@pytest.mark.long
+def test_torch_compile_with_lora_on_the_experts(compiled):
+    layer, x = adapted_block(), torch.randn(2, 20, 64)
+    stock = layer(x)
+    check_alike({"y": torch.compile(rl.kernelize(layer), backend="eager")(x)}, {"y": stock})
+
+
 def sharded_steps(rank, folder):
     """Each rank has the same batch, so the gradients are those of one process."""
     store = f"file://{folder}/rendezvous"
