@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils import parametrize
 
 from ..system.modules import imported
 
@@ -59,9 +59,14 @@ def gate_and_layout(module: Any, halves: Any) -> tuple[Any, ...]:
     return module._apply_gate(halves), is_gated, module.has_bias, module.is_transposed
 
 
+def computes_on_each_read(module: nn.Module) -> bool:
+    """Such a weight may draw numbers or change its state. PEFT and bitsandbytes cache theirs."""
+    return "parametrizations" in module._modules and not parametrize._cache_enabled
+
+
 def with_weights(module: nn.Module, weights: Sequence[Any]) -> nn.Module:
     """Another object, which has these in place of `WEIGHTS`."""
-    twin: nn.Module = object.__new__(type_before_parametrizations(module))
+    twin: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
     given = dict(zip(WEIGHTS, weights, strict=False))
     vars(twin).update(vars(module) | given, num_experts=len(weights[0]))
     return twin

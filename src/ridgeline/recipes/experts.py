@@ -52,6 +52,8 @@ class Layout(NamedTuple):
 
 def _held_by(module: nn.Module, layout: Layout) -> Experts | None:
     """They are read on each call: an adapter on the experts makes them anew."""
+    if interface.computes_on_each_read(module):
+        return None
     try:  # given a default, torch.compile would run a parametrization and so break its own guard
         held: list[Any] = [getattr(module, name) for name in layout.names]
     except AttributeError:

@@ -18,7 +18,7 @@ FOR_MODELS = """
     _C._autograd._get_current_graph_task_keep_graph _C._disabled_torch_function_impl
     _C._dispatch_has_kernel_for_dispatch_key _C._len_torch_function_stack
     _C._DisableAutocast _C._ExcludeDispatchKeyGuard _C._dynamo.guards._reinterpret_tensor
-    _C.DispatchKeySet _C._parse_dispatch_key
+    _C.DispatchKeySet _C._parse_dispatch_key nn.utils.parametrize._cache_enabled
     _functorch.pyfunctorch.temporarily_clear_interpreter_stack
     _C.DisableTorchFunction nn.Module._call_impl
     _C._set_throw_on_mutable_data_ptr Tensor._make_wrapper_subclass nn.Module._compiled_call_impl

@@ -290,6 +290,14 @@ def adapted_block():
     return peft.inject_adapter_in_model(config, model_of().model.layers[0].mlp)
 
 
+def test_a_weight_that_each_read_computes_is_read_as_often_as_in_stock():
+    layer = layer_of().eval()
+    nn.utils.parametrize.register_parametrization(layer, "down_proj", nn.Dropout())
+    layer.parametrizations.train()
+    stock = routed(layer, tokens=2)
+    check_alike({"y": routed(rl.kernelize(layer), tokens=2)}, {"y": stock})
+
+
 def test_lora_on_the_experts_is_recorded_once(monkeypatch, runs):
     layer, x = rl.kernelize(adapted_block()), torch.randn(2, 20, 64)
     layer(x)
