@@ -206,7 +206,7 @@ class Turning(Layer):
         y = copy.copy(x.detach())
         z = x + self.branch(x).softmax(-1)
         y.transpose_(1, 2)
-        return z * y.shape[1] + copy.copy(y).mT
+        return z / y.shape[1] + copy.copy(y).mT
 
 
 class Meter:

@@ -134,7 +134,10 @@ class BuiltIn(StandIn):
                 return recording.programs or self.fitting(module, call)
         alike = (len(each) for key, each in [*self._recordings.items()] if key[1] is is_whole)
         if sum(alike) >= _MOST_RECORDINGS + 8 * len(self.modules):
-            return self.fitting(module, call) if is_whole else ()
+            if is_whole:
+                return self.fitting(module, call)
+            warn_of(module, "its state keeps changing")
+            return ()
         made = unseen(self._record_whole if is_whole else self._record, module, call)
         self._recordings[call, is_whole] = [*self._recordings.get((call, is_whole), ()), made]
         return made.programs or self.fitting(module, call)

@@ -117,7 +117,6 @@ def kernel(what: Config | str, head: Head, operands: Operands) -> Kernel:
     else:
         name, threads = f"attention_{what}", PASS_THREADS
         source = f'#define PASS {what}\n#include "passes.cuh"\n'
-        constants["RELEASES_EARLY"] = what == "merge_parts"  # it leaves the SMs nearly empty
     shared = constants.get("SHARED_BYTES", 0)
     return Kernel(
         name,

@@ -110,7 +110,6 @@ inline void sum_dsinks(const Params& p) {
 }  // namespace sdpa
 
 __global__ void __launch_bounds__(THREADS) KERNEL(const __grid_constant__ Params p) {
-  if (RELEASES_EARLY) rl_release_next_kernel();
   sdpa::begin();
   sdpa::PASS(p);
 }
