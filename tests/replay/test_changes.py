@@ -417,6 +417,7 @@ def test_with_no_gradient(replays, device, mode):
             torch.testing.assert_close(ours(x.mT.contiguous().mT), stock(x))
 
 
+@pytest.mark.parametrize("replays", ["launched"], indirect=True)
 def test_a_trace_keeps_no_tensor_and_a_backward_frees_the_input(replays, device):
     gc.disable()
     try:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..integrations import generation as theirs
 from ..ops.sampling import op as sampling
+from ..recording.capture import CAPTURING
 from .cache import LONGEST_TAIL
-from .step import CAPTURING
 from .text import lent
 
 _SAMPLED = (torch.float32, torch.bfloat16, torch.float16)

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from ..blocks.host import default_generator
 from ..errors import CompileError, NotBuiltError, SetupError
 from ..integrations import generation as theirs
+from ..recording.capture import CAPTURING
 from .loop import Call, Loop
 from .requests import request_of
-from .step import CAPTURING, Step
+from .step import Step
 from .tracing import Refusal, trace
 
 _MOST_STEPS = 4  # that a model keeps, each for one batch size

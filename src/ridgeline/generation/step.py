@@ -1,17 +1,16 @@
 """A model's step for one token of each row: a fused trace, which a GPU replays as one graph."""
 
 import re
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..recording.garbage import uncollected
+from ..recording.capture import CAPTURING, capturing
 from ..recording.graph import UNKNOWN, Node, map_nodes
 from .cache import Cache
 from .fusing import fuse
@@ -20,8 +19,6 @@ from .kernels.attention import Softmax, attend, has_kernel
 from .kernels.launching import rehearsal
 from .tracing import Refusal, Trace, is_large, place_of
 
-# While a graph is captured, PyTorch's generator refuses to draw on any other thread.
-CAPTURING = threading.RLock()
 _LAST_STREAMS: dict[torch.device, Any] = {}
 _UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _PRODUCT = re.compile("mm|mv$|matmul|linear|adapted|einsum|dot|conv")
@@ -48,16 +45,6 @@ def _plainly(device: torch.device) -> Iterator[None]:
     """Whatever modes this call runs in, a later one has to be able to write to the buffers."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
-
-
-@contextmanager
-def _capturing(graph: Any) -> Iterator[None]:
-    with uncollected():  # to free another graph would spoil this one
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            yield
-        finally:
-            graph.capture_end()
 
 
 def _under_autocast(device: str, dtype: str, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -238,18 +225,9 @@ class Step:
                 if graph is None:
                     self._compute(side)
                 else:
-                    self._capture(graph, side)
+                    with _plainly(self.device), capturing(graph):
+                        self._logits = self._compute(side)
             torch.cuda.current_stream().wait_stream(main)
-
-    def _capture(self, graph: Any, side: Any) -> None:
-        try:
-            with _plainly(self.device), _capturing(graph):
-                self._logits = self._compute(side)
-        except BaseException:
-            # Only a capture that ends well lets PyTorch's generator draw again.
-            with suppress(RuntimeError), _plainly(self.device), _capturing(torch.cuda.CUDAGraph()):
-                self.cache.in_tail.zero_()
-            raise
 
     def open(self, theirs: Any, room: int, counts: Tensor) -> None:
         """For so many steps after transformers' cache, from these counts."""

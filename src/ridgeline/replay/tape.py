@@ -22,7 +22,7 @@ from ..recording.graph import Node, Role, constant, nodes_in
 from .leaves import NeedsMatrix, Untraceable
 
 _aten, _Tag = torch.ops.aten, torch.Tag
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+reinterpreted = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _READS_VALUES = {_Tag.data_dependent_output, _Tag.dynamic_output_shape}
 _CHANGES_MEMORY = (_aten.resize_, _aten.resize_as_, _aten.set_)
 # These take half the host's time of a call through `torch.ops`.
@@ -93,10 +93,20 @@ def _alias(x: Tensor, shape: Any, strides: Any, shift: int) -> Tensor:
     return x.as_strided(shape, strides, x.storage_offset() + shift).detach()
 
 
+def is_view(node: Node) -> bool:
+    """Of the buffer that is its first argument."""
+    return node.target in (reinterpreted, _alias, Tensor.detach)
+
+
+def is_launch(node: Node) -> bool:
+    return not (is_view(node) or node.target is operator.getitem)
+
+
 class Tape(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
+        self.device = device
+        self.can_be_captured = True  # whether all that its steps do is done by the device
         self.generator: torch.Generator | None = None  # once a step has drawn from it
         self._random_state: Any = None
         self.buffers: dict[StorageWeakRef, Buffer] = {}
@@ -122,10 +132,10 @@ class Tape(TorchDispatchMode):
         if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
             raise Untraceable("it draws from a generator of its own")
         devices = (x.device for x in _tensors_in(args))
-        if torch.device(kwargs.get("device") or next(devices, "cpu")).type != self._device.type:
+        if torch.device(kwargs.get("device") or next(devices, "cpu")).type != self.device.type:
             raise Untraceable("it draws on another device")
         if self.generator is None:
-            self.generator = default_generator(self._device)
+            self.generator = default_generator(self.device)
             self._random_state = self.generator.get_state()
 
     def undo_draws(self) -> None:
@@ -154,7 +164,7 @@ class Tape(TorchDispatchMode):
         if place == buffer.place:
             return buffer.node
         if (key := Buffer(buffer.node, place)) not in self._views:
-            self._views[key] = self._view(_reinterpret, buffer, place)
+            self._views[key] = self._view(reinterpreted, buffer, place)
         return self._views[key]
 
     def alias_of(self, x: Tensor) -> Node:
@@ -185,6 +195,7 @@ class Tape(TorchDispatchMode):
                 raise Untraceable("two results of an operation share their memory")
             self.buffers[storage] = Buffer(node, Place.of(result))
             self._writable.add(storage)
+            self.can_be_captured &= result.device == self.device
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tags, schema = kwargs or {}, op.tags, op._schema
@@ -204,6 +215,7 @@ class Tape(TorchDispatchMode):
         if is_random := _Tag.nondeterministic_seeded in tags:
             self._note_draw(args, kwargs)
         operands = map(self._operand, args), {name: self._operand(x) for name, x in kwargs.items()}
+        self.can_be_captured &= op.namespace == "aten"
         is_a_check = not schema.returns  # such as the one that raises `LinAlgError`
         is_pure = not (schema.is_mutable or is_random or is_a_check)
         step = self._add(_BINDINGS.get(op, op), *operands, is_pure)

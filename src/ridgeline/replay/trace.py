@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from ..arrays.plan import span_of
 from ..recording.graph import Node, Role, nodes_in
 from ..recording.program import Function, function_of
+from .graphs import Graphed, Lane
 from .leaves import Untraceable, filled, flatten, outline_of
 from .modes import Casts, casting, casts_now, settings_now
 from .tape import Place, Tape, needed, storage_of
@@ -117,7 +118,20 @@ def _gradient_nodes(tape: Tape, dxs: list[Any]) -> list[Node | None]:
     return nodes
 
 
-def _add_backward(found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[Tensor]) -> Any:
+def _written(
+    tape: Tape, parameters: list[Node], steps: list[Node], results: Any, weights: set[Node]
+) -> Function:
+    plain = function_of(parameters, steps := needed(steps, results), results)
+    if not (tape.can_be_captured and Lane.serves(tape.device)):
+        return plain
+    places = {buffer.node: buffer.place for buffer in tape.buffers.values()}
+    graphed = Graphed(plain, parameters, steps, results, places, weights, tape.device)
+    return graphed if graphed.pays else plain
+
+
+def _add_backward(
+    found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[Tensor], weights: set[Node]
+) -> Any:
     """Returns the nodes of the forward's buffers that it reads."""
     earlier = {buffer.node: buffer for buffer in tape.buffers.values()}
     dys = [torch.zeros_like(y) if y.requires_grad else None for y in outputs]
@@ -130,7 +144,7 @@ def _add_backward(found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[
     steps = needed(tape.cut(), gradients)
     read = nodes_in((gradients, [step.inputs for step in steps]))
     saved = [node for node in dict.fromkeys(read) if node in earlier]
-    found.backward = function_of([*saved, *incoming], steps, (None, *gradients))
+    found.backward = _written(tape, [*saved, *incoming], steps, (None, *gradients), weights)
     found.saved = [earlier[node].place for node in saved]
     found.incoming = [None if dy is None else Place.of(dy) for dy in dys]
     found.unused = [at for at, x in enumerate(inputs) if x.requires_grad and every[at] is None]
@@ -156,17 +170,17 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
     outputs = [y for y in every if id(y) not in places]
     nodes, steps, saved = _output_nodes(tape, outputs, inputs), tape.cut(), []
     found = Trace(body, outline, outline_of(results), passed, casts, tape.generator)
+    weights = {x: at for at, x in enumerate(parameters) if type(tensors[at]) is Parameter}
     if any(y.requires_grad for y in outputs):
         _check_apart(outputs, inputs)
         found.optional = _optional(outputs, inputs, tensors)
-        saved = _add_backward(found, tape, outputs, inputs)
+        saved = _add_backward(found, tape, outputs, inputs, {*weights})
     # Such a view keeps the forward's values, if the weight's `data` is set before the backward.
-    weights = (at for at, x in enumerate(tensors) if type(x) is Parameter and at not in kept)
     aliases = {
-        parameters[at]: Node(Tensor.detach, (parameters[at],), {}, Role.PURE) for at in weights
+        x: Node(Tensor.detach, (x,), {}, Role.PURE) for x in weights if weights[x] not in kept
     }
     steps, saved = [*steps, *aliases.values()], [aliases.get(x, x) for x in saved]
-    found.forward = function_of(parameters, needed(steps, (nodes, saved)), (nodes, saved))
+    found.forward = _written(tape, parameters, steps, (nodes, saved), {*weights})
     return found
 
 

@@ -14,6 +14,7 @@ _FIRST_WITH_LARGE_ARGUMENTS, _SMALL_ARGUMENT_BYTES, _LARGE_ARGUMENT_BYTES = (12,
 # The GEMM's cost model was fitted on these capability and SMs, with this estimate of their groups.
 _TUNED_ON, _GROUP_OF_SMS = (90, 132), 16
 
+_NON_BLOCKING = 1  # a flag of streams
 _NOT_INITIALIZED = 3
 _FORK_ADVICE = (
     "A process that was forked after CUDA had started cannot use it: start it with "
@@ -132,6 +133,13 @@ def load_kernel(cubin: bytes, symbol: str, title: str) -> int:
     status = driver.cuLibraryGetKernel(ctypes.byref(kernel), loaded, symbol.encode())
     check("find the kernel", status, title)
     return kernel.value or 0
+
+
+def new_stream() -> int:
+    """In the current context. It does not wait for the default stream, and is never destroyed."""
+    stream = ctypes.c_void_p()
+    check("make a stream", library().cuStreamCreate(ctypes.byref(stream), _NON_BLOCKING))
+    return stream.value or 0
 
 
 def _call(function: str, *args: object) -> None:
