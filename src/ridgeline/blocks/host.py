@@ -18,6 +18,11 @@ def _wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+def is_small(device: torch.device, elements: int) -> bool:
+    """Whether a GPU is expected to wait for the host, in a layer whose input has so many."""
+    return device.type == "cuda" and elements <= 2**21
+
+
 def default_generator(device: torch.device) -> torch.Generator:
     is_cuda = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator

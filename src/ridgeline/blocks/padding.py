@@ -35,9 +35,10 @@ class Packing(Source):
         self._keys = np.maximum(first - self._start, 0), np.maximum(last - self._start, 0)
         self.count = int(self._lengths.sum())
         self.length = (self.count // STEP + 1) * STEP
-        has_holes = (real.sum(1) != last - first).any()
+        self.has_holes = (real.sum(1) != last - first).any()
         saved = real.size - self.length
-        self.pays = self.count and not has_holes and saved >= max(STEP, _LEAST_SAVING * real.size)
+        is_worth_it = saved >= max(STEP, _LEAST_SAVING * real.size)
+        self.pays = self.count > 0 and is_worth_it and not self.has_holes
         self.is_masked = False  # whether a maker of masks has asked for the ranges
 
     def upload(self) -> None:
@@ -83,6 +84,19 @@ class Packing(Source):
     compute = refuse
 
 
+def _checked(rows: Tensor, skipped: Tensor) -> Tensor:
+    """The gradient of all tokens, if the skipped ones have none."""
+    is_reached = (rows.index_select(0, skipped).abs() > 0).any()  # no NaN is
+    if torch._C._functorch.is_legacy_batchedtensor(rows):  # whose values cannot be read
+        return rows.masked_fill(is_reached, torch.nan)
+    if is_reached:
+        raise UnsupportedError(
+            "a loss depends on the outputs at padded positions that have no label, which a "
+            f"kernelized model does not compute in training; mask them, or {_REMEDY}"
+        )
+    return rows
+
+
 class _Unpacked(torch.autograd.Function):
     """Skipped tokens get some real values: at zeros, a loss on them could have no gradient."""
 
@@ -96,14 +110,7 @@ class _Unpacked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor]:
         packing, rows = ctx.packing, dy.reshape(-1, dy.shape[-1])
-        is_reached = (rows.index_select(0, packing.skipped).abs() > 0).any()  # no NaN is
-        if torch._C._functorch.is_legacy_batchedtensor(dy):  # whose values cannot be read
-            rows = rows.masked_fill(is_reached, torch.nan)
-        elif is_reached:
-            raise UnsupportedError(
-                "a loss depends on the outputs at padded positions that have no label, which a "
-                f"kernelized model does not compute in training; mask them, or {_REMEDY}"
-            )
+        rows = _checked(rows, packing.skipped) if len(packing.skipped) else rows
         dx = rows.index_select(0, packing.sources)
         dx[packing.count :] = 0
         return None, dx.unsqueeze(0)

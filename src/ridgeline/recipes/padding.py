@@ -1,4 +1,8 @@
-"""In training, a language model's decoder runs on the tokens that are no padding, as one row."""
+"""In training, a language model's decoder runs on the tokens that are no padding, as one row.
+
+Such rows come in few lengths. So small batches whose shapes keep changing are laid out likewise,
+with all their tokens, and then share their traces.
+"""
 
 import inspect
 import operator
@@ -6,10 +10,11 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..blocks.host import mirrored, on_host
+from ..blocks.host import is_small, mirrored, on_host
 from ..blocks.lazy import is_capturing
 from ..blocks.padding import STEP, NeedsTheBatch, Packing
 from ..integrations import decoders
@@ -27,6 +32,8 @@ from .tokenwise import BATCH, Mixes, Walk, sealed
 _INPUTS = ("input_ids", "inputs_embeds")
 _MOVES: dict[Any, Any] = {"pad": nn.functional.pad, "getitem": operator.getitem}
 _LABEL_STEPS = (*_MOVES, "contiguous", "view", "flatten", "to")
+_RETURNS_MORE = "a cache or the layers' own outputs are returned; pass use_cache=False"
+_PLAIN_SHAPES = 3  # so that a run with a few lengths of its own pays for no packing
 
 
 @dataclass
@@ -39,6 +46,7 @@ class _Proof:
 
 _PROOFS: weakref.WeakKeyDictionary[nn.Module, _Proof] = weakref.WeakKeyDictionary()
 _OBSTACLES: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
+_FIRST_SHAPES: weakref.WeakKeyDictionary[nn.Module, set[Any]] = weakref.WeakKeyDictionary()
 
 
 def obstacle_in(model: nn.Module) -> str | None:
@@ -53,8 +61,11 @@ def obstacle_in(model: nn.Module) -> str | None:
 def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor) -> Any:
     arguments = {key: sealed() if isinstance(x, Tensor) else x for key, x in given.items()}
     arguments |= {name: given[name].new_zeros(*BATCH, *given[name].shape[2:]), "use_cache": False}
-    walk = Walk(arguments["attention_mask"])
+    walk = Walk(mask := sealed())
+    arguments["attention_mask"] = mask
     try:
+        if given["attention_mask"] is None:
+            walk.check_takes_a_mask(model, arguments)
         if given["position_ids"] is None:
             walk.check_counting(model, arguments)
         # Rotary tables may keep state that follows the highest position.
@@ -92,7 +103,7 @@ def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Pa
     packed = {
         name: packing.pack(x),
         "position_ids": packing.pack_positions(positions),
-        "attention_mask": packing.mask(given["attention_mask"].dtype),
+        "attention_mask": packing.mask(getattr(given["attention_mask"], "dtype", torch.bool)),
     }
     try:
         output = model(**given | packed)
@@ -124,43 +135,72 @@ def _wanted(labels: Tensor, ignored: int, of_labels: Any, of_tokens: Any) -> Any
     return wanted | (tokens.size != targets.size)
 
 
+def _is_another_small_shape(model: Any, x: Tensor) -> bool:
+    """The answer for a shape never changes, since a checkpoint may ask again."""
+    width = getattr(model.config, "hidden_size", None)
+    if type(width) is not int or not is_small(x.device, x.shape[0] * x.shape[1] * width):
+        return False
+    if len(first := _FIRST_SHAPES.setdefault(model, set())) < _PLAIN_SHAPES:
+        first.add(x.shape)
+    # Rounding would depend on the earlier batches, and so differ after a resume.
+    return x.shape not in first and not torch.are_deterministic_algorithms_enabled()
+
+
+def _input_of(model: nn.Module, given: dict[str, Any], labels: Any) -> str | None:
+    """Its name, if the call can be made on one row."""
+    mask, positions = given["attention_mask"], given["position_ids"]
+    names = [name for name in _INPUTS if given.get(name) is not None]
+    if len(names) != 1 or not (is_ordinary(x := given[names[0]]) and is_ordinary(labels)):
+        return None
+    shape = x.shape[:2]
+    if labels.shape != shape or len(shape) != 2 or 0 in shape or x.is_meta:
+        return None
+    if mask is not None and not (is_ordinary(mask) and mask.shape == shape):
+        return None
+    # With no mask, positions may mark where sequences start.
+    shapes = () if mask is None else (shape, (1, shape[1]))
+    if positions is not None and not (is_ordinary(positions) and positions.shape in shapes):
+        return None
+    has_cache = any(given.get(name) is not None for name in CACHES)
+    # DataParallel makes its replicas anew for each call, so no proof would last.
+    is_known = decoders.has_known_masks(model) and not getattr(model, "_is_replica", False)
+    return names[0] if is_known and not (has_cache or is_capturing(x.device)) else None
+
+
 def run_unpadded(
     model: nn.Module, given: dict[str, Any], labels: Any, ignored: Any, *moves: Any
 ) -> Any:
     """`moves` take the labels, and the last hidden state, to the places where the loss has them."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or type(ignored) is not int:
         return None
-    mask, positions = given["attention_mask"], given["position_ids"]
-    names = [name for name in _INPUTS if given.get(name) is not None]
-    if len(names) != 1 or not all(map(is_ordinary, (x := given[names[0]], mask, labels))):
+    if not (name := _input_of(model, given, labels)):
         return None
-    if not (mask.shape == labels.shape == x.shape[:2] and mask.ndim == 2) or x.is_meta:
-        return None
-    if positions is not None and not (
-        is_ordinary(positions) and positions.shape in (mask.shape, (1, mask.shape[1]))
-    ):
-        return None
-    has_cache = any(given.get(name) is not None for name in CACHES)
-    if mask.numel() < 2 * STEP or has_cache or type(ignored) is not int or is_capturing(x.device):
+    x, mask = given[name], given["attention_mask"]
+    may_skip = mask is not None and mask.numel() >= 2 * STEP
+    if not ((shares := _is_another_small_shape(model, x)) or may_skip):
         return None
     if any(isinstance(y, Tensor) for y in torch.utils._pytree.tree_leaves(moves)):
         return None
-    # DataParallel makes its replicas anew for each call, so no proof would last.
-    if not decoders.has_known_masks(model) or getattr(model, "_is_replica", False):
-        return None
     if not decoders.returns_only_the_last_state(model, given):
-        _OBSTACLES[model] = "a cache or the layers' own outputs are returned; pass use_cache=False"
+        if may_skip:
+            _OBSTACLES[model] = _RETURNS_MORE
         return None
 
-    real, counts = on_host({}, mask, labels)
-    is_real, wanted = real.bool().numpy(), _wanted(counts, ignored, *moves)
-    wanted[:, :-1] |= is_real[:, 1:]  # a second loss is often masked by `attention_mask[:, 1:]`
-    packing = Packing(is_real, wanted, x.device)
-    output = _packed_call(model, given, names[0], packing) if packing.pays else None
-    _OBSTACLES[model] = _PROOFS[model].obstacle if packing.pays else None
-    if output is None:
+    real, counts = on_host({}, mask, labels if may_skip else None)
+    every = np.ones(x.shape[:2], bool)
+    is_real, skips = every if real is None else real.bool().numpy(), False
+    if may_skip:
+        wanted = _wanted(counts, ignored, *moves)
+        wanted[:, :-1] |= is_real[:, 1:]  # a second loss is often masked by `attention_mask[:, 1:]`
+        skips = (packing := Packing(is_real, wanted, x.device)).pays
+    if shares and not skips:
+        shares = not (packing := Packing(is_real, every, x.device)).has_holes
+    output = _packed_call(model, given, name, packing) if skips or shares else None
+    if may_skip:
+        _OBSTACLES[model] = _PROOFS[model].obstacle if skips else None
+    if output is None and real is not None:
         output = model(**given | {"attention_mask": mirrored(real, mask.device)})
-    return (output,)
+    return None if output is None else (output,)
 
 
 # Recognising
@@ -191,7 +231,7 @@ def _arguments(call: Node) -> dict[str, Any] | None:
     if call.args and (first != ["input_ids"] or call.args[1:] or type(call.args[0]) is Starred):
         return None
     given = dict(zip(first, call.args, strict=False)) | call.kwargs
-    return given if given.get("attention_mask") and "position_ids" in given else None
+    return given if given.keys() >= {"attention_mask", "position_ids"} else None
 
 
 def _steps_to(x: Node, names: Any) -> tuple[Node, list[tuple[Any, ...]]]:

@@ -148,6 +148,14 @@ class Walk:
         if starts != {0} or len([*reader.find("arange")]) != 1:
             raise Mixes(f"{type(model).__name__} has its own way to count positions")
 
+    def check_takes_a_mask(self, model: nn.Module, kwargs: Any) -> None:
+        """That without the one in `kwargs`, it runs the same operations."""
+        calls = kwargs, kwargs | {"attention_mask": None}
+        graphs = (self._graph(type(model).forward, model, (), x) for x in calls)
+        first, second = ([x.name for x in graph.nodes if x.is_dynamic] for graph in graphs)
+        if first != second:
+            raise Mixes(f"{type(model).__name__} does something else with no mask")
+
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if decoders.is_tokenwise(module):
             return self._checked(module(*args, **kwargs), type(module).__name__)

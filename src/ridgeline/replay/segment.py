@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..blocks.host import is_small
 from ..recording.program import Function
 from . import checkpoints
 from .leaves import NeedsMatrix, flatten, with_matrices
@@ -17,8 +18,6 @@ from .trace import Trace, trace
 
 # A trace takes the host as long as about this many calls gain.
 _CALLS_TO_GAIN = 16
-# It also runs the kernels once more, which is free only on a GPU that waits for the host.
-_MOST_ELEMENTS_OF_SMALL = 2**21
 _MOST_KEYS, _MOST_FAILURES = 512, 3
 
 
@@ -82,9 +81,10 @@ class Segment:
     def _patience(self, tensors: list[Tensor]) -> int:
         """How many calls with a key go before its trace: none, or those of two steps."""
         sizes = [x.numel() for x in tensors if x.ndim > 2 and type(x) is Tensor]
-        is_small = sizes and max(sizes) <= _MOST_ELEMENTS_OF_SMALL and tensors[0].is_cuda
+        # A trace runs the kernels once more, which is free only on a GPU that waits for the host.
+        is_free = sizes and is_small(tensors[0].device, max(sizes))
         # A forward alone gains less, and in decoding no key comes back.
-        pays_at_once = is_small and torch.is_grad_enabled() and self._layers >= _CALLS_TO_GAIN
+        pays_at_once = is_free and torch.is_grad_enabled() and self._layers >= _CALLS_TO_GAIN
         return 0 if pays_at_once else max(_CALLS_TO_GAIN, 2 * self._layers)
 
     def _traced(self, inputs: list[Any], tensors: list[Tensor]) -> Trace | Function:

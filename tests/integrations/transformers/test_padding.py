@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ridgeline as rl
 from ridgeline.errors import UnsupportedError
+from ridgeline.recipes import padding
 from tests.support.attending import EXPERTS, FAMILIES, compare, model_of, padded, trained
 from tests.support.twins import DTYPES, check_alike, gradients, run, untouched
 
@@ -286,3 +287,54 @@ def test_a_second_loss_on_each_real_tokens_prediction(device, calls):
 
     compare(scenario, model_of(device))
     assert rows_of(calls) == [256] * 2
+
+
+@pytest.fixture
+def varying(monkeypatch):
+    """Every shape is a new one, and a CPU counts as a GPU that waits for the host."""
+    monkeypatch.setattr(padding, "is_small", lambda *_: True)
+    monkeypatch.setattr(padding, "_PLAIN_SHAPES", 0)
+
+
+def unmasked(device, length=21):
+    given = padded(device, [(0, length)] * 3, length)
+    del given["attention_mask"]
+    return given
+
+
+def check_whole(model, given):
+    compare(lambda model, kernelize: trained(kernelize(model), given), model)
+
+
+@pytest.mark.parametrize("name", ["llama", pytest.param("gemma3", marks=pytest.mark.long)])
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_small_batch_of_a_new_shape_keeps_all_its_tokens(device, name, has_mask, calls, varying):
+    given = padded(device, [(0, 21), (0, 4), (0, 17)], 21) if has_mask else unmasked(device)
+    check_whole(model_of(device, name), given)
+    assert rows_of(calls) == [128] * 2
+
+
+def test_the_first_shapes_stay_as_they_are(device, calls, varying, monkeypatch):
+    monkeypatch.setattr(padding, "_PLAIN_SHAPES", 2)
+    model, rows = rl.kernelize(model_of(device)), []
+    for length in 20, 21, 22, 20, 50, 21:
+        calls.clear()
+        model(**unmasked(device, length)).loss.backward()
+        rows.append(rows_of(calls)[:1])
+    assert rows == [[], [], [128], [], [256], []]
+
+
+def test_positions_with_no_mask_still_part_sequences(device, varying):
+    given = unmasked(device)
+    given["position_ids"] = torch.arange(21, device=device).repeat(3, 1) % 8
+    check_whole(model_of(device), given)
+
+
+def test_deterministic_runs_do_not_depend_on_earlier_shapes(calls, varying):
+    model = rl.kernelize(model_of("cpu"))
+    torch.use_deterministic_algorithms(True)
+    try:
+        model(**unmasked("cpu")).loss.backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not rows_of(calls)
