@@ -126,6 +126,10 @@ class Step(Job):
         loss.backward()
         return loss.detach()
 
+    def rehearsal(self, model: Any, inputs: Inputs, step: Call) -> Call:
+        """Like the `step`, but it leaves the weights as they are."""
+        return step
+
     def results(self, model: Any, inputs: Inputs) -> dict[str, list[float]]:
         """What a step computes, cut down to be sent to another process."""
         loss = self.backward(model, inputs)
@@ -154,12 +158,17 @@ class Float8(Step):
 class Varied(Step):
     """Each call has another length, from `tokens` down to half as many, and then round again."""
 
-    def step(self, model: Any, inputs: Inputs) -> Call:
+    def _batches(self, inputs: Inputs) -> list[Inputs]:
         tokens, cut = inputs["labels"].shape[1], ("input_ids", "labels")
         lengths = range(tokens, tokens // 2, -1)
-        batches = [inputs | {x: inputs[x][:, :n].contiguous() for x in cut} for n in lengths]
-        steps = cycle([Step.step(self, model, batch) for batch in batches])
+        return [inputs | {x: inputs[x][:, :n].contiguous() for x in cut} for n in lengths]
+
+    def step(self, model: Any, inputs: Inputs) -> Call:
+        steps = cycle([Step.step(self, model, batch) for batch in self._batches(inputs)])
         return lambda: next(steps)()
+
+    def results(self, model: Any, inputs: Inputs) -> dict[str, list[float]]:
+        return super().results(model, self._batches(inputs)[-1])
 
 
 class Padded(Step):
@@ -211,6 +220,9 @@ class AdamW(Step):
         loss.backward()
         return loss.detach()
 
+    def rehearsal(self, model: Any, inputs: Inputs, step: Call) -> Call:
+        return lambda: (self.backward(model, inputs), model.zero_grad())
+
     def step(self, model: Any, inputs: Inputs) -> Call:
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
@@ -248,6 +260,9 @@ class ThroughTrainer(Step):
 
     contenders: tuple[str, ...] = (STOCK, LIGER, OURS)
     steps_a_call = 3
+
+    def rehearsal(self, model: Any, inputs: Inputs, step: Call) -> Call:
+        return Step.step(self, model, inputs)
 
     def step(self, model: Any, inputs: Inputs) -> Call:
         from transformers import PrinterCallback, Trainer, TrainingArguments

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ridgeline.bench import machine
 from ridgeline.bench.timing import wall_clock
 
 CONTEXT_BYTES = 2**30  # what a process holds on a GPU beside its tensors
+# A contender may change its ways after some steps, and those are what is verified and timed.
+WARM_UP_CALLS, WARM_UP_SECONDS = 16, 2.0
 
 
 class Worker:
@@ -30,7 +33,7 @@ class Worker:
             torch.cuda.empty_cache()
 
     def start(self) -> dict[str, Any]:
-        """Times the first call, with what the contender does before it. Then takes the results."""
+        """Times the first call, with what the contender does before it. Then the warm results."""
         machine.pick_device(str(self.device))
         self.model, inputs = self.job.load(self.device)
         self.step = self.job.step(self.model, inputs)
@@ -38,8 +41,15 @@ class Worker:
         found: dict[str, Any] = {
             "apply_s": applying,
             "first_call_s": applying + wall_clock([self.step], self.device)(),
-            "results": self.job.results(self.model, inputs),
         }
+        rehearsal, end = (
+            self.job.rehearsal(self.model, inputs, self.step),
+            time.monotonic() + WARM_UP_SECONDS,
+        )
+        for _ in range(WARM_UP_CALLS):
+            if time.monotonic() < end:
+                wall_clock([rehearsal], self.device)()
+        found["results"] = self.job.results(self.model, inputs)
         if self.contender == OURS:
             found["swapped"] = sum(entry.swapped for entry in rl.kernel_report(self.model))
         self._release()

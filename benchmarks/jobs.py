@@ -110,7 +110,7 @@ class Entrant:
             return self.fail("fails" if reason == str(error) else "not run", reason)
 
     def start(self, expected: Results | None, tolerances: dict[str, float]) -> Results | None:
-        """Makes the first call, and verifies a second against `expected`. Gives its results."""
+        """Makes the first call, and verifies a warm one against `expected`. Gives its results."""
         if not (found := self.call("start")):
             return None
         results = found.pop("results")
