@@ -109,6 +109,9 @@ def _by_function(function: Any, meaning: Meaning, call: Any, options: Any) -> An
         return None
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
+    # A row may stand for a batch that would have had no mask, and so have followed this flag.
+    if (ranges := ranges_of(mask)) and ranges.offsets is not None and ranges.causal != bool(causal):
+        return None
     y = _by_sdpa(q, k, v, mask, bool(mask is None and causal and q.shape[2] > 1), scale)
     return None if y is None else (y, None)
 

@@ -338,3 +338,10 @@ def test_deterministic_runs_do_not_depend_on_earlier_shapes(calls, varying):
     finally:
         torch.use_deterministic_algorithms(False)
     assert not rows_of(calls)
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_attention_that_is_causal_only_by_its_mask(device, has_mask, calls, varying):
+    """With no padding transformers makes no mask, and the layer's own flag decides."""
+    given = padded(device, [(0, 21)] * 3, 21) if has_mask else unmasked(device)
+    check_whole(model_of(device, "gemma", use_bidirectional_attention=True), given)
