@@ -65,7 +65,7 @@ def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tenso
     arguments["attention_mask"] = mask
     try:
         if given["attention_mask"] is None:
-            walk.check_takes_a_mask(model, arguments)
+            walk.check_takes_a_mask(model, (), arguments)
         if given["position_ids"] is None:
             walk.check_counting(model, arguments)
         # Rotary tables may keep state that follows the highest position.

@@ -148,18 +148,25 @@ class Walk:
         if starts != {0} or len([*reader.find("arange")]) != 1:
             raise Mixes(f"{type(model).__name__} has its own way to count positions")
 
-    def check_takes_a_mask(self, model: nn.Module, kwargs: Any) -> None:
-        """That without the one in `kwargs`, it runs the same operations."""
-        calls = kwargs, kwargs | {"attention_mask": None}
-        graphs = (self._graph(type(model).forward, model, (), x) for x in calls)
+    def check_takes_a_mask(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """That without the one among these arguments, it runs the same operations."""
+
+        def dropped(x: Any) -> Any:
+            return None if x is self._padding or x is self._ranges else x
+
+        bare = tuple(map(dropped, args)), {name: dropped(x) for name, x in kwargs.items()}
+        graphs = (self._graph(type(module).forward, module, *x) for x in ((args, kwargs), bare))
         first, second = ([x.name for x in graph.nodes if x.is_dynamic] for graph in graphs)
         if first != second:
-            raise Mixes(f"{type(model).__name__} does something else with no mask")
+            raise Mixes(f"{type(module).__name__} does something else with no mask")
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if decoders.is_tokenwise(module):
             return self._checked(module(*args, **kwargs), type(module).__name__)
-        return self._run(type(module).forward, module, args, kwargs)
+        result = self._run(type(module).forward, module, args, kwargs)
+        if any(x is self._ranges for x in (*args, *kwargs.values())):  # None, with no padding
+            self.check_takes_a_mask(module, args, kwargs)
+        return result
 
     def _run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not decoders.has_only_their_decorators(forward):

@@ -345,3 +345,20 @@ def test_attention_that_is_causal_only_by_its_mask(device, has_mask, calls, vary
     """With no padding transformers makes no mask, and the layer's own flag decides."""
     given = padded(device, [(0, 21)] * 3, 21) if has_mask else unmasked(device)
     check_whole(model_of(device, "gemma", use_bidirectional_attention=True), given)
+
+
+class DoubledWithNoMask(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden_states, attention_mask, **kwargs):
+        if attention_mask is None:
+            hidden_states = 2 * hidden_states
+        return self.inner(hidden_states, attention_mask=attention_mask, **kwargs)
+
+
+def test_a_layer_that_does_something_else_with_no_mask(device, calls, varying):
+    model = model_of(device)
+    model.model.layers[1].self_attn = DoubledWithNoMask(model.model.layers[1].self_attn)
+    check_whole(model, unmasked(device))
