@@ -41,7 +41,7 @@ class _Proof:
     key: Any  # the kind of call, and the model's members
     checks: list[Any]
     obstacle: str | None
-    is_retried: bool = False  # in spite of the obstacle
+    is_by_batch: bool = False  # a batch met the obstacle, and another may not
 
 
 _PROOFS: weakref.WeakKeyDictionary[nn.Module, _Proof] = weakref.WeakKeyDictionary()
@@ -97,7 +97,10 @@ def _proof(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor
 def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Packing) -> Any:
     x, positions = given[name], given["position_ids"]
     positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions
-    if (proof := _proof(model, given, name, positions)).obstacle and not proof.is_retried:
+    proof = _proof(model, given, name, positions)
+    # A checkpoint around the model has to see the same try again, whatever other batches met.
+    may_repeat = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if proof.obstacle and not (proof.is_by_batch and may_repeat):
         return None
     packing.upload()
     packed = {
@@ -111,8 +114,7 @@ def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Pa
         output = None
     if not (packing.is_masked and isinstance(output, dict) and [*output] == ["last_hidden_state"]):
         proof.obstacle = "an attention layer runs its own function, which needs the whole mask"
-        # A checkpoint around the model has counted what this try saved, and has to see it again.
-        proof.is_retried = bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
+        proof.is_by_batch = True
         return None
     proof.obstacle = None
     return type(output)(last_hidden_state=packing.unpack(output["last_hidden_state"]))

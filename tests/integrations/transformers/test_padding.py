@@ -362,3 +362,12 @@ def test_a_layer_that_does_something_else_with_no_mask(device, calls, varying):
     model = model_of(device)
     model.model.layers[1].self_attn = DoubledWithNoMask(model.model.layers[1].self_attn)
     check_whole(model, unmasked(device))
+
+
+def test_a_checkpoint_repeats_its_row_after_another_batch_met_an_obstacle(device, calls):
+    def scenario(model, kernelize):
+        first = checkpoint(kernelize(model), **batch_of(device), use_reentrant=False)
+        (first.loss + model(**batch_of(device, "left")).loss).backward()
+        return gradients(model)
+
+    compare(scenario, model_of(device, "llama eager"))
