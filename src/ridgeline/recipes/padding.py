@@ -94,13 +94,16 @@ def _proof(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor
     return proof
 
 
+def _may_be_in_a_checkpoint() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(False))
+
+
 def _packed_call(model: nn.Module, given: dict[str, Any], name: str, packing: Packing) -> Any:
     x, positions = given[name], given["position_ids"]
     positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions
     proof = _proof(model, given, name, positions)
     # A checkpoint around the model has to see the same try again, whatever other batches met.
-    may_repeat = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if proof.obstacle and not (proof.is_by_batch and may_repeat):
+    if proof.obstacle and not (proof.is_by_batch and _may_be_in_a_checkpoint()):
         return None
     packing.upload()
     packed = {
@@ -138,7 +141,8 @@ def _wanted(labels: Tensor, ignored: int, of_labels: Any, of_tokens: Any) -> Any
 
 
 def _is_another_small_shape(model: Any, x: Tensor) -> bool:
-    """The answer for a shape never changes, since a checkpoint may ask again."""
+    if _may_be_in_a_checkpoint():  # whose second run could find another proof than its first
+        return False
     width = getattr(model.config, "hidden_size", None)
     if type(width) is not int or not is_small(x.device, x.shape[0] * x.shape[1] * width):
         return False

@@ -371,3 +371,13 @@ def test_a_checkpoint_repeats_its_row_after_another_batch_met_an_obstacle(device
         return gradients(model)
 
     compare(scenario, model_of(device, "llama eager"))
+
+
+def test_a_hook_that_goes_before_a_checkpoint_runs_the_model_again(device, calls, varying):
+    def scenario(model, kernelize):
+        with kernelize(model).model.norm.register_forward_hook(lambda *_: None):
+            loss = checkpoint(model, **unmasked(device), use_reentrant=False).loss
+        loss.backward()
+        return gradients(model)
+
+    compare(scenario, model_of(device))
