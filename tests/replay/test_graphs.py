@@ -91,11 +91,19 @@ def test_a_capture_that_fails_changes_nothing(replays, captures, monkeypatch):
     monkeypatch.setattr(graphs.Lane, "capture", waiting)
     check(*twins("cuda"))
     assert not captures
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(2**28, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
+    monkeypatch.setattr(graphs.Lane, "capture", capture)
+    check(*twins("cuda"))
+    assert captures
 
 
 @pytest.mark.gpu
 def test_each_stream_has_graphs_of_its_own(replays, captures):
-    stock, ours = twins("cuda")
+    stock, ours = (model.eval() for model in twins("cuda"))
+    check(stock, ours)
     before = len(captures)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):

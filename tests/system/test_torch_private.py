@@ -10,7 +10,7 @@ from ridgeline.system import torch_private
 from tests.support.processes import run_python
 
 # These are asked for before their use, or serve one device or a benchmark.
-OPTIONAL = ("_dynamo.", "_C._cuda_get", "_C._get_privateuse1_backend_name", "_C._functorch")
+OPTIONAL = ("_dynamo.", "_C._cuda_", "_C._get_privateuse1_backend_name", "_C._functorch")
 
 
 def test_the_list_has_each_name_that_the_source_uses():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..recording.capture import CAPTURING, capturing
+from ..recording.capture import CAPTURING, capturing, forked
 from ..recording.graph import UNKNOWN, Node, map_nodes
 from .cache import Cache
 from .fusing import fuse
@@ -31,13 +31,6 @@ _NEVER_EARLY = (*_RANDOM, "embedding", "gather", "index_select", "take")
 def _streams(device: torch.device, is_lasting: bool) -> tuple[Any, Any]:
     """To capture on. PyTorch frees a stream's cuBLAS workspace with any graph from it."""
     return torch.cuda.Stream(device), torch.cuda.Stream(device)
-
-
-@contextmanager
-def _forked(stream: Any) -> Iterator[None]:
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        yield
 
 
 @contextmanager
@@ -193,7 +186,7 @@ class Step:
         with _plainly(self.device):
             _run(self._counted, values := self._values())
             try:
-                with _forked(side) if side else nullcontext():
+                with forked(side) if side else nullcontext():
                     self._advance()
                 _run(self._rest, values)
             finally:
@@ -221,7 +214,7 @@ class Step:
             return
         main, side = _streams(self.device, self._is_lasting)
         with CAPTURING:
-            with _forked(main):
+            with forked(main):
                 if graph is None:
                     self._compute(side)
                 else:

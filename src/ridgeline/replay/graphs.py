@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from ..arrays.plan import span_of
-from ..blocks.host import default_generator
-from ..recording.capture import CAPTURING, capturing
+from ..recording.capture import CAPTURING, capturing, forked
 from ..recording.graph import Node, nodes_in
 from ..recording.program import Function, function_of
 from ..system import cuda
-from .tape import Place, is_launch, is_view, needed, reinterpreted
+from .tape import Place, Tape, is_launch, is_view, needed, reinterpreted
 
 # Fewer launches cost the host no more than the copies do.
 _FEWEST_LAUNCHES = 10
@@ -65,24 +64,30 @@ class Lane:
         sizes = [size + -size % _ALIGNMENT for size in sizes]
         with torch.inference_mode(False):
             if len(self._memory) < sum(sizes):
-                self._memory = torch.empty(sum(sizes), dtype=torch.uint8, device=self._place[0])
+                size = max(sum(sizes), 2 * len(self._memory))  # earlier graphs keep the old one
+                self._memory = torch.empty(size, dtype=torch.uint8, device=self._place[0])
             parts = zip(self._memory[: sum(sizes)].split(sizes), places, strict=True)
             return [reinterpreted(part.view(x.dtype), *x[:3]) for part, x in parts]
 
     def capture(self, run: Callable[[], None]) -> Any:
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.device(self._place[0]),
-            torch.cuda.stream(_capture_stream(*self._place)),
-            capturing(graph, self._first and self._first.pool()),
-        ):
-            run()
-        self._first = self._first or graph
+        """If it fails, later graphs get another pool."""
+        graph, (first, self._first) = torch.cuda.CUDAGraph(), (self._first, None)
+        with torch.cuda.device(self._place[0]):
+            # To begin one writes the generator's state, which earlier and later launches read.
+            with (
+                forked(own := _capture_stream(*self._place)),
+                capturing(graph, first and first.pool()),
+            ):
+                run()
+            torch.cuda.current_stream().wait_stream(own)
+        self._first = first or graph
         self.graphs.add(graph)
         return graph
 
 
 _LANES = weakref.WeakValueDictionary[Any, Lane]()
+# All graphs read a generator's state from one place, so on each GPU only one lane may draw.
+_DRAWING = weakref.WeakValueDictionary[torch.device, Lane]()
 
 
 def _is_alone() -> bool:
@@ -135,9 +140,8 @@ class Graphed:
     Args:
         plain: That function.
         parameters, steps, results: What it was made from.
-        places: Of each parameter, and of each buffer that a step makes.
         weights: The parameters that are expected to keep their addresses.
-        device: Where all steps run.
+        tape: It has noted the steps.
     """
 
     def __init__(
@@ -146,11 +150,12 @@ class Graphed:
         parameters: Sequence[Node],
         steps: list[Node],
         results: Any,
-        places: dict[Node, Place],
         weights: set[Node],
-        device: torch.device,
+        tape: Tape,
     ) -> None:
-        self._plain, self._device = plain, device
+        self._plain, self._device = plain, tape.device
+        self._generator = tape.generator if tape.device.type == "cuda" else None
+        places = {buffer.node: buffer.place for buffer in tape.buffers.values()}
         views = [x for x in dict.fromkeys(nodes_in(results)) if is_view(x)]
         ends = dict.fromkeys(x.args[0] if is_view(x) else x for x in nodes_in(results))
         made = [x for x in ends if x not in parameters]
@@ -218,27 +223,33 @@ class Graphed:
 
     def _run(self, captured: _Captured, given: list[Any]) -> list[Tensor] | None:
         _copy(captured.inputs, self._copy_in.grouped([given[at] for at in self._copied]))
-        if not self._replay(captured.graph):
+        if not self._replay(captured):
             self._give_up()
             return None
         made = [*map(torch.empty_like, captured.results)]
         _copy(self._copy_out.grouped(made), captured.grouped_results)
         return made
 
-    def _replay(self, graph: Any) -> bool:
-        """False if it drew from a state that the generator has since swapped for another."""
-        if self._draws == 0 or self._device.type != "cuda":
-            graph.replay()
+    def _replay(self, captured: _Captured) -> bool:
+        """False if it may not draw, or drew from a state that the generator has since swapped."""
+        if (generator := self._generator) is None:
+            captured.graph.replay()
             return True
-        before = (generator := default_generator(self._device)).get_offset()
-        graph.replay()
-        draws, expected = generator.get_offset() - before, self._draws
-        self._draws = draws if expected is None else expected
+        if _DRAWING.setdefault(self._device, captured.lane) is not captured.lane:
+            return False
+        before = generator.get_offset()
+        captured.graph.replay()
+        draws = generator.get_offset() - before
+        self._draws = draws if self._draws is None else self._draws
         return draws == self._draws
 
 
 def _cublas_settings() -> tuple[Any, ...]:
     """A backward may run under others than its forward did."""
     matmul = torch.backends.cuda.matmul
-    reduced = matmul.allow_bf16_reduced_precision_reduction
-    return matmul.fp32_precision, reduced, matmul.allow_fp16_reduced_precision_reduction
+    return (
+        matmul.fp32_precision,
+        matmul.allow_bf16_reduced_precision_reduction,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_fp16_accumulation,
+    )

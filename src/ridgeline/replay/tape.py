@@ -78,9 +78,18 @@ def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def _has_mask(indices: Any) -> bool:
+    return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors_in(indices))
+
+
+def _can_be_captured(op: Any, args: Any) -> bool:
+    """Another library's operator may do something on the host, and a mask is counted there."""
+    return op.namespace == "aten" and not ("index_put" in op.name() and _has_mask(args[1]))
+
+
 def _reads_values(op: Any, args: Any) -> bool:
     if op is _aten.index.Tensor:
-        return any(x.dtype in (torch.bool, torch.uint8) for x in _tensors_in(args[1]))
+        return _has_mask(args[1])
     return not _READS_VALUES.isdisjoint(op.tags)
 
 
@@ -215,7 +224,7 @@ class Tape(TorchDispatchMode):
         if is_random := _Tag.nondeterministic_seeded in tags:
             self._note_draw(args, kwargs)
         operands = map(self._operand, args), {name: self._operand(x) for name, x in kwargs.items()}
-        self.can_be_captured &= op.namespace == "aten"
+        self.can_be_captured &= _can_be_captured(op, args)
         is_a_check = not schema.returns  # such as the one that raises `LinAlgError`
         is_pure = not (schema.is_mutable or is_random or is_a_check)
         step = self._add(_BINDINGS.get(op, op), *operands, is_pure)

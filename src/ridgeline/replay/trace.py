@@ -124,8 +124,7 @@ def _written(
     plain = function_of(parameters, steps := needed(steps, results), results)
     if not (tape.can_be_captured and Lane.serves(tape.device)):
         return plain
-    places = {buffer.node: buffer.place for buffer in tape.buffers.values()}
-    graphed = Graphed(plain, parameters, steps, results, places, weights, tape.device)
+    graphed = Graphed(plain, parameters, steps, results, weights, tape)
     return graphed if graphed.pays else plain
 
 
