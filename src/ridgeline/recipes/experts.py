@@ -167,15 +167,6 @@ def _layout_of(module: nn.Module, access: Access) -> tuple[Layout | None, Graph]
     return gate and Layout(gate, *flags), graph
 
 
-def experts_of(module: nn.Module, access: Access) -> Experts | None:
-    """The record of a layer in which `kernelize` has found experts, as it is now; or None.
-
-    It records the gate, which takes a millisecond.
-    """
-    layout, _ = _layout_of(module, access)
-    return layout and _held_by(module, layout)
-
-
 def _is_class_of_owner(node: Node, module: Node) -> bool:
     """Of `type(module.method.__self__)`. Another guard says that this owner is the module."""
     owner = node.args[0] if node.target is type else module

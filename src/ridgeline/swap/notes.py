@@ -7,7 +7,7 @@ from torch import nn
 
 from .. import blocks
 from ..blocks.float8 import FEWEST_TOKENS
-from ..integrations import linears, peft
+from ..integrations import experts, linears, peft
 from ..recipes.fusion import EXPERTS, LINEAR_LOSS, MLPS, is_ordinary
 from ..recipes.linears import operation_for
 from ..recipes.patterns import operation
@@ -18,6 +18,17 @@ from .access import access
 from .recognition import Finding, recognise
 
 
+def _note_on_experts(module: nn.Module, device: torch.device) -> str | None:
+    if experts.computes_on_each_read(module):
+        return "the original code runs, since each read computes its weights"
+    if device.type != "cuda":
+        return None
+    if not blocks.is_tuned(device):
+        return "the original code runs on this device"
+    is_wide = any(weight.dtype is torch.float32 for weight in module.parameters())
+    return "the original code runs in float32, unless autocast is on" if is_wide else None
+
+
 def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | None:
     read = {name for name, member in module.named_children() if operation_for(member)}
     for name, weight in module.named_parameters():
@@ -26,8 +37,8 @@ def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | 
     notes = (fusion.note_on_gpu for fusion in finding.fusions if device.type == "cuda")
     if note := next(filter(None, notes), None):
         return note
-    if finding.names == (EXPERTS,) and device.type == "cuda" and not blocks.is_tuned(device):
-        return "the original code runs on this device"
+    if finding.names == (EXPERTS,):
+        return _note_on_experts(module, device)
     if finding.names[0] not in (*MLPS, LINEAR_LOSS):
         return None
     fused = [node for fusion in finding.fusions for node in fusion.replacement.nodes]

@@ -12,9 +12,7 @@ from transformers.integrations import moe as interface
 
 import ridgeline as rl
 from ridgeline.blocks import experts as block
-from ridgeline.recipes.experts import experts_of
 from ridgeline.recipes.probing import is_probing
-from ridgeline.swap.access import access
 from ridgeline.swap.forwards import BuiltIn
 from tests.integrations.transformers import ranks
 from tests.support.models import reason
@@ -219,14 +217,10 @@ def test_the_probe_sees_a_loop_that_differs():
         rl.kernelize(own_experts(twice))
 
 
-def test_the_record():
-    layer = rl.kernelize(layer_of("gpt_oss"))
-    found = experts_of(layer, access)
-    assert found.gate_up_weight.shape == (4, 192, 64)
-    assert found.gate_up_weight.data_ptr() == layer.gate_up_proj.data_ptr()
-    assert found.down_bias is layer.down_proj_bias
-    assert found.gate == ("silu", True, 7, 1.702, 1)
-    assert experts_of(nn.Linear(2, 2), access) is None
+@pytest.mark.gpu
+def test_the_report_says_that_float32_experts_stay_stock():
+    (entry, *_) = rl.kernel_report(rl.kernelize(layer_of().cuda().float()))
+    assert "the original code runs in float32" in entry.reason
 
 
 def test_it_leaves_no_trace(runs):
@@ -296,6 +290,7 @@ def test_a_weight_that_each_read_computes_is_read_as_often_as_in_stock():
     layer.parametrizations.train()
     stock = routed(layer, tokens=2)
     check_alike({"y": routed(rl.kernelize(layer), tokens=2)}, {"y": stock})
+    assert "each read computes its weights" in rl.kernel_report(layer)[0].reason
 
 
 def test_lora_on_the_experts_is_recorded_once(monkeypatch, runs):
