@@ -44,6 +44,7 @@ def captures(request, monkeypatch):
 
     monkeypatch.setattr(graphs, "_IDLE_CALLS", 0)
     monkeypatch.setattr(graphs, "_FEWEST_LAUNCHES", 1)
+    monkeypatch.setattr(graphs, "_MOST_BYTES_A_LAUNCH", 2**30)
     monkeypatch.setattr(graphs.Lane, "is_idle", lambda _: True)
     monkeypatch.setattr(graphs.Lane, "capture", counted)
     if not is_real:

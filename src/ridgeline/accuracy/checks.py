@@ -102,7 +102,8 @@ def check_no_worse(
     ours, theirs = relative_error(actual, reference), relative_error(original, reference)
     if math.isinf(theirs):
         raise AccuracyError(f"{what}: the original is not finite, so there is nothing to compare")
-    floor = torch.finfo(actual.dtype).eps / 2 + 4 * math.sqrt(actual.shape[-1]) * _FLOAT32_ROUNDING
+    terms = max(actual.shape[-1], 32)  # a short row, such as a weight's gradient, sums more
+    floor = torch.finfo(actual.dtype).eps / 2 + 4 * math.sqrt(terms) * _FLOAT32_ROUNDING
     if ours > max(2 * theirs, floor):
         raise AccuracyError(
             f"{what}: the relative error is {ours:.2g}, and the original's {theirs:.2g}"

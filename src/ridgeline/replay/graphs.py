@@ -109,6 +109,8 @@ class _Copier:
 
     def __init__(self, places: Sequence[Place]) -> None:
         self._spans = {at: len(span_of(*x[:2])) for at, x in enumerate(places) if not _is_dense(x)}
+        # PyTorch's flash attention saves its seed in a dtype that the copies do not take.
+        self._unsigned = [at for at, x in enumerate(places) if x.dtype is torch.uint64]
         self._groups: dict[torch.dtype, list[int]] = {}
         for at, place in enumerate(places):
             self._groups.setdefault(place.dtype, []).append(at)
@@ -118,6 +120,8 @@ class _Copier:
         runs = [*tensors]
         for at, span in self._spans.items():
             runs[at] = reinterpreted(runs[at], (span,), (1,), 0)
+        for at in self._unsigned:
+            runs[at] = runs[at].view(torch.int64)
         return [[runs[at] for at in group] for group in self._groups.values()]
 
 

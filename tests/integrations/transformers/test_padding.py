@@ -316,7 +316,7 @@ def test_a_small_batch_of_a_new_shape_keeps_all_its_tokens(device, name, has_mas
 
 def test_the_first_shapes_stay_as_they_are(device, calls, varying, monkeypatch):
     monkeypatch.setattr(padding, "_PLAIN_SHAPES", 2)
-    model, rows = rl.kernelize(model_of(device)), []
+    model, rows = rl.kernelize(model_of(device).to(DTYPES[device])), []
     for length in 20, 21, 22, 20, 50, 21:
         calls.clear()
         model(**unmasked(device, length)).loss.backward()
