@@ -77,3 +77,10 @@ def test_overflow_and_underflow_are_rounding():
     check_close(exact.half(), Reference(exact))
     with pytest.raises(AccuracyError):
         check_close(-exact.half(), Reference(exact))
+
+
+def test_a_short_row_may_have_the_error_of_a_longer_sum():
+    exact = torch.tensor([3.0, 4.0], dtype=torch.float64)
+    check_no_worse((exact * (1 + 8e-7)).float(), exact.float(), exact)
+    with pytest.raises(AccuracyError):
+        check_no_worse((exact * (1 + 1e-5)).float(), exact.float(), exact)

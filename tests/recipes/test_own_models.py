@@ -200,3 +200,13 @@ def test_a_layer_that_is_only_the_residual_around_an_mlp():
     expected = results()
     assert rl.kernel_report(rl.kernelize(layer, use_fallback=False))[0].swapped
     torch.testing.assert_close(results(), expected)
+
+
+def test_a_layer_whose_state_keeps_changing_says_that_it_runs_its_own_code(monkeypatch):
+    monkeypatch.setattr("ridgeline.swap.forwards._MOST_RECORDINGS", -7)  # which leaves one
+    layer, x = rl.kernelize(OptionalBiasNorm(8), check=False), torch.randn(3, 8)
+    layer(x)
+    layer.shift = nn.Parameter(torch.randn(8))
+    with pytest.warns(rl.RidgelineWarning, match="its state keeps changing"):
+        y = layer(x)
+    torch.testing.assert_close(y, OptionalBiasNorm.forward(layer, x))
