@@ -42,10 +42,8 @@ class Worker:
             "apply_s": applying,
             "first_call_s": applying + wall_clock([self.step], self.device)(),
         }
-        rehearsal, end = (
-            self.job.rehearsal(self.model, inputs, self.step),
-            time.monotonic() + WARM_UP_SECONDS,
-        )
+        rehearsal = self.job.rehearsal(self.model, inputs, self.step)
+        end = time.monotonic() + WARM_UP_SECONDS
         for _ in range(WARM_UP_CALLS):
             if time.monotonic() < end:
                 wall_clock([rehearsal], self.device)()

@@ -10,7 +10,11 @@ from ridgeline.system import torch_private
 from tests.support.processes import run_python
 
 # These are asked for before their use, or serve one device or a benchmark.
-OPTIONAL = ("_dynamo.", "_C._cuda_", "_C._get_privateuse1_backend_name", "_C._functorch")
+OPTIONAL = (
+    *("_dynamo.", "_C._get_privateuse1_backend_name", "_C._functorch"),
+    *("_C._cuda_getDevice", "_C._cuda_getCurrentRawStream"),
+    *("_C._cuda_endAllocateToPool", "_C._cuda_releasePool"),
+)
 
 
 def test_the_list_has_each_name_that_the_source_uses():

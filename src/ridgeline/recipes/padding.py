@@ -61,8 +61,8 @@ def obstacle_in(model: nn.Module) -> str | None:
 def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor) -> Any:
     arguments = {key: sealed() if isinstance(x, Tensor) else x for key, x in given.items()}
     arguments |= {name: given[name].new_zeros(*BATCH, *given[name].shape[2:]), "use_cache": False}
-    walk = Walk(mask := sealed())
-    arguments["attention_mask"] = mask
+    arguments["attention_mask"] = sealed()  # also if there is none: the row will have one
+    walk = Walk(arguments["attention_mask"])
     try:
         if given["attention_mask"] is None:
             walk.check_takes_a_mask(model, (), arguments)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays.plan import span_of
+from ..arrays.plan import has_distinct_elements, span_of
+from ..blocks.lazy import is_capturing
 from ..recording.capture import CAPTURING, capturing, forked
 from ..recording.graph import Node, nodes_in
 from ..recording.program import Function, function_of
@@ -51,8 +52,7 @@ class Lane:
     @staticmethod
     def stream_on(device: torch.device) -> int | None:
         """None while it is being captured."""
-        is_captured = torch.cuda.is_current_stream_capturing()
-        return None if is_captured else torch._C._cuda_getCurrentRawStream(device.index)
+        return None if is_capturing(device) else torch._C._cuda_getCurrentRawStream(device.index)
 
     @staticmethod
     def is_idle(device: torch.device) -> bool:
@@ -96,8 +96,8 @@ def _is_alone() -> bool:
 
 
 def _is_dense(place: Place) -> bool:
-    axes = sorted((step, n) for n, step in zip(place.shape, place.strides, strict=True) if n > 1)
-    return all(step == math.prod(n for _, n in axes[:at]) for at, (step, _) in enumerate(axes))
+    has_no_gaps = math.prod(place.shape) == len(span_of(*place[:2]))
+    return has_no_gaps and has_distinct_elements(*place[:2])
 
 
 def _bytes(places: Sequence[Place]) -> int:

@@ -121,7 +121,7 @@ def _gradient_nodes(tape: Tape, dxs: list[Any]) -> list[Node | None]:
 def _written(
     tape: Tape, parameters: list[Node], steps: list[Node], results: Any, weights: set[Node]
 ) -> Function:
-    plain = function_of(parameters, steps := needed(steps, results), results)
+    plain = function_of(parameters, steps, results)
     if not (tape.can_be_captured and Lane.serves(tape.device)):
         return plain
     graphed = Graphed(plain, parameters, steps, results, weights, tape)
@@ -179,7 +179,8 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
         x: Node(Tensor.detach, (x,), {}, Role.PURE) for x in weights if weights[x] not in kept
     }
     steps, saved = [*steps, *aliases.values()], [aliases.get(x, x) for x in saved]
-    found.forward = _written(tape, parameters, steps, (nodes, saved), {*weights})
+    ends = nodes, saved
+    found.forward = _written(tape, parameters, needed(steps, ends), ends, {*weights})
     return found
 
 
