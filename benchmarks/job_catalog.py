@@ -53,6 +53,7 @@ JOBS: dict[str, Step] = {
     "small": Step(QWEN, 2, 256),
     "small-varied": Varied(QWEN, 2, 256),
     "lora": AdamW(LLAMA_8B, 2, 2048, lora_rank=16),
+    "lora-nf4": AdamW(LLAMA_8B, 2, 2048, lora_rank=16, nf4=True),
     "lora1b": AdamW(LLAMA_1B, 4, 2048, lora_rank=16),
     "moe": Step(QWEN_MOE, 4, 2048, changes={"num_hidden_layers": 4}),
     "gptoss": Step(GPT_OSS, 2, 2048, changes={"num_hidden_layers": 2}),

@@ -56,6 +56,19 @@ def apply_liger(model: Any) -> None:
     monkey_patch._apply_liger_kernel_to_instance(base)
 
 
+def quantize_to_nf4(model: Any) -> None:
+    """As `from_pretrained` does with `load_in_4bit` and double quantisation."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    decoder, options = model.get_decoder(), {"quant_type": "nf4", "compress_statistics": True}
+    for name in [name for name, x in decoder.named_modules() if type(x) is nn.Linear]:
+        old = decoder.get_submodule(name)
+        new = Linear4bit(*old.weight.shape[::-1], False, model.dtype, device="meta", **options)
+        new.weight, new.bias = Params4bit(old.weight.data, module=new, **options), old.bias
+        decoder.set_submodule(name, new.to(model.device))
+    model.is_loaded_in_4bit = True
+
+
 # What each contender's user does to a model.
 CONTENDERS: dict[str, Callable[[Any], object]] = {
     STOCK: lambda model: None,
@@ -200,12 +213,16 @@ class AdamW(Step):
 
     Args:
         lora_rank: If given, only PEFT's adapters on all linear layers are trained.
+        nf4: Whether those layers hold bitsandbytes' NF4 weights, as in QLoRA.
     """
 
     lora_rank: int | None = None
+    nf4: bool = False
 
     def load(self, device: torch.device) -> tuple[Any, Inputs]:
         model, inputs = super().load(device)
+        if self.nf4:
+            quantize_to_nf4(model)
         if self.lora_rank:
             from peft import LoraConfig, get_peft_model
 
