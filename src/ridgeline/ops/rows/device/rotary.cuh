@@ -20,6 +20,21 @@ struct Tables {
   int64_t length, half;
 };
 
+// Given a plain store to an address with this many terms, the compiler writes a word at a time.
+template <class Y> void put(Y* y, const Floats<VEC>& values) {
+  if constexpr (VEC * sizeof(Y) % 16 == 0) {
+    const auto pack = Pack<Y, VEC>::of(values);
+#pragma unroll
+    for (int i = 0; i < pack.kWords; i += 4)
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(y + i * pack.kPerWord),
+                   "r"(pack.word[i]), "r"(pack.word[i + 1]), "r"(pack.word[i + 2]),
+                   "r"(pack.word[i + 3])
+                   : "memory");
+  } else {
+    store(y, values);
+  }
+}
+
 template <class X, class Y>
 void rotate(const Grid& grid, uint32_t team, const Rows<const X>& xs, const Rows<Y>& ys,
             const Tables& tables) {
@@ -42,8 +57,8 @@ void rotate(const Grid& grid, uint32_t team, const Rows<const X>& xs, const Rows
   const bool in_range = !HAS_POSITIONS || (position >= 0 && position < tables.length);
   if (!turns || !in_range) {
     const Floats<VEC> copied = in_range ? first_pack.floats() : __int_as_float(0x7fffffff);
-    store(y, copied);
-    if (!INTERLEAVED && turns) store(y + half, copied);
+    put(y, copied);
+    if (!INTERLEAVED && turns) put(y + half, copied);
     return;
   }
 
@@ -62,7 +77,7 @@ void rotate(const Grid& grid, uint32_t team, const Rows<const X>& xs, const Rows
     turned.lane[i] =
         first.lane[i] * cos.lane[i / kSharing] + first.lane[i ^ 1] * (i % 2 ? sine : -sine);
   }
-  store(y, turned);
+  put(y, turned);
 #else
   if (INTERLEAVED && column % 2) return;  // one thread writes the pair, so that `out` may be x
   const int64_t apart = INTERLEAVED ? 1 : half;
@@ -73,8 +88,8 @@ void rotate(const Grid& grid, uint32_t team, const Rows<const X>& xs, const Rows
     second_cos = load<VEC>(tables.cosines[at] + apart + angle).floats();
     second_sin = load<VEC>(tables.sines[at] + apart + angle).floats() * (BACKWARD ? -1.0f : 1.0f);
   }
-  store(y, first * cos - second * (BACKWARD ? second_sin : sin));
-  store(y + apart, second * second_cos + first * (BACKWARD ? sin : second_sin));
+  put(y, first * cos - second * (BACKWARD ? second_sin : sin));
+  put(y + apart, second * second_cos + first * (BACKWARD ? sin : second_sin));
 #endif
 }
 
