@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arrays.routine import Routine
-from ..recording.graph import Node, nodes_in
+from ..recording.graph import Node
 
 # Of these, only a result that is not the input's own memory has to be named.
 _COPIES = ("clone", "contiguous", "reshape")
@@ -52,27 +52,14 @@ def result_of(results: Any, at: int, shape: tuple[int, ...]) -> Any:
     return results[at].reshape(shape)
 
 
-def inputs_of(node: Node) -> list[Node]:
-    """As `node.inputs`, in a third of the time."""
-    found, parts = [], [*node.args, *node.kwargs.values()]
-    for part in parts:
-        if (kind := type(part)) is Node:
-            found.append(part)
-        elif kind is tuple or kind is list:
-            parts += part
-        elif kind is slice or kind is dict:
-            parts += nodes_in(part)
-    return found
-
-
 def in_order(last: Node) -> dict[Node, list[Node]]:
     """It and all that it comes from, each with its inputs and after them."""
     found: dict[Node, list[Node]] = {}
-    waiting = [(last, inputs_of(last))]
+    waiting = [(last, last.inputs)]
     while waiting:
         for earlier in waiting[-1][1]:
             if earlier not in found:
-                waiting.append((earlier, inputs_of(earlier)))
+                waiting.append((earlier, earlier.inputs))
                 break
         else:
             node, found[node] = waiting.pop()

@@ -14,7 +14,7 @@ from ..recording.capture import CAPTURING, capturing, forked
 from ..recording.graph import UNKNOWN, Node, map_nodes
 from .cache import Cache
 from .fusing import fuse
-from .graph import in_order, inputs_of, name_of, viewed, written
+from .graph import in_order, name_of, viewed, written
 from .kernels.attention import Softmax, attend, has_kernel
 from .kernels.launching import rehearsal
 from .tracing import Refusal, Trace, is_large, place_of
@@ -55,7 +55,7 @@ def _lines(nodes: Sequence[Node], kept: Sequence[Node], trace: Trace) -> list[_L
     lines, needed, device = [], {*kept}, trace.tokens.value.device.type
     made = {*nodes}
     for node in reversed(nodes):
-        cast, inputs = trace.casts.get(node), {*inputs_of(node)}
+        cast, inputs = trace.casts.get(node), {*node.inputs}
         function = partial(_under_autocast, device, cast, node.target) if cast else node.target
         lines.append(_Line(node, function, [*(inputs & made) - needed]))
         needed |= inputs
@@ -72,15 +72,15 @@ def _run(lines: Sequence[_Line], values: dict[Node, Any]) -> None:
 
 def _is_never_early(node: Node) -> bool:
     name = name_of(node.target)
-    return name in _NEVER_EARLY or (name == "__getitem__" and len(inputs_of(node)) > 1)
+    return name in _NEVER_EARLY or (name == "__getitem__" and len(node.inputs) > 1)
 
 
 def _check(nodes: Sequence[Node], device: torch.device) -> None:
     for node in nodes:
-        read = inputs_of(node)[node.target is written :]  # the first is then only written to
+        read = node.inputs[node.target is written :]  # the first is then only written to
         if any(name_of(x.target) in _UNWRITTEN for x in read):
             raise Refusal("the model runs a kernel that PyTorch does not see")
-        is_literal = node.target and not inputs_of(node)
+        is_literal = node.target and not node.inputs
         if isinstance(node.value, Tensor) and node.value.device != device and not is_literal:
             raise Refusal(f"the model computes on {node.value.device} too")
 
@@ -129,27 +129,27 @@ class Step:
     def _schedule(self, nodes: list[Node], trace: Trace) -> None:
         changing, placed = {trace.tokens, trace.cache}, {trace.positions}
         for node in nodes:
-            is_literal = node.target and not inputs_of(node) and name_of(node.target) not in _RANDOM
+            is_literal = node.target and not node.inputs and name_of(node.target) not in _RANDOM
             if is_literal and not is_large(node.value):
                 self._fixed[node] = node.target(*node.args, **node.kwargs)  # may copy from the host
-            elif _is_never_early(node) or not changing.isdisjoint(inputs_of(node)):
+            elif _is_never_early(node) or not changing.isdisjoint(node.inputs):
                 changing.add(node)
-            elif not placed.isdisjoint(inputs_of(node)):
+            elif not placed.isdisjoint(node.inputs):
                 placed.add(node)
         made = {x for x in placed if isinstance(x.value, Tensor) and x.target and not viewed(x)}
         main = self._needed(nodes, [trace.logits], made)
-        self._early = [*{x: None for y in main for x in inputs_of(y) if x in made}]
+        self._early = [*{x: None for y in main for x in y.inputs if x in made}]
         self._fixed |= {x: torch.zeros_like(x.value) for x in self._early}
         self._ahead = _lines(self._needed(nodes, self._early, set()), self._early, trace)
         lines, self._result = _lines(main, [trace.logits], trace), trace.logits
         counted = placed | {trace.cache}
-        last = max(at for at, x in enumerate(main) if not counted.isdisjoint(inputs_of(x)))
+        last = max(at for at, x in enumerate(main) if not counted.isdisjoint(x.inputs))
         self._counted, self._rest = lines[: last + 1], lines[last + 1 :]
 
     def _needed(self, nodes: list[Node], results: list[Node], given: set[Node]) -> list[Node]:
         needed = {*results}
         for node in reversed(nodes):
-            needed.update(inputs_of(node) if node in needed and node not in given else ())
+            needed.update(node.inputs if node in needed and node not in given else ())
         is_computed = needed - given - (self._fixed.keys() - {*results})
         return [x for x in nodes if x in is_computed and x.target]
 

@@ -27,7 +27,7 @@ from ..blocks.projections import adapted
 from ..integrations.generation import cache_name, stranger_in, window_of
 from ..recording.garbage import uncollected
 from ..recording.graph import Node, Role
-from .graph import in_order, inputs_of, name_of, result_of, with_tensors, written
+from .graph import in_order, name_of, result_of, with_tensors, written
 from .kernels import attention
 from .latents import Expansion
 
@@ -222,7 +222,7 @@ class _Tracer(TorchFunctionMode):
             if x in self.varying:
                 self.varying.add(node)
                 return True
-            waiting += (new := {*inputs_of(x)} - seen)
+            waiting += (new := {*x.inputs} - seen)
             seen |= new
         return False
 

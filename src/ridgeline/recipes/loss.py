@@ -149,7 +149,7 @@ def _keeps_width(reader: Reader, x: Node, source: Node) -> bool:
 
 def _unshifted(node: Node) -> Node | None:
     given = bound(node, "getitem", "input", "index")
-    return given[0] if given and not [*nodes_in(given[1])] and given[1] in _SHIFTS else None
+    return given[0] if given and not nodes_in(given[1]) and given[1] in _SHIFTS else None
 
 
 def _products_before(reader: Reader, node: Any) -> Iterator[Node]:

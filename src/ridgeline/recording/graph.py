@@ -1,6 +1,6 @@
 """A recording: the operations that one path through a forward runs, and its guards."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -42,7 +42,7 @@ class Node:
 
     @property
     def inputs(self) -> list["Node"]:
-        return [*nodes_in((self.target, self.args, self.kwargs))]
+        return nodes_in([self.target, *self.args, *self.kwargs.values()])
 
     @property
     def is_dynamic(self) -> bool:
@@ -78,7 +78,7 @@ class Graph:
 
     def pinned(self, structure: Any) -> Any:
         """Its value if that is known, which is then guarded; otherwise `UNKNOWN`."""
-        nodes = [*nodes_in(structure)]
+        nodes = nodes_in(structure)
         if not all(node.role is Role.STATE and is_plain(node.value) for node in nodes):
             return UNKNOWN
         self.guards.update({node: node.value for node in nodes if node.target is not None})
@@ -124,21 +124,25 @@ def map_nodes(structure: Any, change: Callable[[Node], Any], *, expand: bool = T
     return structure
 
 
-def nodes_in(structure: Any) -> Iterator[Node]:
-    kind = type(structure)
-    if kind is Node:
-        yield structure
-    elif kind is slice:
-        yield from nodes_in((structure.start, structure.stop, structure.step))
-    elif kind in (tuple, list, dict, Starred):
-        for part in structure.values() if kind is dict else structure:
-            yield from nodes_in(part)
+def nodes_in(structure: Any) -> list[Node]:
+    """In order, and once for each place."""
+    found, waiting = [], [structure]
+    while waiting:  # recursion would take a tenth of the time of a recording
+        if (kind := type(part := waiting.pop())) is Node:
+            found.append(part)
+        elif kind is tuple or kind is list or kind is Starred:
+            waiting += part
+        elif kind is dict:
+            waiting += part.values()
+        elif kind is slice:
+            waiting += part.start, part.stop, part.step
+    return found[::-1]
 
 
 def ancestors(structure: Any, stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
     """The nodes in it and all that they come from, short of those to `stop` at."""
     found: set[Node] = set()
-    waiting = [*nodes_in(structure)]
+    waiting = nodes_in(structure)
     while waiting:
         if (node := waiting.pop()) not in found and not stop(node):
             found.add(node)

@@ -162,7 +162,7 @@ class Recorder:
     # What symbols ask for
 
     def operate(self, function: Any, *operands: Any) -> Any:
-        nodes = [*nodes_in(self._unwrapped(operands))]
+        nodes = nodes_in(self._unwrapped(operands))
         first = node_of(operands[0]) if type(operands[0]) is Symbol else constant(operands[0])
         if function is operator.getitem and operands[1] is MORE:
             self._spreads.append(first)
@@ -304,7 +304,7 @@ class Recorder:
         return self._follow(getter, getter, (Symbol(self, node),), {})
 
     def _metadata(self, target: Any, node: Node, *args: Any, **kwargs: Any) -> Any:
-        given = [*nodes_in(self._unwrapped((node, args, kwargs)))]
+        given = nodes_in(self._unwrapped((node, args, kwargs)))
         if all(x.role is Role.STATE for x in given):
             return self.read(target, node, *args, **kwargs)
         role = Role.PURE if any(x.is_dynamic for x in given) else Role.EARLY
