@@ -1,5 +1,7 @@
 """A replayed layer launches what the layer itself does, so their results have the same bits."""
 
+import math
+
 import peft
 import pytest
 import torch
@@ -74,9 +76,23 @@ def test_an_encoder_layer_with_dropout_and_padding_is_one_node(replays, device):
     check_same(replays, rl.kernelize(model.train(), check=False), inputs=padded, slack=slack)
 
 
-@pytest.mark.long
-def test_under_autocast(replays, device):
-    check_same(replays, rl.kernelize(tiny(device), check=False), casts=True)
+@pytest.mark.parametrize("family", ["llama", long("gpt2"), long("gemma3_text")])
+def test_under_autocast(replays, device, family):
+    check_same(replays, rl.kernelize(tiny(device, family), check=False), casts=True)
+
+
+def test_under_autocast_the_norms_do_the_casts_around_them(replays):
+    model, inputs, counts = rl.kernelize(tiny("cpu"), check=False), batch("cpu"), []
+    size = inputs["labels"].numel() * model.config.hidden_size
+    for is_on in (False, True, True):
+        replays(is_on)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(**inputs, use_cache=False).loss
+            loss.backward()
+        casts = [x.input_shapes[0] for x in profile.events() if x.name == "aten::_to_copy"]
+        counts.append(sum(math.prod(shape) == size for shape in casts))
+    assert counts[2] <= counts[0] - 2 * model.config.num_hidden_layers
 
 
 def test_a_cache_cuts_the_layer_in_two(replays, device):

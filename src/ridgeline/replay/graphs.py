@@ -20,7 +20,8 @@ from ..recording.capture import CAPTURING, capturing, forked
 from ..recording.graph import Node, nodes_in
 from ..recording.program import Function, function_of
 from ..system import cuda
-from .tape import Place, Tape, is_launch, is_view, needed, reinterpreted
+from .steps import is_launch, is_view, needed, reinterpreted
+from .tape import Place, Tape
 
 # Fewer launches cost the host no more than the copies do.
 _FEWEST_LAUNCHES = 10

@@ -18,11 +18,12 @@ from ..arrays.routine import Routine
 from ..arrays.torch_adapter import ADAPTER
 from ..blocks.host import default_generator
 from ..blocks.masks import LazyMask
-from ..recording.graph import Node, Role, constant, nodes_in
+from ..recording.graph import Node, Role, constant
+from .casts import CastFolder
 from .leaves import NeedsMatrix, Untraceable
+from .steps import alias, reinterpreted
 
 _aten, _Tag = torch.ops.aten, torch.Tag
-reinterpreted = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 _READS_VALUES = {_Tag.data_dependent_output, _Tag.dynamic_output_shape}
 _CHANGES_MEMORY = (_aten.resize_, _aten.resize_as_, _aten.set_)
 # These take half the host's time of a call through `torch.ops`.
@@ -97,20 +98,6 @@ def _shares(x: Tensor, result: Any) -> bool:
     return all(storage_of(y) == storage_of(x) for y in _tensors_in([result]))
 
 
-def _alias(x: Tensor, shape: Any, strides: Any, shift: int) -> Tensor:
-    """Autograd counts the writes to either as writes to both."""
-    return x.as_strided(shape, strides, x.storage_offset() + shift).detach()
-
-
-def is_view(node: Node) -> bool:
-    """Of the buffer that is its first argument."""
-    return node.target in (reinterpreted, _alias, Tensor.detach)
-
-
-def is_launch(node: Node) -> bool:
-    return not (is_view(node) or node.target is operator.getitem)
-
-
 class Tape(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -119,6 +106,7 @@ class Tape(TorchDispatchMode):
         self.generator: torch.Generator | None = None  # once a step has drawn from it
         self._random_state: Any = None
         self.buffers: dict[StorageWeakRef, Buffer] = {}
+        self.casts = CastFolder()
         self._steps: list[Node] = []
         self._views: dict[Buffer, Node] = {}
         self._writable: set[StorageWeakRef] = set()  # made since the last cut
@@ -178,7 +166,7 @@ class Tape(TorchDispatchMode):
 
     def alias_of(self, x: Tensor) -> Node:
         """Another tensor on the same elements, for code outside."""
-        return self._view(_alias, *self._locate(x))
+        return self._view(alias, *self._locate(x))
 
     def _operand(self, x: Any) -> Any:
         """Sizes are constants, so that the steps' text is the same for every token count."""
@@ -230,6 +218,8 @@ class Tape(TorchDispatchMode):
         step = self._add(_BINDINGS.get(op, op), *operands, is_pure)
         result = op(*args, **kwargs)
         self._bind(result, step, {*map(storage_of, _tensors_in((*args, *kwargs.values())))})
+        if op is _aten._to_copy.default:
+            self.casts.note_copy(step, args[0], result)
         return result
 
     def call_routine(self, routine: Routine, args: Sequence[Any]) -> Any:
@@ -242,14 +232,5 @@ class Tape(TorchDispatchMode):
             result, executable = ADAPTER.run_planned(routine, args)
         step = self._add(executable.run, [operands], is_pure=not _tensors_in(written))
         self._bind(result, step, {*map(storage_of, tensors)})
+        self.casts.note_routine(step, routine, args)
         return result
-
-
-def needed(steps: list[Node], results: Any) -> list[Node]:
-    """Those that write, draw or check, and those that they or the results need."""
-    wanted, kept = {*nodes_in(results)}, []
-    for step in reversed(steps):
-        if step in wanted or step.role is not Role.PURE:
-            kept.append(step)
-            wanted.update(step.inputs)
-    return kept[::-1]

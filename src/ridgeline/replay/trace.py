@@ -15,7 +15,8 @@ from ..recording.program import Function, function_of
 from .graphs import Graphed, Lane
 from .leaves import Untraceable, filled, flatten, outline_of
 from .modes import Casts, casting, casts_now, settings_now
-from .tape import Place, Tape, needed, storage_of
+from .steps import needed
+from .tape import Place, Tape, storage_of
 
 
 @dataclass(eq=False)
@@ -121,6 +122,8 @@ def _gradient_nodes(tape: Tape, dxs: list[Any]) -> list[Node | None]:
 def _written(
     tape: Tape, parameters: list[Node], steps: list[Node], results: Any, weights: set[Node]
 ) -> Function:
+    with torch.no_grad():
+        steps = tape.casts.folded(steps, results)
     plain = function_of(parameters, steps, results)
     if not (tape.can_be_captured and Lane.serves(tape.device)):
         return plain

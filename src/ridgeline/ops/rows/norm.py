@@ -307,7 +307,7 @@ def _batched_backward(batch: Batch, args: Backward) -> Batched | None:
     return None if sums_rows else batch.stacking(args, (args.dy, args.dtotal, args.x, args.saved))
 
 
-_backward = Routine(
+backward = Routine(
     "norm_backward",
     Backward,
     _backward_outputs,
@@ -325,15 +325,15 @@ class Norm(BuiltinOp):
 
     def __init__(self, name: str, centers: bool, adds: bool) -> None:
         self.routine = _forward_routine(name, centers, adds, saves=False)
-        self._saving = _forward_routine(name, centers, adds, saves=True) if centers else None
+        self.saving = _forward_routine(name, centers, adds, saves=True) if centers else None
         super().__init__(name, self.routine, _gradients)
 
     def forward_and_save(self, args: tuple[Any, ...]) -> tuple[Any, Sequence[Any]]:
         x, residual, weight, bias, eps, offset = args[:6]
-        if self._saving is None:
+        if self.saving is None:
             outputs, saved = self.routine(*args), None
         else:
-            *results, saved = self._saving(*args)
+            *results, saved = self.saving(*args)
             outputs = results[0] if residual is None else tuple(results)
         normalised = x if residual is None else outputs[1]
         bias_dtype = None if bias is None else bias.dtype
@@ -349,7 +349,7 @@ def _gradients(ctx: Context, dy: Any, dtotal: Any = None) -> Any:
         weight.dtype if ctx.needs_grad[2] else None,
         bias_dtype if ctx.needs_grad[3] else None,
     )
-    dx, copy, *sums = _backward(dy, dtotal, x, weight, saved, eps, offset, *dtypes, *[None] * 4)
+    dx, copy, *sums = backward(dy, dtotal, x, weight, saved, eps, offset, *dtypes, *[None] * 4)
     return dx if copy is None else copy, dx, *sums
 
 
@@ -358,7 +358,7 @@ def rms_norm_gradients(
 ) -> tuple[Any, Any]:
     """Of `x`, with `dtotal` added if there is one, and of the weight. For a larger backward."""
     dtypes = None, weight.dtype if wants_weight else None, None
-    found = _backward(dy, dtotal, x, weight, None, eps, offset, *dtypes, None, None, None, None)
+    found = backward(dy, dtotal, x, weight, None, eps, offset, *dtypes, None, None, None, None)
     return found[0], found[2]
 
 
@@ -366,3 +366,4 @@ _rms = Norm("rms_norm", centers=False, adds=False)
 _layer = Norm("layer_norm", centers=True, adds=False)
 _add_rms = Norm("add_rms_norm", centers=False, adds=True)
 _add_layer = Norm("add_layer_norm", centers=True, adds=True)
+FORWARDS = {x for op in (_rms, _layer, _add_rms, _add_layer) for x in (op.routine, op.saving) if x}
