@@ -14,6 +14,7 @@ from .terms import IGNORED, Chunk, Request
 
 _FLOAT16_LARGEST = 1024  # of the logits' gradient, whose other entries would otherwise underflow
 _LARGE_LOG_SUM = 128
+_ROWS_IN_A_GROUP = 4096
 
 
 def _mean_weight(
@@ -89,7 +90,8 @@ def record_sorted(plan: Plan, request: Request) -> None:
     dtype = request.cast or request.x.dtype
     dtypes = heads.operand_dtypes(plan.device, dtype)
     # The ranks of a group have to take equal chunks, whatever their shares of the classes.
-    room = 2**31 if request.group else request.budget[0] // (ELEMENTS[dtypes[-1]].size * classes)
+    row_bytes = ELEMENTS[dtypes[-1]].size * classes
+    room = _ROWS_IN_A_GROUP if request.group else request.budget[0] // row_bytes
     rows = tokens.chunk_rows(count, heads.is_on_gpu(plan.device), room)
     padded, is_own = count + -count % rows, heads.uses_own_gemm(plan.device, plan.kind, dtype)
 

@@ -15,8 +15,8 @@ from ...spec.dtypes import dtype_name
 from ...system import cuda
 from . import gemms
 
-# Each chunk reads the weight and may add to its float32 gradient, which its arithmetic has to hide.
-GPU_ROWS, CPU_ROWS = (1024, 4096), (128, 1024)
+# Each chunk reads the weight, may add to its float32 gradient, and costs the host some 60 launches.
+GPU_ROWS, CPU_ROWS = (1024, 16384), (128, 1024)
 GPU_CHUNKS, CPU_CHUNKS = 2, 8  # while their rows stay between those bounds
 GPU_ROW_MULTIPLE, CPU_ROW_MULTIPLE = 256, 16
 UNSORTED_ROWS = 2048
