@@ -209,9 +209,11 @@ class Consumer {
     ring.advance();
   }
 
-  // While one warpgroup promotes its sums, the other one has the tensor cores.
-  void promoted_step(Accumulators& sums, const StepScales& scales) {
+  // While one warpgroup promotes its sums, the other one has the tensor cores. The next step's
+  // scales are sent for under this one's first wgmmas, so they have a whole step to arrive.
+  void promoted_step(Accumulators& sums, ScaleLoader& loader, StepScales& loaded) {
     const auto [a, b] = next_stage();
+    StepScales scales;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       Accumulator part[TILE_N / 2];
       wgmma_fence();
@@ -219,6 +221,7 @@ class Consumer {
         wgmma(part, a.at(slab * kSlabPitch, k), b.at(0, k), k > 0);
       }
       wgmma_commit_group();
+      if (slab == 0) scales = loaded.multiplied_out(), loaded = loader.next();
       wgmma_wait_group<0>();
       if (slab == kSlabs - 1) release(ring.stage);
       fence_operand(part);
@@ -233,13 +236,12 @@ class Consumer {
   void run_promoted(const Params& params, const Tile& tile, const Patch& patch,
                     Accumulators& sums) {
     sums = {};
-    StepScales next(params, patch, tile.first_step);
+    ScaleLoader loader(params, patch, tile.first_step);
+    StepScales loaded = loader.next();
 #pragma unroll 1
-    for (int step = 1; step <= tile.steps; ++step) {
-      const StepScales scales = next;
-      next = StepScales(params, patch, tile.first_step + step);
-      keep_to_group(tile, step - 1);
-      promoted_step(sums, scales);
+    for (int step = 0; step < tile.steps; ++step) {
+      keep_to_group(tile, step);
+      promoted_step(sums, loader, loaded);
     }
   }
 

@@ -71,9 +71,10 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32
   uint32_t reading = stages, writing = last;
   Fragments fragments[2];
   fragments[0].load(reading, threadIdx.x / 32, 0);
+  ScaleLoader scale_loader(params, patch, tile.first_step);
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step) {
-    const StepScales scales(params, patch, tile.first_step + step);
+    const StepScales scales = scale_loader.next();
     UNROLL for (int round = 0; round < kRounds; ++round) {
       if (round == kRounds - 1) {
         cp_async_wait_group<STAGES - 2>();
