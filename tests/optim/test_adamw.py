@@ -272,6 +272,10 @@ def test_refusals_change_nothing():
         rl.optim.AdamW(weights("cpu"), max_grad_norm=0)
     with pytest.warns(UserWarning, match="duplicate"), pytest.raises(ValueError, match="twice"):
         rl.optim.AdamW(weights("cpu") * 2)
+    whole = torch.ones(4, 6)
+    with pytest.raises(ValueError, match="share their memory"):
+        rl.optim.AdamW([{"params": [torch.nn.Parameter(x)]} for x in (whole, whole[:, 1::2])])
+    rl.optim.AdamW(map(torch.nn.Parameter, (whole[0], whole[1:, ::2], whole[1:, 1::2])))
     optimizer = rl.optim.AdamW(params := weights("cpu"))
     give_gradients(params, 0)
     params[-1].grad = params[-1].grad.to_sparse()

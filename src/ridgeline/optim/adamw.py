@@ -4,11 +4,12 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import chain, count
+from itertools import chain, count, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..arrays.library import is_dtensor
 from ..arrays.torch_autograd import has_own_dispatch
@@ -51,6 +52,20 @@ def _check_options(group: dict[str, Any]) -> None:
         )
     if not group.get("decoupled_weight_decay", True):
         raise UnsupportedError("AdamW: decoupled_weight_decay=False needs torch.optim.Adam")
+
+
+def _overlap(weights: list[Tensor]) -> bool:
+    """Whether one comes twice, or starts within a contiguous one."""
+    held = [
+        x for x in weights if not (has_own_dispatch(x) or is_lazy(x)) and x.layout is torch.strided
+    ]
+    runs = sorted(
+        (x.data_ptr(), x.nbytes if x.is_contiguous() else 1)
+        for x in held
+        if x.numel() and not x.is_meta
+    )
+    starts_within = any(later < start + size for (start, size), (later, _) in pairwise(runs))
+    return starts_within or len({*map(id, weights)}) < len(weights)
 
 
 def _summed_over_ranks(squares: Tensor, layout: Any) -> Tensor:
@@ -118,9 +133,12 @@ class AdamW(torch.optim.AdamW):
         if isinstance(param_group, dict):
             _check_options(param_group)
         super().add_param_group(param_group)
-        if len({*map(id, param_group["params"])}) < len(param_group["params"]):
+        if _overlap([weight for group in self.param_groups for weight in group["params"]]):
             self.param_groups.pop()
-            raise ArgumentValueError("AdamW: params: expected each parameter once, got one twice")
+            raise ArgumentValueError(
+                "AdamW: params: expected each parameter once, got one twice, or two that share "
+                "their memory. To tie weights, give both layers the same Parameter"
+            )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """PyTorch would round each moment to its weight's dtype.
