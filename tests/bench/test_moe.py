@@ -7,7 +7,8 @@ from ridgeline.bench.moe_cases import Mixture, mixture_cases
 from ridgeline.errors import AccuracyError
 
 
-def test_bench_times_experts_beside_transformers(ridgeline, device):
+def test_bench_times_experts_beside_transformers(ridgeline, device, monkeypatch):
+    monkeypatch.setenv("LIGER_FUSED_MOE_AUTOTUNE", "0")  # or Liger tunes for minutes
     options = ("bench", "moe", "--device", device, "--rounds", "1", "--shape")
     report = json.loads(ridgeline(*options, "96x64x32x4x2", "--json"))
     assert list(report["speed_ups"]) == ["moe", "moe + backward"]

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from ridgeline.replay import graphs, warmth
+from ridgeline.replay.casts import CastFolder
 from ridgeline.replay.segment import Segment
 from tests.support.threads import one_thread  # noqa: F401
 
@@ -11,6 +12,7 @@ from tests.support.threads import one_thread  # noqa: F401
 def replays(request, monkeypatch):
     """Switches replays on from the next call, or off."""
     monkeypatch.setattr(Segment, "_patience", lambda *_: 0)
+    monkeypatch.setattr(CastFolder, "serves", lambda *_: True)
     if request.param == "graphed":
         request.getfixturevalue("captures")
     else:

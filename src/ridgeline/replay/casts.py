@@ -36,28 +36,39 @@ def _has_float32(*tensors: Any) -> bool:
     return any(x is not None and x.dtype is torch.float32 for x in tensors)
 
 
+def _as_now(args: Sequence[Any]) -> list[Any]:
+    """The layer may yet reshape them in place."""
+    return [x.detach() if isinstance(x, Tensor) else x for x in args]
+
+
 class CastFolder:
     """A tape tells it of its steps, with their real operands."""
 
     def __init__(self) -> None:
-        self._narrowed: dict[Node, torch.dtype] = {}
+        self._narrowed: dict[Node, tuple[torch.dtype, int]] = {}  # with the count of elements
         self._widened: dict[Node, Tensor] = {}  # with the cast's input
-        self._forwards: dict[Node, tuple[Routine, Sequence[Any]]] = {}
+        self._forwards: dict[Node, tuple[Routine, list[Any]]] = {}
         self._backwards: dict[Node, norm.Backward] = {}
 
+    @staticmethod
+    def serves(device: torch.device) -> bool:
+        """A CPU's compiler fuses other multiplies and adds for another dtype."""
+        return device.type == "cuda"
+
     def note_copy(self, step: Node, x: Tensor, y: Tensor) -> None:
-        if (x.device, x.stride()) != (y.device, y.stride()) or x.data_ptr() % VECTOR_BYTES:
+        is_alike = (x.device, x.stride()) == (y.device, y.stride())
+        if not (is_alike and self.serves(x.device)) or x.data_ptr() % VECTOR_BYTES:
             return
         if x.dtype is torch.float32 and y.dtype in _HALVES:
-            self._narrowed[step] = y.dtype
+            self._narrowed[step] = y.dtype, y.numel()
         elif x.dtype in _HALVES and y.dtype is torch.float32:
-            self._widened[step] = x
+            self._widened[step] = x.detach()
 
     def note_routine(self, step: Node, routine: Routine, args: Sequence[Any]) -> None:
-        if routine is norm.backward and _has_float32((given := norm.Backward(*args)).x):
-            self._backwards[step] = given
+        if routine is norm.backward and _has_float32(norm.Backward(*args).x):
+            self._backwards[step] = norm.Backward(*_as_now(args))
         elif routine in norm.FORWARDS and step.role is Role.PURE and _has_float32(*args[:2]):
-            self._forwards[step] = routine, args
+            self._forwards[step] = routine, _as_now(args)
 
     def folded(self, steps: list[Node], results: Any) -> list[Node]:
         """The steps that the results then need. Some are changed in place."""
@@ -78,9 +89,10 @@ class CastFolder:
         call = y.args[0] if y.target is operator.getitem and y.args[1] == 0 else y
         if call not in self._forwards or uses[view] != 1 or uses[y] != 1:
             return
-        routine, (*args,) = self._forwards.pop(call)
-        args[_OUT_DTYPE] = self._narrowed[cast]
-        call.args[0][_OUT_DTYPE] = constant(args[_OUT_DTYPE])
+        (routine, args), (dtype, count) = self._forwards.pop(call), self._narrowed[cast]
+        if count != args[0].numel():  # a slice would keep all of it, and might not be aligned
+            return
+        args[_OUT_DTYPE], call.args[0][_OUT_DTYPE] = dtype, constant(dtype)
         call.target = ADAPTER.run_planned(routine, args)[1].run
         cast.target, cast.kwargs = _same, {}
 

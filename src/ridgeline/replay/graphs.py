@@ -30,6 +30,8 @@ _MOST_BYTES_A_LAUNCH = 6 * 2**20
 _IDLE_CALLS = 2  # that go before a capture
 _MOST_GRAPHS, _MOST_KEYS = 512, 1024
 _ALIGNMENT = 512  # of PyTorch's allocations; cuBLAS picks its kernels by it
+# On the current GPU, in half the time, since it skips the dispatcher.
+_allocate_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -135,8 +137,7 @@ class _Captured(NamedTuple):
     lane: Lane
     graph: Any
     inputs: list[list[Tensor]]  # as a `_Copier` groups them
-    results: list[Tensor]
-    grouped_results: list[list[Tensor]]
+    results: list[list[Tensor]]
 
 
 class Graphed:
@@ -224,16 +225,22 @@ class Graphed:
         targets, launch = self._copy_out.grouped(results), self._launching()
         _copy(inputs, self._copy_in.grouped(own))  # it may not take one of the dtypes
         graph = lane.capture(lambda: _copy(targets, self._copy_out.grouped(launch([*arguments]))))
-        return _Captured(lane, graph, inputs, results, targets)
+        return _Captured(lane, graph, inputs, targets)
 
     def _run(self, captured: _Captured, given: list[Any]) -> list[Tensor] | None:
         _copy(captured.inputs, self._copy_in.grouped([given[at] for at in self._copied]))
         if not self._replay(captured):
             self._give_up()
             return None
-        made = [*map(torch.empty_like, captured.results)]
-        _copy(self._copy_out.grouped(made), captured.grouped_results)
+        made = self._allocate()
+        _copy(self._copy_out.grouped(made), captured.results)
         return made
+
+    def _allocate(self) -> list[Tensor]:
+        if self._device.type == "cuda" and torch._C._cuda_getDevice() == self._device.index:
+            return [_allocate_here(x.shape, x.strides, x.dtype) for x in self._results]
+        device = self._device
+        return [torch.empty_strided(*x[:2], dtype=x.dtype, device=device) for x in self._results]
 
     def _replay(self, captured: _Captured) -> bool:
         """False if it may not draw, or drew from a state that the generator has since swapped."""
