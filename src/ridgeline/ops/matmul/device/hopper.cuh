@@ -147,6 +147,9 @@ inline void produce(const Maps& maps, const Problems& problems, Shared& shared, 
   if constexpr (kCluster > 1) shared.producer_tail(ring);
 }
 
+// A load of scales can take longer than a step. Those of columns leave no registers for a second.
+constexpr int kScalesAhead = (A_SCALES || B_SCALES) && kColumnsAgree && !kGathers ? 2 : 1;
+
 class Consumer {
   Shared& shared_;
   const int warp_;  // among those of its tile
@@ -209,8 +212,8 @@ class Consumer {
     ring.advance();
   }
 
-  // While one warpgroup promotes its sums, the other one has the tensor cores. The next step's
-  // scales are sent for under this one's first wgmmas, so they have a whole step to arrive.
+  // While one warpgroup promotes its sums, the other one has the tensor cores. A later step's
+  // scales take the place of this one's, and are sent for while its first wgmmas run.
   void promoted_step(Accumulators& sums, ScaleLoader& loader, StepScales& loaded) {
     const auto [a, b] = next_stage();
     StepScales scales;
@@ -237,11 +240,15 @@ class Consumer {
                     Accumulators& sums) {
     sums = {};
     ScaleLoader loader(params, patch, tile.first_step);
-    StepScales loaded = loader.next();
+    StepScales loaded[kScalesAhead];
+    UNROLL for (StepScales& scales : loaded) scales = loader.next();
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step) {
-      keep_to_group(tile, step);
-      promoted_step(sums, loader, loaded);
+    for (int first = 0; first < tile.steps; first += kScalesAhead) {
+      UNROLL for (int i = 0; i < kScalesAhead; ++i) {
+        if (i > 0 && first + i >= tile.steps) break;
+        keep_to_group(tile, first + i);
+        promoted_step(sums, loader, loaded[i]);
+      }
     }
   }
 
