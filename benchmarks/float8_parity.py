@@ -39,7 +39,7 @@ class Plan:
     tokens: int = 1024
     hidden: int = 1536
     intermediate: int = 4096
-    layers: int = 8
+    layers: int = 4
     learning_rate: float = 3e-4
     evaluations: int = 10
     held_out_batches: int = 16
@@ -54,16 +54,18 @@ def read(path: Path, tokenizer: str | None) -> tuple[Tensor, int]:
 
 
 def loss_on(model: Any, batch: Tensor) -> Tensor:
-    batch = batch.to(model.device).long()
+    batch = batch.long()
     with torch.autocast(model.device.type, torch.bfloat16):
         return model(input_ids=batch, labels=batch, use_cache=False).loss
 
 
 def train(model: Any, text: Tensor, plan: Plan, seed: int, precision: str | None) -> Curve:
-    cut = len(text) - len(text) // HELD_OUT
+    text, cut = text.to(model.device), len(text) - len(text) // HELD_OUT
     windows = text[:cut].unfold(0, plan.tokens, 1)
     held_out = text[cut:].unfold(0, plan.tokens, plan.tokens).split(plan.batch)
     generator = torch.Generator().manual_seed(seed)
+    starts = torch.randint(len(windows), (plan.steps, plan.batch), generator=generator)
+    starts = starts.to(model.device)  # all at once, since each copy waits for the GPU
     descend = descent(model, plan, betas=(0.9, 0.95))
     curve, done = {}, 0
     for stop in sorted(
@@ -71,9 +73,8 @@ def train(model: Any, text: Tensor, plan: Plan, seed: int, precision: str | None
     ):
         # Without the fallback, a model that is too narrow for float8 is an error.
         rl.kernelize(model.train(), precision=precision, use_fallback=False, check=not done)
-        for _ in range(stop - done):
-            starts = torch.randint(len(windows), (plan.batch,), generator=generator)
-            descend(loss_on(model, windows[starts]))
+        for step in range(done, stop):
+            descend(loss_on(model, windows[starts[step]]))
         rl.kernelize(model.eval(), check=False)
         with torch.no_grad():
             batches = held_out[: plan.held_out_batches]

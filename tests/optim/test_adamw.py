@@ -351,7 +351,7 @@ def test_trainer(tmp_path):
 @pytest.mark.long
 def test_fsdp2_on_two_ranks(tmp_path):
     code = f"""
-        import copy, sys, torch, ridgeline as rl
+        import copy, os, sys, torch, ridgeline as rl
         from torch import distributed, nn
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -369,6 +369,8 @@ def test_fsdp2_on_two_ranks(tmp_path):
             torch.testing.assert_close(ours.grad_norm, norm)
         found = [weight.full_tensor() for weight in cut.parameters()]
         torch.testing.assert_close(found, [*whole.parameters()])
+        distributed.barrier()
+        os._exit(0)  # gloo's threads may abort an interpreter that is shutting down
     """
     variables = environment() | {"GLOO_SOCKET_IFNAME": "lo"}
     ranks = [subprocess.Popen([*python_command(code), rank], env=variables) for rank in "01"]
