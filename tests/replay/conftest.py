@@ -1,3 +1,4 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -44,6 +45,12 @@ def captures(request, monkeypatch):
 
         return SimpleNamespace(replay=replay)
 
+    # An earlier test may have left a pool of threads, as torch.compile does.
+    earlier = {*threading.enumerate()}
+    own = SimpleNamespace(
+        **vars(threading) | {"enumerate": lambda: {*threading.enumerate()} - earlier}
+    )
+    monkeypatch.setattr(graphs, "threading", own)
     monkeypatch.setattr(graphs, "_IDLE_CALLS", 0)
     monkeypatch.setattr(graphs, "_FEWEST_LAUNCHES", 1)
     monkeypatch.setattr(graphs, "_MOST_BYTES_A_LAUNCH", 2**30)
