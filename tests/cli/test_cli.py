@@ -151,6 +151,14 @@ def test_bench_times_convolutions(ridgeline, device):
     assert ("rl.GemmConfig(" if device == "cuda" else "expected a GPU") in swept
 
 
+def test_bench_times_a_convolution_in_groups(ridgeline, device):
+    options = ("bench", "conv", "--device", device, "--rounds", "1", "--shape")
+    first = json.loads(ridgeline(*options, "2x32x9x32x3x1x4", "--json"))["cases"][0]
+    assert first["shape"] == [2, 32, 9, 32, 3, 1, 4]
+    assert first["bytes"] == 2 * (2 * 2 * 32 * 9 * 9 + 32 * 8 * 3 * 3)
+    assert "divide the channels" in ridgeline(*options, "2x32x9x32x3x1x5", fails=True)
+
+
 @pytest.mark.parametrize("op", ["conv2d", "conv2d_dgrad", "conv2d_wgrad"])
 def test_bench_conv_times_no_wrong_result(ridgeline, monkeypatch, op):
     options = ("bench", "conv", "--device", "cpu", "--rounds", "1")

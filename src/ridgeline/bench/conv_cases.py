@@ -1,6 +1,7 @@
 """The convolutions of `ridgeline bench conv`."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +13,13 @@ from torch.nn import functional
 
 from .. import ops
 from ..accuracy import Reference, check_close, random_rows
+from ..errors import ArgumentValueError
 from ..ops.matmul.planning.cost_model import Workload
 from ..ops.matmul.planning.im2col import Unfolding
 from ..ops.matmul.planning.traits import OperandTraits
 from .gemm_cases import GemmCase, Kind
 from .machine import with_cudnn
+from .ops import parse_shape
 from .suites import OURS
 
 
@@ -29,6 +32,7 @@ class Layer(NamedTuple):
     out: int
     filter: int
     stride: int
+    groups: int = 1
 
     @property
     def padding(self) -> int:
@@ -40,7 +44,7 @@ class Layer(NamedTuple):
         side = (self.side + 2 * self.padding - self.filter) // self.stride + 1
         return [
             (self.batch, self.side, self.side, self.channels),
-            (self.out, self.filter, self.filter, self.channels),
+            (self.out, self.filter, self.filter, self.channels // self.groups),
             (self.batch, side, side, self.out),
         ]
 
@@ -65,7 +69,7 @@ def _ours(
     kind: Kind, layer: Layer, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor, **options: Any
 ) -> Any:
     """`y` is the output's gradient, or the residual."""
-    window = layer.stride, layer.padding
+    window = layer.stride, layer.padding, 1, layer.groups
     if kind == "dgrad":
         return ops.conv2d_dgrad(x.shape, weight, y, *window, **options)
     if kind == "wgrad":
@@ -76,15 +80,15 @@ def _ours(
 
 
 def _eager(kind: Kind, layer: Layer, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor) -> Any:
-    window = [layer.stride] * 2, [layer.padding] * 2, [1, 1]
+    window, groups = ([layer.stride] * 2, [layer.padding] * 2, [1, 1]), layer.groups
     if kind == "forward":
-        return functional.conv2d(x, weight, None, *window)
+        return functional.conv2d(x, weight, None, *window, groups)
     if kind == "bias_residual_relu":
-        return functional.conv2d(x, weight, bias, *window).add_(y).relu_()
+        return functional.conv2d(x, weight, bias, *window, groups).add_(y).relu_()
     # torch.nn.grad's stand-in for the unused operand would cost cuDNN a copy.
     wanted = [kind == "dgrad", kind == "wgrad", False]
     found = torch.ops.aten.convolution_backward(
-        y, x, weight, None, *window, False, [0, 0], 1, wanted
+        y, x, weight, None, *window, False, [0, 0], groups, wanted
     )
     return found[_MADE[kind]]
 
@@ -97,7 +101,7 @@ class ConvCase(GemmCase):
 
     @property
     def label(self) -> tuple[str, str, Sequence[int]]:
-        return self.name, "nhwc", self.layer
+        return self.name, "nhwc", self.layer if self.layer.groups > 1 else self.layer[:-1]
 
     @property
     def contenders(self) -> dict[str, Callable[..., Any]]:
@@ -146,15 +150,24 @@ class ConvCase(GemmCase):
         if self.kind == "wgrad":
             slack = pixels * _TRUNCATION * value.square().mean().sqrt()
             return Reference(value, pixels, magnitude, slack)
-        return Reference(
-            value, out * self.layer.filter**2 if self.kind == "dgrad" else terms, magnitude
-        )
+        of_dgrad = out // self.layer.groups * self.layer.filter**2
+        return Reference(value, of_dgrad if self.kind == "dgrad" else terms, magnitude)
 
     def verify(self, function: Callable[..., Any], rounds_between: bool = False) -> None:
         given = self.inputs(scales=(1e-3, 1e1))
         function(*given).fill_(math.nan)  # the next call is likely to get this memory
         result = function(*given).permute(0, 2, 3, 1)
         check_close(result, self._reference(*given), str(self), rounds_between=rounds_between)
+
+
+def parse_layer(text: str) -> Layer:
+    """Of a `--shape`."""
+    has_groups = len(re.findall("[0-9]+", text)) > 6
+    form, example = "BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE[xGROUPS]", "64x128x28x128x3x1"
+    layer = Layer(*parse_shape(text, form, example + "x32" * has_groups))
+    if layer.channels % layer.groups or layer.out % layer.groups:
+        raise ArgumentValueError(f"--shape: expected groups that divide the channels, got {text!r}")
+    return layer
 
 
 def conv_cases(

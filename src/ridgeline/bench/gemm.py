@@ -23,7 +23,7 @@ from ..system import cuda
 from . import gemm_cases, machine
 from .attention_cases import CPU_HEADS, Heads, attention_cases
 from .contest import Contest
-from .conv_cases import CPU_LAYER, LAYERS, Layer, conv_cases
+from .conv_cases import CPU_LAYER, LAYERS, conv_cases, parse_layer
 from .family_cases import EXPERTS, FACTORS, ExpertCase, TypeCase
 from .gemm_cases import LAYOUTS, GemmCase, Kind, Layout
 from .moe_cases import CPU_MIXTURE, MIXTURES, Mixture, mixture_cases
@@ -69,8 +69,7 @@ def pick_cases(
             f"--dtype: {suite} expects bfloat16 or float16 on a GPU, got float32"
         )
     if suite == "conv":
-        form = "BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE", "64x128x28x128x3x1"
-        layers = [Layer(*parse_shape(text, *form)) for text in shapes]
+        layers = [*map(parse_layer, shapes)]
         return conv_cases(layers or (LAYERS if on_gpu else [CPU_LAYER]), backward, dtype, device)
     if suite == "attention":
         form = "BATCHxTOKENSxHEADSxKEYHEADSxWIDTH", "8x2048x32x8x128"

@@ -36,8 +36,8 @@ def bench(
     shape: Annotated[
         list[str] | None,
         typer.Option(
-            help="ROWSxWIDTH, or MxNxK for gemm, or BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE for "
-            "conv, or BATCHxTOKENSxHEADSxKEYHEADSxWIDTH for attention, or "
+            help="ROWSxWIDTH, or MxNxK for gemm, or BATCHxCHANNELSxSIDExOUTxFILTERxSTRIDE"
+            "[xGROUPS] for conv, or BATCHxTOKENSxHEADSxKEYHEADSxWIDTH for attention, or "
             "TOKENSxHIDDENxINNERxEXPERTSxK for moe; may be repeated."
         ),
     ] = None,

@@ -79,6 +79,21 @@ def test_each_dtype_is_within_its_rounding(where, op, dtype, precision, name, to
     assert ((result - expected).abs() <= bound).all()
 
 
+@pytest.mark.parametrize("precision", ["tf32", "3xtf32"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *(LAYERS[name] for name in ("dense", "strided", "few channels", "odd groups")),
+        Layer((128, 136), images=(1,)),
+        Layer((8, 1), images=(1,), size=(3, 3), padding=0),
+    ],
+)
+def test_a_filters_gradient_turns_its_floats(place, layer, precision):
+    factors = layer.factors("conv2d_wgrad", device=place, dtype=torch.float32)
+    result = layer.ours("conv2d_wgrad", *factors, precision=precision)
+    assert torch.equal(result.double(), layer.stock("conv2d_wgrad", *factors))
+
+
 @pytest.mark.parametrize("name", ["dense", "odd groups", "depthwise"])
 def test_int8_is_exact(where, name):
     layer = LAYERS[name]

@@ -5,6 +5,7 @@
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
+#define __noinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes)
 #define __CUDA_ARCH__ 900
@@ -20,6 +21,12 @@ struct alignas(16) uint4 {
 };
 struct alignas(8) uint2 {
   unsigned x, y;
+};
+struct alignas(8) int2 {
+  int x, y;
+};
+struct alignas(16) double2 {
+  double x, y;
 };
 struct dim3 {
   unsigned x, y, z;
@@ -76,23 +83,43 @@ inline bool __syncthreads_or(bool vote) {
 inline void __syncthreads() { __syncthreads_or(false); }
 
 inline unsigned __cvta_generic_to_shared(const void* at) { return (const char*)at - memory; }
+inline void* __cvta_shared_to_generic(int address) { return memory + address; }
 inline const void* __cvta_generic_to_global(const void* at) { return at; }
-template <class Count> Count atomicAdd(Count* at, Count value) { return (*at += value) - value; }
+template <class Count> Count atomicAdd(Count* at, long value) { return (*at += value) - value; }
 inline void __threadfence() {}
+template <class Value> Value __ldcg(const Value* at) { return *at; }
+template <class Value> void __stcg(Value* at, Value value) { *at = value; }
 
-template <class Number> Number min(Number a, Number b) { return a < b ? a : b; }
-template <class Number> Number max(Number a, Number b) { return a < b ? b : a; }
+template <class A, class B> auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> auto max(A a, B b) { return a < b ? b : a; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long)a * b >> 32; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= (((unsigned long)high << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long)high << 32 | low) << min(shift, 32u) >> 32;
 }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }
 inline unsigned __float_as_uint(float x) { return emulator::bits_as<unsigned>(x); }
+inline float __int_as_float(int bits) { return emulator::bits_as<float>(bits); }
+extern "C" double fabs(double), sqrt(double), exp(double), log(double), tanh(double), erfc(double),
+    pow(double, double);
+extern "C" float logf(float), truncf(float), fminf(float, float);
+inline double rsqrt(double x) { return 1 / sqrt(x); }
+inline double normcdf(double x) { return erfc(-x * rsqrt(2)) / 2; }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rd(float a, float b) {
   return a * b > double(a) * b ? __builtin_nextafterf(a * b, -__builtin_inff()) : a * b;
 }
 inline float __saturatef(float x) { return x > 0 ? min(x, 1.f) : 0; }
+#define __float2int_rn __builtin_lrintf
+#define __double2int_rn __builtin_lrint
+#define __trap __builtin_trap
+#define memcpy __builtin_memcpy
 #define __log2f __builtin_log2f
 #define __expf __builtin_expf
 #define fabsf __builtin_fabsf

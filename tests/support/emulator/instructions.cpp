@@ -24,7 +24,7 @@ void check_global(unsigned long address, size_t bytes) {
 
 template <class Value> Value& result(unsigned long address) { return *(Value*)address; }
 float real(unsigned long bits) { return bits_as<float>(bits); }
-char* shared(unsigned address) { return memory + address; }
+char* shared(int address) { return memory + address; }  // a static array may lie before it
 unsigned swizzle(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
 float widen(unsigned short bits, bool is_bfloat) {
@@ -145,6 +145,21 @@ void mma(Operands x, bool is_bfloat) {
   for (int i = 0; i < 4; ++i) result<float>(x[i]) += dot(a[i / 2], b[i % 2]);
 }
 
+void mma_tf32(Operands x) {
+  const int lane = threadIdx.x % 32;
+  float a[4][4], b[2][2][4];  // by word, and by the lane of a quad
+  for (int word = 0; word < 6; ++word) {
+    const unsigned* words = exchange(x[4 + word] & 0xffffe000);
+    for (int k = 0; k < 4; ++k) {
+      if (word < 4) a[word][k] = real(words[lane / 4 * 4 + k]);
+      for (int i = 0; word >= 4 && i < 2; ++i)
+        b[word - 4][i][k] = real(words[(lane % 4 * 2 + i) * 4 + k]);
+    }
+  }
+  for (int i = 0; i < 32; ++i)
+    result<float>(x[i % 4]) += a[i / 16 * 2 + i % 4 / 2][i / 4 % 4] * b[i / 16][i % 2][i / 4 % 4];
+}
+
 void move_matrices(Operands x, bool stores, bool transposed) {
   const unsigned* lines = exchange(x[4]);
   const int row = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
@@ -166,6 +181,14 @@ void cp_async(Operands x, size_t size, size_t bytes) {
   self().copies.open.push_back([=] { memset(target, 0, size), memcpy(target, source, bytes); });
 }
 
+// The operands are the words, their address, and whether to load them.
+void load_if(Operands x, int words) {
+  if (!int(x[words + 1])) return;
+  check_global(x[words], 4 * words);
+  if (x[words] % (4 * words)) fail("a load is misaligned");
+  for (int i = 0; i < words; ++i) result<unsigned>(x[i]) = ((const unsigned*)x[words])[i];
+}
+
 void reduce_bulk(Operands x) {
   check_global(x[0], unsigned(x[2]));
   self().stores.open.push_back(
@@ -185,9 +208,13 @@ Handler handler_of(const std::string& text) {
   ON("wgmma.commit_group", self().wgmmas.commit());
   ON("wgmma.wait_group", self().wgmmas.wait(x[0]));
   ON("mma.sync.aligned.m16n8k16", mma(x, is_bfloat));
+  ON("mma.sync.aligned.m16n8k8", mma_tf32(x));
+  ON("cvt.rna.tf32", result<unsigned>(x[0]) = (x[1] + 0x1000) & 0xffffe000);
+  ON("ld.shared.u32", result<unsigned>(x[0]) = *(unsigned*)shared(x[1]));
   ON("ldmatrix", move_matrices(x, false, transposed));
   ON("stmatrix", move_matrices(x, true, transposed));
   ON("cp.async.bulk.tensor.5d", load_box(x));
+  ON("@p ld.global.v", load_if(x, count - 2));
   ON("cp.reduce.async.bulk", reduce_bulk(x));
   ON("red.global.add.v2", check_global(x[0], 8), result<float>(x[0]) += real(x[1]),
      result<float>(x[0] + 4) += real(x[2]));
@@ -215,7 +242,8 @@ Handler handler_of(const std::string& text) {
   ON("cvt.f32.f16", result<float>(x[0]) = widen(x[1], false));
   ON("ex2.approx", result<float>(x[0]) = real(x[1]) < -126 ? 0 : exp2f(real(x[1])));
   ON("tanh.approx", result<float>(x[0]) = tanhf(real(x[1])));
-  for (const char* hint : {"fence", "prefetch", "setmaxnreg", "griddepcontrol", "createpolicy"})
+  for (const char* hint :
+       {"fence", "prefetch", "setmaxnreg", "griddepcontrol", "createpolicy", "nanosleep"})
     ON(hint);
   fail("this instruction is not emulated: " + text);
 }

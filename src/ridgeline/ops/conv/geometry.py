@@ -66,10 +66,6 @@ class Geometry(NamedTuple):
             "pixels across": x[3] + sum(self.padding[1]),
         }
 
-    @property
-    def is_depthwise(self) -> bool:
-        return self.shapes[Role.FILTER][:2] == (self.groups, 1) and self.groups > 1
-
 
 def _is_integer(value: Any) -> bool:
     return hasattr(value, "__index__") and not (isinstance(value, bool) or is_array(value))

@@ -57,9 +57,10 @@ def filter_of(plan: Plan, array: Array, groups: int) -> Matrix:
     return Matrix(array, shape, (*batch, of_output, of_input))
 
 
-def depthwise_filter_of(plan: Plan, array: Array) -> Matrix:
-    """An operand whose rows are the channels, and whose K is the taps."""
-    given = filter_of(plan, array, 1)
-    _, taps, channels, _ = given.shape
-    lines = Matrix(given.array, (1, 1, taps, channels), (0, 0, *given.strides[1:3]))
-    return (lines if lines.has_vectors else repacked(plan, lines)).transposed()
+def in_vectors(plan: Plan, matrix: Matrix) -> Matrix:
+    return matrix if matrix.has_vectors else repacked(plan, matrix)
+
+
+def lines_of_filter(plan: Plan, array: Array) -> Matrix:
+    """(tap, channel in, channel out), with all groups along the last axis."""
+    return in_vectors(plan, filter_of(plan, array, 1).transposed())

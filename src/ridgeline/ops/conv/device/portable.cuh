@@ -40,7 +40,7 @@ template <int rows, bool transposed, bool unfolded, int side> class WindowLoader
     }
   }
 
-  // Only 16-bit elements can be transposed on their way to the tensor cores.
+  // For the types whose fragments cannot be transposed.
   void load_elements(uint32_t stage, int part, int parts) const {
     constexpr int kElements = rows * kTileK / THREADS;
 #pragma unroll 1

@@ -7,13 +7,27 @@
 
 constexpr int kRounds = kMath == Math::kFloat32 ? 8 : 4;
 
+inline void load_shared(uint32_t address, uint32_t& word) {
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+}
+
+inline void load_shared(uint32_t address, float4& four) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
+               : "r"(address));
+}
+
+inline void load_shared(uint32_t address, double& one) {
+  asm volatile("ld.shared.f64 %0, [%1];" : "=d"(one) : "r"(address));
+}
+
 // 32 bytes of K, as four matrices of 8 rows by 16 bytes: mma.sync lays out every type alike. It
 // wants those of A down first, and those of B along K first.
 template <Math math, bool of_a> struct Fragment {
+  static constexpr bool kTransposed = of_a ? A_TRANSPOSED : B_TRANSPOSED;
   uint32_t words[4];
 
-  void load(uint32_t operand, int first, int rows, int round) {
-    constexpr bool kTransposed = of_a ? A_TRANSPOSED : B_TRANSPOSED;
+  void load_matrices(uint32_t operand, int first, int rows, int round) {
     const int low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
     const int k = 16 * round + (of_a ? high : low);  // in pairs of bytes
     const int row = first + rows + (of_a ? low : high);
@@ -21,6 +35,23 @@ template <Math math, bool of_a> struct Fragment {
         kTransposed ? (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8)
                     : row * kLineBytes + swizzled(lane() % 8, k / 8);
     ldmatrix<kTransposed>(operand + line, words);
+  }
+
+  // ldmatrix cannot turn floats. If both operands may, they take K in an order without conflicts.
+  void load_floats(uint32_t operand, unsigned first, int round) {
+    UNROLL for (int j = 0; j < 4; ++j) {
+      const unsigned row = first + (of_a ? j % 2 : j / 2) * 8, later = of_a ? j / 2 : j % 2;
+      const int k = A_TRANSPOSED && B_TRANSPOSED ? lane() % 4 * 2 + later : lane() % 4 + 4 * later;
+      const uint32_t own = operand + swizzled(k, lane() / 16) + lane() / 4 % 4 * 4;
+      load_shared((own ^ row % 32 * 4) + (row / 32 * 32 + 8 * round) * kLineBytes, words[j]);
+    }
+  }
+
+  void load(uint32_t operand, int first, int rows, int round) {
+    if constexpr (kTransposed && sizeof(T) == 4)
+      load_floats(operand, first + rows, round);
+    else
+      load_matrices(operand, first, rows, round);
     if constexpr (math == Math::kTf32) {
       UNROLL for (uint32_t& word : words) word = cvt_tf32(__uint_as_float(word));
     }
@@ -51,16 +82,6 @@ template <bool of_a> struct Fragment<Math::kTripleTf32, of_a> : Fragment<Math::k
     UNROLL for (int i = 0; i < 4; ++i) sum[i] += part[i];
   }
 };
-
-inline void load_shared(uint32_t address, float4& four) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w)
-               : "r"(address));
-}
-
-inline void load_shared(uint32_t address, double& one) {
-  asm volatile("ld.shared.f64 %0, [%1];" : "=d"(one) : "r"(address));
-}
 
 // No tensor core multiplies whole floats. A thread loads four of K for each of its rows or columns.
 template <bool of_a> struct Fragment<Math::kFloat32, of_a> {

@@ -122,6 +122,8 @@ class Taps {
  public:
   Taps(const Window& window, int row) : Taps(window, Phase(window, row)) {}
 
+  int height() const { return down_.count; }
+  int width() const { return across_.count; }
   int columns() const { return down_.count * across_.count * int(window_.pitch.value); }
   bool has(Tap tap) const { return tap.y < down_.count; }
 

@@ -4,11 +4,10 @@
 // sources, as in a gated GEMM. Those fill half of its tile each, and give two accumulators.
 #pragma once
 #include "im2col.cuh"
+#include "matrix.cuh"
 #include "ridgeline/ptx/shared.cuh"
 #include "ridgeline/ptx/warp.cuh"
 #include "words.cuh"
-
-#define UNROLL _Pragma("unroll")
 
 // How the operands are multiplied.
 enum class Math { kHalf, kE4m3, kE5m2, kInt8, kTf32, kTripleTf32, kFloat32, kFloat64 };
@@ -36,17 +35,6 @@ constexpr Split kSplit = Split(SPLIT);
 enum class Groups { kNone, kOfRows, kOfK, kList };
 constexpr Groups kGroups = Groups(GROUPS);
 constexpr bool kHasOffsets = kGroups == Groups::kOfRows || kGroups == Groups::kOfK;
-
-// A matrix with two batch axes. A broadcast axis has a stride of 0.
-struct Matrix {
-  void* data;
-  int64_t outer_stride, inner_stride, row_stride, column_stride;
-
-  template <class Element> Element* at(int outer, int inner, int row, int column) const {
-    return static_cast<Element*>(data) + outer * outer_stride + inner * inner_stride +
-           row * row_stride + column * column_stride;
-  }
-};
 
 // A vector of int32 or int64, whose values should lie below `bound`.
 struct Indices {

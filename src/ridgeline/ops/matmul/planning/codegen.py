@@ -88,6 +88,7 @@ def constants_of(traits: KernelTraits, graph: Graph, io: EpilogueIO) -> dict[str
         **{name.upper(): getattr(traits, name) for name in named},
         **{f"A_{name.upper()}": value for name, value in traits.a._asdict().items()},
         **{f"B_{name.upper()}": value for name, value in traits.b._asdict().items()},
+        **dict(traits.own),
         "TILE_K": traits.a.math.tile_k,
         "CLUSTER_M": traits.cluster[0],
         "CLUSTER_N": traits.cluster[1],

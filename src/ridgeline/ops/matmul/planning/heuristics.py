@@ -146,6 +146,8 @@ def _would_spill(traits: KernelTraits, matrices: int, gpu: Gpu) -> bool:
         promotes = kind.is_float8 or kind is Math.TRIPLE_TF32
         # From sm_100 on, ptxas takes more registers for an image's loader.
         is_tight = traits.groups is Groups.LIST or (traits.unfolding and gpu.capability >= 100)
+        if traits.a.transposed and kind.element_bytes == 4 and traits.math_warps > 4:
+            return True
         return busy > (32 if promotes else 64 if is_tight else 128)
     if kind.is_float8:
         has_column_scales = traits.b.scales % traits.out_tile[1] > 0

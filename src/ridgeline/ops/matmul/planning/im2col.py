@@ -55,6 +55,7 @@ class Axis(NamedTuple):
     dilation: int
     phases: int = 1
     slack: int = 0
+    run: int = 1  # the positions are rounded up to a multiple of it
 
     def reversed(self) -> "Axis":
         """From the result's gradient to the image's. The filter has to be flipped as well."""
@@ -68,7 +69,15 @@ class Axis(NamedTuple):
 
     @property
     def positions(self) -> int:
-        return -(-self.extent // self.phases)
+        return -(-self.extent // (self.phases * self.run)) * self.run
+
+    @property
+    def period(self) -> int:
+        return self.phases // math.gcd(self.phases, self.dilation)
+
+    @property
+    def spacing(self) -> int:
+        return self.dilation // math.gcd(self.phases, self.dilation)
 
     @property
     def upper(self) -> int:
@@ -83,15 +92,10 @@ class Axis(NamedTuple):
 
     @property
     def fields(self) -> tuple[int, ...]:
-        common = math.gcd(self.phases, self.dilation)
         corners = self.lower % 2**32, self.upper % 2**32  # an int's bits: a shape has no signs
         walk = self.size, self.stride, *corners, self.taps, self.dilation
-        divisors = (
-            *_divisor(self.phases),
-            *_divisor(self.phases // common),
-            *_divisor(self.positions),
-        )
-        return *walk, self.dilation // common, self.slack, self.extent, *divisors
+        divisors = *_divisor(self.phases), *_divisor(self.period), *_divisor(self.positions)
+        return *walk, self.spacing, self.slack, self.extent, *divisors
 
 
 class Window(NamedTuple):

@@ -44,7 +44,8 @@ def allocate_parts(
     """Along a reduced axis there is a part for each warp's patch. That axis comes first."""
     outer, inner, m, n = problem.result
     tile_m, tile_n = traits.out_tile
-    rows = -(-m // tile_m) * traits.warps_m if reduction.over_rows else m
+    down = -(-problem.tiled_rows(traits.cluster_rows) // tile_m)
+    rows = down * traits.warps_m if reduction.over_rows else m
     columns = -(-n // tile_n) * traits.warps_n if reduction.over_columns else n
     parts = plan.allocate(Layout((outer * inner * rows * columns,), problem.real))
     if reduction.over_rows:

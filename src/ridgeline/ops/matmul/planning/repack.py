@@ -48,9 +48,10 @@ def _side_of(given: Sequence[Operand], problem: GemmProblem, is_a: bool) -> Oper
         len(first.matrices), False, first.math, first.sharers, first.gathers, first.is_unfolded
     )
     sums_pixels = problem.unfolding is Unfolding.OF_K
-    # The tensor cores transpose only 16-bit elements, and only a whole line can start at any row.
+    # wgmma transposes only 16-bit elements, and only a whole line can start at any row.
+    turns = first.math is Math.HALF or (sums_pixels and first.math in (Math.TF32, Math.TRIPLE_TF32))
     is_ragged = first.gathers or (problem.groups is Groups.OF_ROWS and is_a)
-    if first.math is not Math.HALF or is_ragged:
+    if is_ragged or not turns:
         return side
     if first.is_unfolded or (problem.window and not (problem.window.by_tma or sums_pixels)):
         return side._replace(transposed=sums_pixels)  # cp.async takes a filter's taps along K

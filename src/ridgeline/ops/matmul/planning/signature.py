@@ -40,7 +40,7 @@ def view(name: str, shape: Sequence[IntLike | None], dtype: str | DType, access:
     return View(name, extents, dtype, strides=strides, access=access)
 
 
-def _fields(matrices: Sequence[View | None], count: int) -> Iterator[Arg]:
+def matrix_fields(matrices: Sequence[View | None], count: int) -> Iterator[Arg]:
     """Those of `count` of tile.cuh's `Matrix`."""
     for matrix in matrices:
         yield from (matrix, *(matrix.strides or ())) if matrix else [None] * 5
@@ -57,12 +57,16 @@ def _operand_maps(
     return [TensorMap(operand, box, side.transposed, as_tf32) for operand in operands]
 
 
-def _window() -> tuple[list[Shape], tuple[Var, ...]]:
-    """The parameters of a convolution's `Window`, and those of their fields that TMA needs."""
+def window_params() -> list[Shape]:
+    """Those of a convolution's `Window`."""
     fields = [Var(name, "int64") for name in FIELDS]
-    shapes = [Shape(f"window{at}", part) for at, part in enumerate(in_shapes(fields))]
+    return [Shape(f"window{at}", part) for at, part in enumerate(in_shapes(fields))]
+
+
+def _corners() -> tuple[Var, ...]:
+    """The fields of a window that TMA needs."""
     walk = product(("lower", "upper", "stride"), ("across", "down"))
-    return shapes, tuple(Var(f"{axis}_{name}", "int64") for name, axis in walk)
+    return tuple(Var(f"{axis}_{name}", "int64") for name, axis in walk)
 
 
 def _limits(traits: KernelTraits, graph: Graph, readers: Sequence[Reader | None]) -> dict[str, int]:
@@ -121,13 +125,13 @@ class _ProblemSignature:
         numbers = [x for x in inputs if isinstance(x, Var)]
         self.fields: list[Arg] = [
             *self.sizes[:-1],
-            *_fields([*left, *right], 3),
-            *_fields([partials], 1),
+            *matrix_fields([*left, *right], 3),
+            *matrix_fields([partials], 1),
             arrivals,
-            *_fields(arrays, max(1, len(arrays))),
+            *matrix_fields(arrays, max(1, len(arrays))),
             *numbers,
             *[None] * (not numbers),
-            *_fields(scales, 3),
+            *matrix_fields(scales, 3),
         ]
         for index, bound in zip(indices, bounds, strict=True):
             self.fields += (
@@ -137,7 +141,7 @@ class _ProblemSignature:
             )
         first_steps = [Var(f"first_step{at}", "int64") for at in range(traits.further_pairs)]
         self.fields += *first_steps, *owners
-        window, corners = _window()
+        window, corners = window_params(), _corners()
         if traits.unfolding:
             self.params += window
             self.fields += [field for part in window for field in part.dims]

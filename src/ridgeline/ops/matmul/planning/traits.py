@@ -44,6 +44,7 @@ class KernelTraits(NamedTuple):
     groups: Groups = Groups.NONE
     unfolding: Unfolding = Unfolding.NONE
     further_pairs: int = 0
+    own: tuple[tuple[str, int], ...] = ()  # the constants of a window's own main loop
 
     @property
     def split_mode(self) -> str | None:
