@@ -25,10 +25,12 @@ from typing import Any
 import torch
 from job_catalog import HERE, JOBS
 from job_kinds import OURS, Decoding, Float8, Loss, Step
+from jobs_plot import plot
 from remote import Remote, RemoteError
 
 from ridgeline import RidgelineError
 from ridgeline.bench import machine
+from ridgeline.bench.plot import check_can_plot
 from ridgeline.bench.timing import estimate, take_turns
 from ridgeline.cli.output import print_table, progress
 
@@ -250,6 +252,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--timeout", type=float, default=Method.timeout, help="seconds for a start or a turn")
     add("--cache", type=Path, help="keep the compile caches here; by default they start empty")
     add("--json", type=Path, help="write the report here, after each job")
+    add("--plot", type=Path, help="draw the speed-ups over stock here")
     options = parser.parse_args(arguments)
     options.jobs = list(JOBS if "all" in options.jobs else dict.fromkeys(options.jobs))
     losses = [name for name in options.jobs if isinstance(JOBS[name], Loss)]
@@ -257,6 +260,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--model and --layers do not apply to {losses[0]}, which has no model")
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json: expected a file in a folder that exists, got {options.json}")
+    if options.plot:
+        check_can_plot(options.plot)
     return options
 
 
@@ -275,6 +280,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.json:
             options.json.write_text(json.dumps(report, indent=2) + "\n")
     print_report(report)
+    if options.plot:
+        plot([report], options.plot)
     return int(any(has_failed(job["contenders"]) for job in report["jobs"].values()))
 
 

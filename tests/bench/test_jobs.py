@@ -6,6 +6,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import jobs
+import jobs_plot
 import pytest
 import torch
 import training
@@ -215,3 +216,25 @@ def test_a_varied_job_has_another_length_on_each_call():
     for _ in range(3):
         step()
     assert lengths == [32, 31, 30]
+
+
+def with_times(**measured):
+    def entry(ms):
+        return {"status": "ok", "ms": {"median": ms}} if ms else {"status": "wrong"}
+
+    found = {job: {name: entry(ms) for name, ms in each.items()} for job, each in measured.items()}
+    return {"machine": {"name": "a GPU"}, "jobs": {k: {"contenders": x} for k, x in found.items()}}
+
+
+def test_a_plot_has_the_latest_speed_ups_of_those_that_passed(tmp_path, monkeypatch):
+    reports = [
+        with_times(step={STOCK: 6, OURS: 6}, lora={STOCK: 0, OURS: 1}, moe={STOCK: 1, OURS: 2}),
+        with_times(step={STOCK: 6, "Liger": 0, "torch.compile": 4, OURS: 3}),
+    ]
+    expected = {"step": {"torch.compile": 1.5, OURS: 2}, "moe": {OURS: 0.5}}
+    assert jobs_plot.speed_ups(reports) == expected
+    (path := tmp_path / "report.json").write_text(json.dumps(reports[1]), "utf-8-sig")
+    picture = tmp_path / "jobs.svg"
+    monkeypatch.setattr(sys, "argv", ["jobs_plot.py", str(path), "--plot", str(picture)])
+    jobs_plot.main()
+    assert "1.50x" in picture.read_text() and "Liger" not in picture.read_text()
