@@ -3,7 +3,7 @@ import pytest
 from ridgeline.arrays.routine import forget_plans
 from ridgeline.kernel.code import Code
 from ridgeline.ops.conv import convolution
-from ridgeline.ops.conv.planning import Planner
+from ridgeline.ops.conv.planning import Planner, record_epilogue
 from ridgeline.system import cuda
 from tests.ops.matmul.test_plans import GPUS
 from tests.support import emulator
@@ -32,8 +32,10 @@ def emulated(monkeypatch):
         pytest.skip("no g++")
     owners, describe = [], convolution.Convolution.request
 
-    def record(plan, request, product):
-        Planner(plan, request, product.args[1], owners[-1].options).record()
+    def record(plan, request, product=None):
+        if product is None:
+            return record_epilogue(plan, request)
+        return Planner(plan, request, product.args[1], owners[-1].options).record()
 
     monkeypatch.setattr(
         convolution.Convolution, "request", lambda *x: owners.append(x[0]) or describe(*x)
@@ -48,7 +50,7 @@ def emulated(monkeypatch):
 
 @pytest.fixture(
     params=[
-        pytest.param("emulated", marks=pytest.mark.slow),
+        pytest.param("emulated", marks=pytest.mark.long),
         pytest.param("cuda", marks=pytest.mark.gpu),
     ]
 )

@@ -94,6 +94,14 @@ def test_a_filters_gradient_turns_its_floats(place, layer, precision):
     assert torch.equal(result.double(), layer.stock("conv2d_wgrad", *factors))
 
 
+@pytest.mark.parametrize("tile", [(32, 64), (64, 32)])
+def test_floats_are_turned_in_narrow_tiles_too(place, tile):
+    layer, config = Layer((16, 16)), rl.GemmConfig(kind="portable", tile_m=tile[0], tile_n=tile[1])
+    factors = layer.factors("conv2d_wgrad", device=place, dtype=torch.float32)
+    result = layer.ours("conv2d_wgrad", *factors, precision="tf32", config=config)
+    assert torch.equal(result.double(), layer.stock("conv2d_wgrad", *factors))
+
+
 @pytest.mark.parametrize("name", ["dense", "odd groups", "depthwise"])
 def test_int8_is_exact(where, name):
     layer = LAYERS[name]

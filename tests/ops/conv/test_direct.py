@@ -47,13 +47,6 @@ def test_these_layers_take_a_direct_kernel(op, layer):
     assert sum("RUN" in step.load.func.__self__._constants for step in steps) == 1
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("op", ["conv2d_dgrad", "conv2d_wgrad"])
-@pytest.mark.parametrize("name", ["7 x 7", "groups of 8"])
-def test_each_kind_of_product_is_exact_when_emulated(emulated, op, name):
-    check_exact(LAYERS[name], op, LAYERS[name].factors(op))
-
-
 @each_op
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_layer_is_exact(place, op, name):
@@ -125,6 +118,26 @@ def test_an_epilogue_sees_no_position_that_pads_a_line(place, name):
     expected = function(layer.stock("conv2d", *factors) + c, shift)
     for result, reference in zip(results, expected, strict=True):
         check_near(result, reference)
+
+
+@pytest.mark.parametrize("name", ["groups of 2", "groups of 8"])
+@pytest.mark.parametrize("axes", [(2, 3), (0, 2, 3), (1, 2, 3), (0,)])
+def test_reductions_of_a_filters_gradient(place, name, axes):
+    layer = LAYERS[name]
+    factors = layer.factors("conv2d_wgrad", device=place)
+    result = layer.ours("conv2d_wgrad", *factors, epilogue=lambda w: w.sum(axis=axes))
+    assert torch.equal(result.double(), layer.stock("conv2d_wgrad", *factors).sum(axes))
+
+
+@pytest.mark.parametrize("channels", [1, 8])
+@pytest.mark.parametrize("width", [5, 7, 9, 14])
+def test_an_infinity_at_the_end_of_a_line_reaches_only_its_taps(place, channels, width):
+    layer = Layer((channels, channels), 3, size=(2, width))
+    x, gradient = (x.fill_(1) for x in layer.factors("conv2d_wgrad", device=place))
+    x[..., -1] = torch.inf
+    result = layer.ours("conv2d_wgrad", x, gradient)
+    assert result[..., 0].isfinite().all()
+    assert torch.equal(result.double(), layer.stock("conv2d_wgrad", x, gradient))
 
 
 @each_op

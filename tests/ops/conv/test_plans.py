@@ -116,6 +116,12 @@ def test_rounding_up_to_tiles_may_pass_the_limit(monkeypatch):
         owner.plan_on(None, args)
 
 
+def test_lines_are_not_padded_past_the_limit(monkeypatch):
+    x, weight = meta(2**29, 8, 1, 1), meta(8, 1, 1, 1)
+    ((owner, args),) = planned_calls(lambda: rl.conv2d(x, weight, groups=8), monkeypatch)
+    assert launches([owner.plan_on(None, args)])
+
+
 @pytest.mark.parametrize("seen", [1, 64])
 @pytest.mark.parametrize(("size", "groups"), [(1, 1), (4, 1), (7, 64)])
 def test_a_pack_would_hold_the_kernels_of_every_batch_size(seen, size, groups, monkeypatch):

@@ -32,7 +32,7 @@ def launch_over_taps(plan: Plan, problem: GemmProblem, direct: Direct, is_revers
 
 
 @cache
-def wgrad_kernel(direct: Direct, tasks: int, real: str) -> Kernel:
+def wgrad_kernel(direct: Direct, tasks: int, padding: int, real: str) -> Kernel:
     element = DType("T", OPERAND_DTYPES)
     images = [view(name, [None] * 4, element, "read") for name in ("image", "gradient")]
     inputs, outputs, pitch, splits, rows, blocks = (
@@ -49,7 +49,13 @@ def wgrad_kernel(direct: Direct, tasks: int, real: str) -> Kernel:
         [Struct("params", "Params", (*fields, *(x for part in window for x in part.dims)))],
         cuda=Cuda(HEADERS / "direct_wgrad.cuh", grid=blocks, block=threads, pdl=True),
         constants=direct.constants
-        | {"TASKS": tasks, "THREADS": threads, "UNFOLDING": Unfolding.OF_K, **sides},
+        | {
+            "TASKS": tasks,
+            "PADDING": padding,
+            "THREADS": threads,
+            "UNFOLDING": Unfolding.OF_K,
+            **sides,
+        },
     )
 
 
@@ -77,7 +83,8 @@ def launch_over_pixels(
     parts = plan.allocate(Layout((splits, rows, pitch), real))
     sizes = Extents((images[0].shape[3], outputs, splits * in_split))
     args = *images[0].args, *images[1].args, parts, sizes, *window.fields(1, 1)
-    wgrad_kernel(direct, in_block, real).code.record(plan, *args)
+    padding = window.across.positions - window.across.extent
+    wgrad_kernel(direct, in_block, padding, real).code.record(plan, *args)
     if splits > _MOST_SERIAL_PARTS or plan.is_listing:  # as a larger batch would
         total = plan.allocate(Layout((1, rows, pitch), real))
         reduction = Reduction("sum", total, (), True, False, splits)

@@ -58,7 +58,13 @@ def folded(
         terms = math.prod(extent for extent, flag in zip(whole, flags, strict=True) if flag)
         batch = (whole[0], flags[0]), (whole[1], flags[1])
         reduction = Reduction(operation, result, batch, flags[2], flags[3], terms)
-        if fuses_reductions and flags[2] == flags[3] and (flags[2] or ordered(flags)[1]):
+        keeps_order = not turns or flags[0] or flags[1]  # of the axes that remain
+        if (
+            fuses_reductions
+            and keeps_order
+            and flags[2] == flags[3]
+            and (flags[2] or ordered(flags)[1])
+        ):
             outputs.append((reduction, ordered(flags)))
         else:  # its argument is stored, and reduced afterwards
             is_wide = "float64" in (result.dtype, problem.real)

@@ -11,12 +11,14 @@ from ..matmul.planning.launches import launch, without_epilogue
 from ..matmul.planning.problem import GemmProblem, Matrix, Operand, Reduction
 from ..matmul.planning.request import Request
 from ..matmul.routines.gemm import Options
-from ..matmul.shapes import check_extents
+from ..matmul.shapes import MAX_EXTENT, check_extents
 from .direct import HEADERS, launch_over_pixels, launch_over_taps
 from .direct_config import Direct, choose, rounded
 from .folding import folded
 from .geometry import RESULTS, Geometry, Role
 from .operands import by_pixel, filter_of, image_of, in_vectors, lines_of_filter
+
+_MOST_TILE_ROWS = 1024
 
 
 def record_epilogue(plan: Plan, request: Request) -> None:
@@ -102,7 +104,7 @@ class Planner:
             return padded + axis.taps * axis.dilation + 2 * axis.phases
 
         counts = {
-            "pixels in a batch": window.phases * rounded(window.pixels(), 1024),
+            "pixels in a batch": window.phases * rounded(window.pixels(), _MOST_TILE_ROWS),
             "taps times channels": window.taps * window.pitch * self._groups,
             "pixels along a side": max(map(reach, self._axes)),
         }
@@ -118,6 +120,12 @@ class Planner:
         a, b = Operand((image,), self._math, is_unfolded=True), Operand((other,), self._math)
         k = window.pixels() if self._result is Role.FILTER else window.taps * window.pitch
         return problem._replace(k=k, a=a, b=b, window=window)
+
+    def _has_room_for(self, run: int) -> bool:
+        """Whether the pixels stay within their limit, once each line is whole runs."""
+        down, across = self._axes[0], self._axes[1]._replace(run=run)
+        pixels = self._geometry.batched(Role.INPUT)[0] * down.positions * across.positions
+        return down.phases * across.phases * rounded(pixels, _MOST_TILE_ROWS) <= MAX_EXTENT
 
     def _record_direct(self, direct: Direct) -> None:
         plan, fusing = self._plan, self._unfolding is not Unfolding.OF_PHASES
@@ -158,6 +166,6 @@ class Planner:
             return record_epilogue(self._plan, self._request)
         sizes = self._groups, self._inputs, self._outputs
         direct = choose(self._math, *sizes, self._axes[1], self._result is Role.FILTER)
-        if direct and not self._options.config:
+        if direct and not self._options.config and self._has_room_for(direct.run):
             return self._record_direct(direct)
         return self._record_gemm()

@@ -20,6 +20,17 @@ struct Meeting {
   int input, output;
 };
 
+// The image under one tap. PADDING positions fill up a line's last run. Their gradient is 0, but
+// their pixels may be NaN.
+struct Tapped {
+  const Strip<kTaps>& strip;
+  int tap;
+  bool ends_line;
+
+  bool has(int position) const { return position < kRun - PADDING || !ends_line; }
+  const Vector& at(int position) const { return strip.at(position, tap); }
+};
+
 // Plain multiplies, for groups that lie within a vector.
 struct Multiplies {
   static constexpr int kLanes = COLUMNS / kVector, kRuns = 1, kSums = kInputs * kVector;
@@ -29,12 +40,12 @@ struct Multiplies {
     return {first_input(output) + i / kVector, output};
   }
 
-  static void add(Accumulator* sums, const Strip<kTaps>& image, const Strip<1, 1>& gradient,
-                  int tap) {
+  static void add(Accumulator* sums, const Tapped& image, const Strip<1, 1>& gradient) {
     UNROLL for (int position = 0; position < kRun; ++position) {
       UNROLL for (int i = 0; i < kSums; ++i) {
         const auto [input, output] = meeting(0, i);
-        sums[i] += image.at(position, tap)[input] * gradient.at(position)[output];
+        const Accumulator sum = sums[i] + image.at(position)[input] * gradient.at(position)[output];
+        sums[i] = image.has(position) ? sum : sums[i];
       }
     }
   }
@@ -50,20 +61,20 @@ struct TensorCores {
   }
 
   // One channel, at a position and a quarter of the run later.
-  template <class Pixels> static uint32_t pair(const Pixels& strip, int position, int tap, int i) {
-    return __byte_perm(strip.at(position, tap).words[i / 2],
-                       strip.at(position + kQuarter, tap).words[i / 2], i % 2 ? 0x7632 : 0x5410);
+  template <class Pixels> static uint32_t pair(const Pixels& strip, int position, int i) {
+    return __byte_perm(strip.at(position).words[i / 2], strip.at(position + kQuarter).words[i / 2],
+                       i % 2 ? 0x7632 : 0x5410);
   }
 
-  static void add(Accumulator* sums, const Strip<kTaps>& image, const Strip<1, 1>& gradient,
-                  int tap) {
+  static void add(Accumulator* sums, const Tapped& image, const Strip<1, 1>& gradient) {
     UNROLL for (int position = 0; position < kQuarter; ++position) {
       UNROLL for (int block = 0; block < 8; ++block) {
         uint32_t rows[4], columns[2];
         UNROLL for (int i = 0; i < 4; ++i) {
           const int own = position + i / 2 * 2 * kQuarter;
-          rows[i] = pair(image, own, tap, block / 4 * 2 + i % 2);
-          columns[i / 2] = pair(gradient, own, 0, block % 4);
+          const uint32_t mask = image.has(own + kQuarter) ? ~0u : image.has(own) ? 0xffff : 0;
+          rows[i] = pair(image, own, block / 4 * 2 + i % 2) & mask;
+          columns[i / 2] = pair(gradient, own, block % 4);
         }
         if constexpr (sizeof(T) == 2) mma_sync<T>(sums + 4 * block, rows, columns);
       }
@@ -114,17 +125,17 @@ class Worker {
       const Pixel position = window_.position(run * kRun);
       Pixel pixel = window_.corner(run * kRun);
       pixel.y += task_.y * int(down.dilation), pixel.x += task_.x * int(across.dilation);
-      // The positions that pad a line read no pixel of their own, which may be a NaN.
-      const int last = pixel.x + (int(across.extent) - 1 - position.x) * int(across.stride) +
-                       (task_.taps - 1) * int(across.dilation);
-      const bool has_pixels = (run < end) & (input < int(params_.inputs)) & (last >= 0) &
-                              (unsigned(pixel.y) < unsigned(down.size));
+      const bool has_pixels =
+          (run < end) & (input < int(params_.inputs)) & (unsigned(pixel.y) < unsigned(down.size));
       const bool has_gradient = (run < end) & (output < int(params_.outputs));
       const Strip<kTaps> image(params_.image, pixel, input, across.stride,
-                               has_pixels ? min(last + 1, int(across.size)) : 0);
+                               has_pixels ? int(across.size) : 0);
       const Strip<1, 1> gradient(params_.gradient, position, output, 1,
                                  has_gradient ? int(across.extent) : 0);
-      UNROLL for (int tap = 0; tap < kTaps; ++tap) Products::add(sums[tap], image, gradient, tap);
+      const bool ends_line = position.x + kRun >= int(across.extent);
+      UNROLL for (int tap = 0; tap < kTaps; ++tap) {
+        Products::add(sums[tap], {image, tap, ends_line}, gradient);
+      }
     }
   }
 

@@ -144,7 +144,8 @@ def _portable_traits(config: GemmConfig, a: OperandTraits, b: OperandTraits) -> 
     if math.prod(warps) > 8:
         raise UnfitConfig(TOO_LARGE.format(config.tile_m, config.tile_n))
     for name, side, count in (("tile_m", a, warps[0]), ("tile_n", b, warps[1])):
-        least = max(16 * count, 4 * math.prod(warps), 64 * side.transposed) * side.sources
+        line = side.math.tile_k * side.transposed
+        least = max(16 * count, 4 * math.prod(warps), line) * side.sources
         if getattr(config, name) < least:
             raise UnfitConfig(f"{name}: expected at least {least} for these operands")
     return KernelTraits("portable", config.tile_m, config.tile_n, *warps, a, b)
