@@ -1,4 +1,4 @@
-"""The README's comparison: the training step of three models, and more jobs for the first.
+"""The training step of three models, and more jobs for the first.
 
 python benchmarks/training.py --json training.json --plot training.png
 python benchmarks/training.py --models gemma3-1b --contenders Liger Ridgeline --parts step

@@ -71,6 +71,11 @@ class Layer(NamedTuple):
         return torch.autograd.grad(y, made, b, create_graph=True)[0].to(device)
 
 
+def check_exact(layer, op, factors, **options):
+    result = layer.ours(op, *factors, out_dtype=torch.float32, **options)
+    assert torch.equal(result.double(), layer.stock(op, *factors))
+
+
 # One for each way in which a GPU loads an image.
 LAYERS = {
     "dense": Layer(),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import ridgeline as rl
 from ridgeline import math as m
-from tests.support.conv import IMAGE_LAYOUTS, LAYERS, OPS, Layer, image
+from tests.support.conv import IMAGE_LAYOUTS, LAYERS, OPS, Layer, check_exact, image
 from tests.support.gemm import (
     check_near,
     check_with_gradients,
@@ -54,8 +54,7 @@ def layers(draw):
 @given(layer=layers(), layouts=pairs(*IMAGE_LAYOUTS))
 def test_any_geometry_in_any_layout(where, op, layer, layouts):
     factors = list(map(image, layer.factors(op, device=where), layouts))
-    result = layer.ours(op, *factors, out_dtype=torch.float32)
-    assert torch.equal(result.double(), layer.stock(op, *factors))
+    check_exact(layer, op, factors)
 
 
 @each_op

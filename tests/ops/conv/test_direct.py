@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops.matmul.test_plans import GPUS, check_compiles, launches, plans_of
-from tests.support.conv import IMAGE_LAYOUTS, OPS, Layer, image
+from tests.support.conv import IMAGE_LAYOUTS, OPS, Layer, check_exact, image
 from tests.support.gemm import check_near, coarse, whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -32,11 +32,6 @@ UNEVEN = [
     ("conv2d_wgrad", Layer((24, 64), 2)),
     ("conv2d_wgrad", Layer((2, 4), 9)),
 ]
-
-
-def check_exact(layer, op, factors, **options):
-    result = layer.ours(op, *factors, out_dtype=torch.float32, **options)
-    assert torch.equal(result.double(), layer.stock(op, *factors))
 
 
 @pytest.mark.parametrize(

@@ -64,10 +64,8 @@ def _over_pixels(direct: Direct, element_bytes: int, waste: float) -> Direct:
 def _over_taps(direct: Direct, element_bytes: int, waste: float, channels: int) -> Direct:
     taps, step = direct.taps, direct.step
     if direct.uses_mma:
-        is_short = waste > 1.1 or step > 1
-        return direct._replace(
-            run=4 if is_short else 8, vector=8, blocks=5 - step if is_short else 2
-        )
+        run, blocks = (4, 3) if step > 1 else (4, 4) if waste > 1.1 else (8, 2)
+        return direct._replace(run=run, vector=8, blocks=blocks)
     # A short run pads a line less, but shares fewer loads. A wider vector partly makes up for it.
     run = 4 if waste > (1.1 if 3 < taps <= 5 else 1.15) else 8
     is_wide = element_bytes == 1 or (run == 4 and taps <= 5)

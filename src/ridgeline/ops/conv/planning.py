@@ -60,8 +60,8 @@ class Planner:
         self._math, self._groups = request.math(), geometry.groups
         self._is_reversed = self._result is Role.INPUT
         self._axes = [axis.reversed() if self._is_reversed else axis for axis in geometry.axes]
-        has_phases = any(axis.phases > 1 for axis in self._axes)
-        self._unfolding = Unfolding.OF_PHASES if has_phases else Unfolding.OF_ROWS
+        self._has_phases = any(axis.phases > 1 for axis in self._axes)
+        self._unfolding = Unfolding.OF_PHASES if self._has_phases else Unfolding.OF_ROWS
         if self._result is Role.FILTER:
             self._unfolding = Unfolding.OF_K
         read, made = (Role.OUTPUT, Role.INPUT) if self._is_reversed else (Role.INPUT, Role.OUTPUT)
@@ -104,7 +104,7 @@ class Planner:
             return padded + axis.taps * axis.dilation + 2 * axis.phases
 
         counts = {
-            "pixels in a batch": window.phases * rounded(window.pixels(), _MOST_TILE_ROWS),
+            "pixels in a batch": self._tiled_pixels(window.across.run),
             "taps times channels": window.taps * window.pitch * self._groups,
             "pixels along a side": max(map(reach, self._axes)),
         }
@@ -121,14 +121,14 @@ class Planner:
         k = window.pixels() if self._result is Role.FILTER else window.taps * window.pitch
         return problem._replace(k=k, a=a, b=b, window=window)
 
-    def _has_room_for(self, run: int) -> bool:
-        """Whether the pixels stay within their limit, once each line is whole runs."""
+    def _tiled_pixels(self, run: int) -> int:
+        """Their number, once each line is whole runs and each phase whole tiles."""
         down, across = self._axes[0], self._axes[1]._replace(run=run)
         pixels = self._geometry.batched(Role.INPUT)[0] * down.positions * across.positions
-        return down.phases * across.phases * rounded(pixels, _MOST_TILE_ROWS) <= MAX_EXTENT
+        return down.phases * across.phases * rounded(pixels, _MOST_TILE_ROWS)
 
     def _record_direct(self, direct: Direct) -> None:
-        plan, fusing = self._plan, self._unfolding is not Unfolding.OF_PHASES
+        plan, fusing = self._plan, not self._has_phases
         self._axes[1] = across = self._axes[1]._replace(run=direct.run)
         if self._unfolding is Unfolding.OF_ROWS and across.positions > across.extent:
             self._unfolding = Unfolding.OF_PHASES  # which drops the positions that pad a line
@@ -154,7 +154,7 @@ class Planner:
             other = by_pixel(gradient, groups, self._outputs)
         else:
             other = self._filter()
-        fusing = self._unfolding is not Unfolding.OF_PHASES
+        fusing = not self._has_phases
         with folded(plan, self._request, 1 if sums_pixels else groups, fusing, False) as of:
             problem = self._with_operands(of, image, other, window)
             if sums_pixels:
@@ -166,6 +166,6 @@ class Planner:
             return record_epilogue(self._plan, self._request)
         sizes = self._groups, self._inputs, self._outputs
         direct = choose(self._math, *sizes, self._axes[1], self._result is Role.FILTER)
-        if direct and not self._options.config and self._has_room_for(direct.run):
+        if direct and not self._options.config and self._tiled_pixels(direct.run) <= MAX_EXTENT:
             return self._record_direct(direct)
         return self._record_gemm()

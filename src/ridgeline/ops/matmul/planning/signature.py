@@ -41,7 +41,7 @@ def view(name: str, shape: Sequence[IntLike | None], dtype: str | DType, access:
 
 
 def matrix_fields(matrices: Sequence[View | None], count: int) -> Iterator[Arg]:
-    """Those of `count` of tile.cuh's `Matrix`."""
+    """Those of `count` of matrix.cuh's `Matrix`."""
     for matrix in matrices:
         yield from (matrix, *(matrix.strides or ())) if matrix else [None] * 5
     yield from [None] * 5 * (count - len(matrices))
