@@ -21,7 +21,7 @@ from .products import Product, column, record_pass
 GRADIENTS = ("dx", "dlinear_weight", "dbias")
 
 GPU_CLASSES, CPU_CLASSES = 768, 64  # a block has a multiple of these; whole tiles, on a GPU
-_GPU_BLOCKS, _CPU_BLOCKS = 2, 8  # at least
+_GPU_BLOCKS, _CPU_BLOCKS = 2, 8  # at least; twice as many beside a chunk that the forward kept
 _FLOAT16_LARGEST = 1024  # of the logits' gradient, whose other entries would otherwise underflow
 _LARGE_ENTROPY = 16
 
@@ -226,9 +226,9 @@ def _restore(args: Backward, places: Any, counts: Any, unit: Any, dx: Any, dbias
     return [dx, None if dbias is None else heads.cast(dbias[:, 0], heads.dtype_of(args.bias))[0]]
 
 
-def _block_width(classes: int, room: int, on_gpu: bool) -> int:
+def _block_width(classes: int, room: int, on_gpu: bool, has_kept: bool) -> int:
     multiple, fewest = (GPU_CLASSES, _GPU_BLOCKS) if on_gpu else (CPU_CLASSES, _CPU_BLOCKS)
-    count = max(fewest, -(-classes // max(multiple, room)))
+    count = max(fewest * (1 + has_kept), -(-classes // max(multiple, room)))
     return -(-classes // (count * multiple)) * multiple
 
 
@@ -250,7 +250,7 @@ def _record_blocks(plan: Plan, args: Backward) -> None:
     by_class = {"linear_weight": heads.operand(plan, args.linear_weight, dtypes), "bias": args.bias}
     by_class |= {"columns": columns, "dlinear_weight": args.dlinear_weight, "dbias": dbias}
     room = args.budget[0] // 2 // (forward.bytes_of_logit(dtypes[-1], is_own) * rows)
-    for start in range(0, classes, step := _block_width(classes, room, on_gpu)):
+    for start in range(0, classes, step := _block_width(classes, room, on_gpu, bool(args.kept))):
         part = slice(start, min(start + step, classes))
         own = {name: a and plan.view(a, part) for name, a in by_class.items()}
         kept = args.kept and plan.view(args.kept, slice(None), part)
