@@ -38,6 +38,28 @@ def test_results_outlast_later_calls(replays, device):
     torch.testing.assert_close(found, kept, rtol=0, atol=0)
 
 
+def saved_bundles(y):
+    return [x for x in y.grad_fn.saved_tensors if x is not None and x.dtype is torch.uint8]
+
+
+def test_a_graph_saves_its_own_results_as_one_tensor(replays, device):
+    _, ours = twins(device)
+    x = torch.randn(2, 5, 16, device=device, requires_grad=True)
+    assert len(saved_bundles(ours(x))) == 1
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+        assert not saved_bundles(ours(x))
+
+
+@pytest.mark.parametrize("is_forward", [True, False])
+def test_only_one_direction_is_a_graph(replays, captures, device, monkeypatch, is_forward):
+    def stream_on(_):
+        return 0 if (torch._C._current_graph_task_id() < 0) == is_forward else None
+
+    monkeypatch.setattr(graphs.Lane, "stream_on", stream_on)
+    check(*twins(device))
+    assert captures
+
+
 def test_weights_are_read_where_they_are_now(replays, captures, device):
     stock, ours = twins(device)
     before = len(captures)

@@ -4,7 +4,6 @@ A graph reads the weights in place. Its other inputs are copied in and its resul
 so it holds nothing between calls, and all graphs on a stream can share their memory.
 """
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,14 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arrays.plan import has_distinct_elements, span_of
 from ..blocks.lazy import is_capturing
 from ..recording.capture import CAPTURING, capturing, forked
 from ..recording.graph import Node, nodes_in
 from ..recording.program import Function, function_of
 from ..system import cuda
-from .steps import is_launch, is_view, needed, reinterpreted
-from .tape import Place, Tape
+from .modes import cublas_settings
+from .staging import ALIGNMENT, Bundle, Copier, copy, is_as_allocated
+from .steps import base_of, is_launch, is_view, needed
+from .tape import Tape
 
 # Fewer launches cost the host no more than the copies do.
 _FEWEST_LAUNCHES = 10
@@ -29,7 +29,6 @@ _FEWEST_LAUNCHES = 10
 _MOST_BYTES_A_LAUNCH = 6 * 2**20
 _IDLE_CALLS = 2  # that go before a capture
 _MOST_GRAPHS, _MOST_KEYS = 512, 1024
-_ALIGNMENT = 512  # of PyTorch's allocations; cuBLAS picks its kernels by it
 # On the current GPU, in half the time, since it skips the dispatcher.
 _allocate_here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
@@ -61,16 +60,12 @@ class Lane:
     def is_idle(device: torch.device) -> bool:
         return torch.cuda.current_stream(device).query()
 
-    def lay_out(self, places: Sequence[Place]) -> list[Tensor]:
-        """Tensors that lie apart, on the memory that the results of its other calls have too."""
-        sizes = [(x.offset + len(span_of(*x[:2]))) * x.dtype.itemsize for x in places]
-        sizes = [size + -size % _ALIGNMENT for size in sizes]
-        with torch.inference_mode(False):
-            if len(self._memory) < sum(sizes):
-                size = max(sum(sizes), 2 * len(self._memory))  # earlier graphs keep the old one
-                self._memory = torch.empty(size, dtype=torch.uint8, device=self._place[0])
-            parts = zip(self._memory[: sum(sizes)].split(sizes), places, strict=True)
-            return [reinterpreted(part.view(x.dtype), *x[:3]) for part, x in parts]
+    def memory(self, size: int) -> Tensor:
+        """So many bytes, which its other calls give too."""
+        if len(self._memory) < size:
+            grown = max(size, 2 * len(self._memory))  # earlier graphs keep the old one
+            self._memory = torch.empty(grown, dtype=torch.uint8, device=self._place[0])
+        return self._memory[:size]
 
     def capture(self, run: Callable[[], None]) -> Any:
         """If it fails, later graphs get another pool."""
@@ -98,45 +93,12 @@ def _is_alone() -> bool:
     return all(x.daemon or x is threading.main_thread() for x in threading.enumerate())
 
 
-def _is_dense(place: Place) -> bool:
-    has_no_gaps = math.prod(place.shape) == len(span_of(*place[:2]))
-    return has_no_gaps and has_distinct_elements(*place[:2])
-
-
-def _bytes(places: Sequence[Place]) -> int:
-    return sum(len(span_of(*x[:2])) * x.dtype.itemsize for x in places)
-
-
-class _Copier:
-    """Between lists of tensors that lie at these places, with a launch for each dtype."""
-
-    def __init__(self, places: Sequence[Place]) -> None:
-        self._spans = {at: len(span_of(*x[:2])) for at, x in enumerate(places) if not _is_dense(x)}
-        # PyTorch's flash attention saves its seed in a dtype that the copies do not take.
-        self._unsigned = [at for at, x in enumerate(places) if x.dtype is torch.uint64]
-        self._groups: dict[torch.dtype, list[int]] = {}
-        for at, place in enumerate(places):
-            self._groups.setdefault(place.dtype, []).append(at)
-
-    def grouped(self, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-        """One that has gaps, or repeats its elements, is taken as the run that holds them."""
-        runs = [*tensors]
-        for at, span in self._spans.items():
-            runs[at] = reinterpreted(runs[at], (span,), (1,), 0)
-        for at in self._unsigned:
-            runs[at] = runs[at].view(torch.int64)
-        return [[runs[at] for at in group] for group in self._groups.values()]
-
-
-def _copy(targets: list[list[Tensor]], sources: list[list[Tensor]]) -> None:
-    for pair in zip(targets, sources, strict=True):
-        torch._foreach_copy_(*pair)
-
-
 class _Captured(NamedTuple):
     lane: Lane
     graph: Any
-    inputs: list[list[Tensor]]  # as a `_Copier` groups them
+    bundle: Tensor
+    members: list[list[Tensor]]  # of the bundle; as a `Copier` groups them, like the next two
+    inputs: list[list[Tensor]]
     results: list[list[Tensor]]
 
 
@@ -148,6 +110,7 @@ class Graphed:
         parameters, steps, results: What it was made from.
         weights: The parameters that are expected to keep their addresses.
         tape: It has noted the steps.
+        bundled: The first parameters or some results. They may travel as one `Bundle`.
     """
 
     def __init__(
@@ -158,35 +121,42 @@ class Graphed:
         results: Any,
         weights: set[Node],
         tape: Tape,
+        bundled: Sequence[Node],
     ) -> None:
         self._plain, self._device = plain, tape.device
         self._generator = tape.generator if tape.device.type == "cuda" else None
-        places = {buffer.node: buffer.place for buffer in tape.buffers.values()}
+        places = tape.places()
         views = [x for x in dict.fromkeys(nodes_in(results)) if is_view(x)]
-        ends = dict.fromkeys(x.args[0] if is_view(x) else x for x in nodes_in(results))
+        ends = dict.fromkeys([*bundled, *map(base_of, nodes_in(results))])
         made = [x for x in ends if x not in parameters]
         launched = needed(steps, made)
-        read = {x for step in launched for x in step.inputs}
+        read = {x for step in launched for x in step.inputs}.difference(bundled)
         self._weights = [at for at, x in enumerate(parameters) if x in read and x in weights]
         self._copied = [at for at, x in enumerate(parameters) if x in read and x not in weights]
+        self._bundle = Bundle([places[x] for x in bundled])
+        self._bundled_results = sum(x in made for x in bundled)
+        self._bundled_inputs = len(bundled) - self._bundled_results
         self._inputs = [places[parameters[at]] for at in self._copied]
-        self._results = [places[x] for x in made]
+        self._results = [places[x] for x in made[self._bundled_results :]]
         launches = sum(map(is_launch, launched))
-        copied = _bytes(self._inputs) + 2 * _bytes(self._results)
+        copied = Bundle(self._inputs).size + 2 * Bundle(self._results).size
+        copied += self._bundle.size * (2 if self._bundled_results else 1)
         self.pays = bool(made) and launches >= _FEWEST_LAUNCHES
         self.pays &= copied <= launches * _MOST_BYTES_A_LAUNCH
-        self.pays &= all(_is_dense(x) and not x.offset for x in self._results)
+        self.pays &= all(map(is_as_allocated, self._results))
         # Most traces never come to a capture, so these two are written out only then.
         self._launching = cache(lambda: function_of(parameters, launched, made))
         self._finishing = cache(lambda: function_of([*parameters, *made], views, results))
-        self._copy_in, self._copy_out = _Copier(self._inputs), _Copier(self._results)
+        self._copy_in, self._copy_out = Copier(self._inputs), Copier(self._results)
+        self._copy_members = Copier(self._bundle.places)
         self._known: dict[Any, int | _Captured] = {}  # the idle calls so far, and then the graph
         self._draws: int | None = None  # by which a call advances the generator
 
     def __call__(self, given: list[Any]) -> Any:
         if not self.pays or (stream := Lane.stream_on(self._device)) is None:
             return self._plain(given)
-        key = stream, *_cublas_settings(), *[given[at].data_ptr() for at in self._weights]
+        # A backward may run under other settings than its forward did.
+        key = stream, *cublas_settings(), *[given[at].data_ptr() for at in self._weights]
         with CAPTURING:
             if type(known := self._known.get(key, 0)) is int:
                 known = self._known[key] = self._counted(known, stream, given)
@@ -215,25 +185,51 @@ class Graphed:
         self.pays, self._known = False, {}
 
     def _captured(self, lane: Lane, given: list[Any]) -> _Captured:
-        own = [given[at] for at in self._copied]
-        offsets = (x.data_ptr() % _ALIGNMENT // x.itemsize for x in own)
+        own, count = [given[at] for at in self._copied], len(self._bundle.places)
+        offsets = (x.data_ptr() % ALIGNMENT // x.itemsize for x in own)
         places = [x._replace(offset=at) for x, at in zip(self._inputs, offsets, strict=True)]
-        staged, arguments = lane.lay_out([*places, *self._results]), [*given]
-        for at, x in zip(self._copied, staged, strict=False):
+        everything = Bundle([*self._bundle.places, *places, *self._results])
+        with torch.inference_mode(False):
+            staged = everything.opened(memory := lane.memory(everything.size))
+            bundle = memory[: self._bundle.size]
+        arguments = [*staged[: self._bundled_inputs], *given[self._bundled_inputs :]]
+        for at, x in zip(self._copied, staged[count:], strict=False):
             arguments[at] = x
-        inputs, results = self._copy_in.grouped(staged[: len(own)]), staged[len(own) :]
-        targets, launch = self._copy_out.grouped(results), self._launching()
-        _copy(inputs, self._copy_in.grouped(own))  # it may not take one of the dtypes
-        graph = lane.capture(lambda: _copy(targets, self._copy_out.grouped(launch([*arguments]))))
-        return _Captured(lane, graph, inputs, targets)
+        captured = _Captured(
+            lane,
+            None,
+            bundle,
+            self._copy_members.grouped(staged[:count]),
+            self._copy_in.grouped(staged[count : count + len(own)]),
+            self._copy_out.grouped(staged[count + len(own) :]),
+        )
+        self._stage(captured, given)  # the copies may not take one of the dtypes
+        launch = self._launching()
 
-    def _run(self, captured: _Captured, given: list[Any]) -> list[Tensor] | None:
-        _copy(captured.inputs, self._copy_in.grouped([given[at] for at in self._copied]))
+        def run() -> None:
+            made = launch([*arguments])
+            if self._bundled_results:
+                copy(captured.members, self._copy_members.grouped(made[:count]))
+            copy(captured.results, self._copy_out.grouped(made[self._bundled_results :]))
+
+        return captured._replace(graph=lane.capture(run))
+
+    def _stage(self, captured: _Captured, given: list[Any]) -> None:
+        copy(captured.inputs, self._copy_in.grouped([given[at] for at in self._copied]))
+        if self._bundled_inputs and self._bundle.is_in(given):
+            captured.bundle.copy_(given[0])
+        elif self._bundled_inputs:
+            copy(captured.members, self._copy_members.grouped(given[: self._bundled_inputs]))
+
+    def _run(self, captured: _Captured, given: list[Any]) -> list[Any] | None:
+        self._stage(captured, given)
         if not self._replay(captured):
             self._give_up()
             return None
         made = self._allocate()
-        _copy(self._copy_out.grouped(made), captured.results)
+        copy(self._copy_out.grouped(made), captured.results)
+        if self._bundled_results:
+            return [captured.bundle.clone(), *[None] * (self._bundled_results - 1), *made]
         return made
 
     def _allocate(self) -> list[Tensor]:
@@ -254,14 +250,3 @@ class Graphed:
         draws = generator.get_offset() - before
         self._draws = draws if self._draws is None else self._draws
         return draws == self._draws
-
-
-def _cublas_settings() -> tuple[Any, ...]:
-    """A backward may run under others than its forward did."""
-    matmul = torch.backends.cuda.matmul
-    return (
-        matmul.fp32_precision,
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
-    )

@@ -59,7 +59,8 @@ def flatten(values: Iterable[Any], tensors: list[Tensor], key: list[Any]) -> Non
             key += kind, len(x)
             flatten(x, tensors, key)
         elif kind is dict:
-            flatten(((kind, *x.items()),), tensors, key)
+            key += kind, len(x)
+            flatten((*x, *x.values()), tensors, key)
         elif kind is LazyMask:
             flatten((_parts_of(x),), tensors, key)
         else:

@@ -28,6 +28,16 @@ def casts_now() -> Casts:
     return tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds])
 
 
+def cublas_settings() -> tuple[Any, ...]:
+    """`torch.backends.cuda.matmul` takes ten times as long to tell them."""
+    return (
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_fp16_accumulation(),
+    )
+
+
 def modes_now() -> list[Any]:
     """All that a block or one of PyTorch's composite operations asks, besides its arguments."""
     return [
@@ -35,7 +45,7 @@ def modes_now() -> list[Any]:
         torch.is_inference_mode_enabled(),
         casts_now(),
         torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
         *settings_now(),
         plans_forgotten(),
     ]

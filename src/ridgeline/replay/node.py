@@ -107,6 +107,7 @@ class _Replayed(torch.autograd.Function):
         ctx.is_hooked = _saving_hooks(False) is not None
         ctx.inputs, ctx.versions = inputs, [x._version for x in inputs]
         if ctx.is_hooked:
+            saved = trace.bundle.open_in(saved)  # hooks may look at shapes, or change dtypes
             saved += [x for x in inputs if type(x) is not Parameter]
             ctx.inputs = [x if type(x) is Parameter else counter_of(x) for x in inputs]
         ctx.save_for_backward(*saved)

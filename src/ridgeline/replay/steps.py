@@ -21,6 +21,10 @@ def is_view(node: Node) -> bool:
     return node.target in (reinterpreted, alias, Tensor.detach)
 
 
+def base_of(node: Node) -> Node:
+    return node.args[0] if is_view(node) else node
+
+
 def is_launch(node: Node) -> bool:
     return not (is_view(node) or node.target is operator.getitem)
 

@@ -120,6 +120,9 @@ class Tape(TorchDispatchMode):
         self.buffers[storage_of(x)] = Buffer(node := Node(None, role=Role.EARLY), Place.of(x))
         return node
 
+    def places(self) -> dict[Node, Place]:
+        return dict(self.buffers.values())
+
     def cut(self) -> list[Node]:
         """The steps since the last cut. Later ones may only read their buffers."""
         steps, self._steps, self._views, self._writable = self._steps, [], {}, set()

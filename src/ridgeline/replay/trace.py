@@ -15,7 +15,8 @@ from ..recording.program import Function, function_of
 from .graphs import Graphed, Lane
 from .leaves import Untraceable, filled, flatten, outline_of
 from .modes import Casts, casting, casts_now, settings_now
-from .steps import needed
+from .staging import Bundle, is_as_allocated
+from .steps import base_of, needed
 from .tape import Place, Tape, storage_of
 
 
@@ -31,6 +32,7 @@ class Trace:
     forward: Function = field(init=False)
     backward: Function | None = None  # from the saved tensors and the incoming gradients
     saved: Sequence[Place] = ()
+    bundle: Bundle = field(default_factory=lambda: Bundle(()))  # of the first that are saved
     incoming: Sequence[Place | None] = ()  # None for an output that takes no gradient
     unused: Sequence[int] = ()  # the inputs that could take a gradient, and get none
     optional: Sequence[int] = ()  # the weights that get a gradient from only some outputs
@@ -120,22 +122,38 @@ def _gradient_nodes(tape: Tape, dxs: list[Any]) -> list[Node | None]:
 
 
 def _written(
-    tape: Tape, parameters: list[Node], steps: list[Node], results: Any, weights: set[Node]
+    tape: Tape,
+    parameters: list[Node],
+    steps: list[Node],
+    results: Any,
+    weights: set[Node],
+    bundled: list[Node],
 ) -> Function:
     with torch.no_grad():
         steps = tape.casts.folded(steps, results)
     plain = function_of(parameters, steps, results)
+    if bundled and bundled[0] in parameters:
+        plain = partial(_opening, Bundle([*map(tape.places().__getitem__, bundled)]), plain)
     if not (tape.can_be_captured and Lane.serves(tape.device)):
         return plain
-    graphed = Graphed(plain, parameters, steps, results, weights, tape)
+    graphed = Graphed(plain, parameters, steps, results, weights, tape, bundled)
     return graphed if graphed.pays else plain
 
 
+def _opening(bundle: Bundle, function: Function, given: list[Any]) -> Any:
+    return function(bundle.open_in(given))
+
+
 def _add_backward(
-    found: Trace, tape: Tape, outputs: list[Tensor], inputs: list[Tensor], weights: set[Node]
+    found: Trace,
+    tape: Tape,
+    outputs: list[Tensor],
+    inputs: list[Tensor],
+    weights: set[Node],
+    visible: list[Node],
 ) -> Any:
-    """Returns the nodes of the forward's buffers that it reads."""
-    earlier = {buffer.node: buffer for buffer in tape.buffers.values()}
+    """Returns the nodes of the forward's buffers that it reads. Code outside holds `visible`."""
+    earlier = tape.places()
     dys = [torch.zeros_like(y) if y.requires_grad else None for y in outputs]
     ys, given = [y for y in outputs if y.requires_grad], [dy for dy in dys if dy is not None]
     incoming, tracked = [*map(tape.given, given)], [x for x in inputs if x.requires_grad]
@@ -146,8 +164,14 @@ def _add_backward(
     steps = needed(tape.cut(), gradients)
     read = nodes_in((gradients, [step.inputs for step in steps]))
     saved = [node for node in dict.fromkeys(read) if node in earlier]
-    found.backward = _written(tape, [*saved, *incoming], steps, (None, *gradients), weights)
-    found.saved = [earlier[node].place for node in saved]
+    outside = {*map(base_of, nodes_in((visible, gradients)))}
+    bundled = [x for x in saved if x not in outside and is_as_allocated(earlier[x])]
+    bundled = bundled if len(bundled) > 1 else []
+    saved = [*dict.fromkeys([*bundled, *saved])]
+    parameters, results = [*saved, *incoming], (None, *gradients)
+    found.backward = _written(tape, parameters, steps, results, weights, bundled)
+    found.saved = [earlier[node] for node in saved]
+    found.bundle = Bundle(found.saved[: len(bundled)])
     found.incoming = [None if dy is None else Place.of(dy) for dy in dys]
     found.unused = [at for at, x in enumerate(inputs) if x.requires_grad and every[at] is None]
     return saved
@@ -176,14 +200,15 @@ def _traced(body: Function, outline: Any, tensors: list[Tensor], tape: Tape) -> 
     if any(y.requires_grad for y in outputs):
         _check_apart(outputs, inputs)
         found.optional = _optional(outputs, inputs, tensors)
-        saved = _add_backward(found, tape, outputs, inputs, {*weights})
+        saved = _add_backward(found, tape, outputs, inputs, {*weights}, [*parameters, *nodes])
     # Such a view keeps the forward's values, if the weight's `data` is set before the backward.
     aliases = {
         x: Node(Tensor.detach, (x,), {}, Role.PURE) for x in weights if weights[x] not in kept
     }
     steps, saved = [*steps, *aliases.values()], [aliases.get(x, x) for x in saved]
     ends = nodes, saved
-    found.forward = _written(tape, parameters, needed(steps, ends), ends, {*weights})
+    bundled = saved[: len(found.bundle.places)]
+    found.forward = _written(tape, parameters, needed(steps, ends), ends, {*weights}, bundled)
     return found
 
 

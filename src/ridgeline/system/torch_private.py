@@ -21,7 +21,9 @@ FOR_MODELS = """
     _C.DispatchKeySet _C._parse_dispatch_key nn.utils.parametrize._cache_enabled
     _functorch.pyfunctorch.temporarily_clear_interpreter_stack
     _C.DisableTorchFunction _foreach_copy_ nn.Module._call_impl
-    _C._dynamo.guards._empty_strided_cuda
+    _C._dynamo.guards._empty_strided_cuda _C._get_fp32_precision_getter
+    _C._get_cublas_allow_bf16_reduced_precision_reduction _C._get_cublas_allow_fp16_accumulation
+    _C._get_cublas_allow_fp16_reduced_precision_reduction
     _C._set_throw_on_mutable_data_ptr Tensor._make_wrapper_subclass nn.Module._compiled_call_impl
     nn.Module._wrapped_call_impl nn.modules.module._global_backward_hooks
     nn.modules.module._global_backward_pre_hooks nn.modules.module._global_forward_hooks
