@@ -49,6 +49,20 @@ def test_the_loss_alone_and_beside_the_logits(device, options):
     check(lambda loss, logits: (loss, logits), arguments(device), OPTIONS[options])
 
 
+@pytest.mark.parametrize("options", OPTIONS)
+def test_logits_that_are_made_at_once_may_be_written_before_the_backward(device, options):
+    def eager(*args):
+        loss, logits = blocks.linear_loss(*args, is_lazy=False, **OPTIONS[options])
+        assert type(logits) is torch.Tensor
+        return loss, logits.mul_(2)
+
+    def stock(*args):
+        loss, logits = reference(*args, **OPTIONS[options])
+        return loss, logits.mul_(2)
+
+    assert_agrees(eager, stock, *arguments(device))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_layer(device, kind):
     check(lambda loss, logits: loss + logits.square().mean(), arguments(device, kind))

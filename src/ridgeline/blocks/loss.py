@@ -197,6 +197,7 @@ def linear_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    is_lazy: bool = True,
 ) -> tuple[Tensor, Any]:
     """The cross entropy of `softcap(scale * linear(x))`, without holding all of those logits.
 
@@ -207,6 +208,7 @@ def linear_loss(
         scale: A factor of the logits, or None.
         softcap: They become `softcap * tanh(logits / softcap)`, unless it is None.
         ignore_index, reduction, label_smoothing: As for `cross_entropy`.
+        is_lazy: If false, the logits are computed at once and held.
 
     Returns:
         The float32 loss, and the logits, (..., classes), which are computed when first read.
@@ -219,9 +221,11 @@ def linear_loss(
     }
     target = target.to(x.device, torch.promote_types(target.dtype, torch.long), copy=True)
     x, linear = as_one_product(x, linear)
-    if linear.adapters or is_transformed():
+    if linear.adapters or is_transformed() or not is_lazy:
         logits = _finished(linear.forward(x), scale, softcap)
-        return cross_entropy(logits.reshape(-1, logits.shape[-1]), target, **options), logits
+        # The op saves them, and PyTorch's does not: the caller may write to them.
+        rows = logits.clone() if not is_lazy and logits.requires_grad else logits
+        return cross_entropy(rows.reshape(-1, rows.shape[-1]), target, **options), logits
 
     weight, bias = linear.matrix(x.dtype), linear.bias
     if autocast_dtype(x) or not weight.requires_grad:

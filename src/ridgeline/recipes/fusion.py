@@ -49,7 +49,6 @@ class Fusion(NamedTuple):
     replacement: Replacement
     samples: Callable[[Draw], Iterator[Sample]]
     parts: tuple["Fusion", ...] = ()  # the smaller ones that it takes in
-    note_on_gpu: str | None = None  # for the report
     probed: Replacement | None = None  # what `samples` are for, if not `replacement` itself
     # Where it replaces a function that the code looks up: that call, and what it gave.
     look_up: tuple[Node, Any] | None = None

@@ -32,8 +32,8 @@ from .probing import is_probing
 # Fewer are a classifier's labels, whose logits take no memory to speak of.
 FEWEST_CLASSES = 32
 _PROBED_CLASSES = 256
-_FEWEST_ELEMENTS = 2**23
-_SMALL_STEPS = "in eager training on a GPU, hidden states under 2^23 elements keep PyTorch's loss"
+# Up to here, the logits, their gradient and a float32 copy fit the budget of the op's chunks.
+_MOST_EAGER_BYTES = 2**28
 _ALL, _BUT_LAST = slice(None), slice(None, -1)
 _SHIFTS = ((..., _BUT_LAST, _ALL), (_ALL, _BUT_LAST, _ALL), (_ALL, _BUT_LAST))
 
@@ -43,7 +43,6 @@ class Settings(NamedTuple):
     softcap: float | None
     is_shifted: bool  # the last token of each row has no target
     is_turned: bool  # the classes are the second of three axes, so the target has two
-    has_float32_rows: bool
     may_pend: bool  # the logits go into an output that can hold `PendingLogits`
 
 
@@ -56,17 +55,18 @@ def _is_target(target: Any, rows: int, classes: int, shape: Any, ignored: Any) -
     return is_index and is_flat and target.shape == (rows,) and type(ignored) is int
 
 
-def _is_small_step(x: torch.Tensor) -> bool:
-    """It waits for the host, which the fused loss costs a hundred small launches."""
-    is_eager_training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    return is_eager_training and x.is_cuda and x.numel() < _FEWEST_ELEMENTS and not is_probing()
+def _has_few_logits(x: torch.Tensor, classes: int) -> bool:
+    """To avoid them would take a hundred small launches, and passes over the whole weight."""
+    if not x.is_cuda or torch.compiler.is_compiling() or is_probing():
+        return False
+    return math.prod(x.shape[:-1]) * classes * blocks.product_dtype(x).itemsize <= _MOST_EAGER_BYTES
 
 
 def run_linear_loss(
     x: Any, operand: Any, target: Any, shape: Any, options: Any, settings: Settings, *sources: Any
 ) -> Any:
     """`sources` are those of the loss's dtype, and then of the logits' if they are wanted."""
-    scale, softcap, is_shifted, is_turned, has_float32_rows, may_pend = settings
+    scale, softcap, is_shifted, is_turned, may_pend = settings
     *parts, is_added = operand
     if not (fit(x) and x.ndim > 1 and (layer := linear_for(x, *parts))):
         return None
@@ -80,14 +80,17 @@ def run_linear_loss(
         target = target.flatten()
     if not _is_target(target, math.prod(leading), layer.weight.shape[0], shape, ignored):
         return None
-    if (is_shifted and x.ndim != 3) or (not has_float32_rows and _is_small_step(x)):
+    if is_shifted and x.ndim != 3:
         return None
     dtypes = [result_dtype(listed, own, x) for listed in sources]
     if None in dtypes or (is_compiling and sources[1:] and not may_pend):
         return None
     if is_shifted:
         target = functional.pad(target.long().view(leading), (0, 1), value=ignored).flatten()
-    loss, logits = blocks.linear_loss(x, layer, target, scale=scale, softcap=softcap, **options)
+    is_lazy = not _has_few_logits(x, layer.weight.shape[0])
+    loss, logits = blocks.linear_loss(
+        x, layer, target, scale=scale, softcap=softcap, is_lazy=is_lazy, **options
+    )
     loss = loss.to(widened_dtype("cross_entropy", x) or dtypes[0])
     if not sources[1:]:
         return (loss,)
@@ -226,8 +229,8 @@ def _with_projection(
     pending = [output_with_pending_logits(kind) for kind in kinds]
     may_pend = bool(kept) and None not in outside[kept[0]] and all(pending)
     may_pend = may_pend and all(user.kwargs.get("logits") is kept[0] for user in holders)
-    is_turned, is_wide = _is_turned(reader, _before(reader, rows)), torch.float32 in sources[0]
-    settings = Settings(*finish, bool(unshifted), is_turned, is_wide, may_pend)
+    is_turned = _is_turned(reader, _before(reader, rows))
+    settings = Settings(*finish, bool(unshifted), is_turned, may_pend)
 
     def samples(draw: Draw) -> Iterator[Sample]:
         x = draw((*TOKENS, NARROW), (2, 4))  # large enough for a soft cap to show
@@ -237,14 +240,7 @@ def _with_projection(
         yield {layer.x: x} | layer.sample(draw, NARROW, _PROBED_CLASSES) | sample
 
     call = run_linear_loss, layer.x, layer.operand, target, shape, options, settings, *sources
-    found = fusion(
-        reader,
-        LINEAR_LOSS,
-        call,
-        [loss, *kept],
-        samples,
-        note_on_gpu=None if is_wide else _SMALL_STEPS,
-    )
+    found = fusion(reader, LINEAR_LOSS, call, [loss, *kept], samples)
     for user, maker in zip(holders, pending, strict=True):
         user.target = constant(maker) if found and may_pend else user.target
     return found

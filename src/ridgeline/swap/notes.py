@@ -34,9 +34,6 @@ def note_on(module: nn.Module, finding: Finding, device: torch.device) -> str | 
     for name, weight in module.named_parameters():
         if not is_ordinary(weight) and name.count(".") < 2 and name.partition(".")[0] not in read:
             return f"{name} is a {type(weight).__name__}, so the original code runs on it"
-    notes = (fusion.note_on_gpu for fusion in finding.fusions if device.type == "cuda")
-    if note := next(filter(None, notes), None):
-        return note
     if finding.names == (EXPERTS,):
         return _note_on_experts(module, device)
     if finding.names[0] not in (*MLPS, LINEAR_LOSS):

@@ -72,7 +72,6 @@ def fused_gemms(monkeypatch):
         return calls[-1]
 
     monkeypatch.setattr(mlp, "pays_to_fuse", pays)
-    monkeypatch.setattr("ridgeline.recipes.loss._FEWEST_ELEMENTS", 0)
     return calls
 
 
@@ -330,15 +329,6 @@ def test_a_backward_under_autocast_keeps_the_forwards_dtypes(fused_gemms):
     found = {name: x.clone() for name, x in gradients(model).items()}
     expected = step(model)
     assert max(distance(x, expected[name]) for name, x in found.items()) < 0.02
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "is_ours"), [(8, False), (32, True)])
-def test_a_small_step_keeps_pytorchs_loss_and_the_report_says_so(rows, is_ours):
-    model = rl.kernelize(model_of("cuda", "bert").bfloat16())
-    tokens = torch.ones(rows, 512, dtype=torch.long, device="cuda")
-    assert (type(model(tokens, labels=tokens).logits) is not torch.Tensor) == is_ours
-    assert sum("under 2^23 elements" in entry.reason for entry in rl.kernel_report(model)) == 1
 
 
 @pytest.mark.gpu

@@ -43,6 +43,23 @@ def test_they_are_a_tensor_like_any_other(device, use):
         compare(scenario, model, torch.float32)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("spare", [0, -1])
+def test_few_logits_are_ordinary_on_a_gpu(monkeypatch, family, spare):
+    model, given = tiny("cuda", family, num_hidden_layers=1), batch("cuda")
+    size = 2 * given["labels"].numel() * model.config.vocab_size
+    monkeypatch.setattr("ridgeline.recipes.loss._MOST_EAGER_BYTES", size + spare)
+
+    def scenario(model, kernelize):
+        output = kernelize(model)(**given)
+        assert is_pending(output.logits) == (kernelize is rl.kernelize and spare < 0)
+        output.loss.backward()
+        return {"loss": output.loss, "logits": output.logits.detach(), **gradients(model)}
+
+    compare(scenario, model)
+
+
 def test_what_costs_nothing():
     output = rl.kernelize(tiny().bfloat16())(**batch())
     logits, widened = output.logits, convert_to_fp32(output).logits
