@@ -1,6 +1,6 @@
 """A recording: the operations that one path through a forward runs, and its guards."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -42,7 +42,11 @@ class Node:
 
     @property
     def inputs(self) -> list["Node"]:
-        return nodes_in([self.target, *self.args, *self.kwargs.values()])
+        found = [self.target] if type(self.target) is Node else []
+        _collect(self.args, found)
+        if self.kwargs:
+            _collect(self.kwargs.values(), found)
+        return found
 
     @property
     def is_dynamic(self) -> bool:
@@ -88,55 +92,65 @@ class Graph:
         """None stands for the result."""
         found: dict[Node, list[Node | None]] = {node: [] for node in self.nodes}
         for user in (*self.nodes, None):
-            for node in dict.fromkeys(user.inputs if user else nodes_in(self.result)):
-                found.setdefault(node, []).append(user)
+            for node in user.inputs if user else nodes_in(self.result):
+                if not (own := found.get(node)):
+                    found[node] = [user]
+                elif own[-1] is not user:
+                    own.append(user)
         return found
 
 
 def is_plain(value: Any) -> bool:
     """Whether it cannot change, and is compared by its value."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return True
     if isinstance(value, tuple):
         return all(map(is_plain, value))
-    kind = type(value)
-    is_dtype = (kind.__module__, kind.__name__) == ("torch", "dtype")
-    return value is None or kind in (bool, int, float, str) or is_dtype
+    return kind.__name__ == "dtype" and kind.__module__ == "torch"
 
 
 def map_nodes(structure: Any, change: Callable[[Node], Any], *, expand: bool = True) -> Any:
     """With `expand`, `change` gives values, and what is starred is spread out."""
-
-    def inside(x: Any) -> Any:
-        return map_nodes(x, change, expand=expand)
-
     kind = type(structure)
     if kind is Node:
         return change(structure)
+    if kind is tuple or kind is list:
+        parts: list[Any] = []
+        for x in structure:
+            part: Any = change(x) if type(x) is Node else map_nodes(x, change, expand=expand)
+            if expand and type(part) is Starred:
+                parts += part.node
+            else:
+                parts.append(part)
+        return parts if kind is list else tuple(parts)
+    if kind is dict:
+        return {name: map_nodes(x, change, expand=expand) for name, x in structure.items()}
     if kind is Starred:
         return Starred(change(structure.node))
-    if kind is tuple or kind is list:
-        parts = [inside(x) for x in structure]
-        spread: Any = (x.node if expand and type(x) is Starred else [x] for x in parts)
-        return kind(y for x in spread for y in x)
-    if kind is dict:
-        return {name: inside(x) for name, x in structure.items()}
     if kind is slice:
-        return slice(inside(structure.start), inside(structure.stop), inside(structure.step))
+        ends = structure.start, structure.stop, structure.step
+        return slice(*(map_nodes(x, change, expand=expand) for x in ends))
     return structure
 
 
 def nodes_in(structure: Any) -> list[Node]:
     """In order, and once for each place."""
-    found, waiting = [], [structure]
-    while waiting:  # recursion would take a tenth of the time of a recording
-        if (kind := type(part := waiting.pop())) is Node:
-            found.append(part)
+    found: list[Node] = []
+    _collect((structure,), found)
+    return found
+
+
+def _collect(parts: Iterable[Any], found: list[Node]) -> None:
+    for x in parts:
+        if (kind := type(x)) is Node:
+            found.append(x)
         elif kind is tuple or kind is list or kind is Starred:
-            waiting += part
+            _collect(x, found)
         elif kind is dict:
-            waiting += part.values()
+            _collect(x.values(), found)
         elif kind is slice:
-            waiting += part.start, part.stop, part.step
-    return found[::-1]
+            _collect((x.start, x.stop, x.step), found)
 
 
 def ancestors(structure: Any, stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
@@ -180,5 +194,5 @@ def key_of(structure: Any, name: Callable[[Node], Hashable] | None = None) -> Ha
         return key_of((slice, structure.start, structure.stop, structure.step), name)
     if kind in (tuple, list, dict, Starred):
         items = structure.items() if kind is dict else structure
-        return kind, *(key_of(item, name) for item in items)
+        return kind, *[key_of(item, name) for item in items]
     return kind, structure
