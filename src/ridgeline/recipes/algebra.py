@@ -120,6 +120,7 @@ _BINARY: dict[str, Callable[[Sum, Sum], Sum]] = {
     "div": lambda x, y: x * y**-1,
 }
 _OTHERS = ("pow", "silu", "relu", "gelu", "mean", "var", "rms_norm", "layer_norm")
+_KNOWN = {*_UNARY, *_BINARY, *_OTHERS}
 
 
 class Formula:
@@ -141,7 +142,7 @@ class Formula:
         """All that elementwise operations make of `start`, from the last to `start` itself."""
         reached = {start: None}
         for node in self._reader.graph.nodes:
-            is_known = operation(node) in (*_UNARY, *_BINARY, *_OTHERS) or self._reader.cast(node)
+            is_known = operation(node) in _KNOWN or self._reader.cast(node)
             if is_known and node.kind is not tuple and not reached.keys().isdisjoint(node.inputs):
                 reached[node] = None
         for node in reversed(reached):

@@ -279,9 +279,11 @@ def _function_at(reader: Reader, node: Node) -> Fusion | None:
 
 
 def _sdpa_at(reader: Reader, node: Node) -> Fusion | None:
+    if node.target is not _SDPA:
+        return None
     later: Any = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None}
     given = bound(node, _SDPA_NAME, "query", "key", "value", **later, enable_gqa=False)
-    if node.target is not _SDPA or not given:
+    if not given:
         return None
     return _fusion(node, (run_sdpa, *given), reader.graph.module.value, (_our_sdpa, _their_sdpa))
 

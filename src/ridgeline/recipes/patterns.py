@@ -24,11 +24,13 @@ _SYNONYMS = {
 }
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _FIXED_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
+_CASTS = {*_FIXED_CASTS, "type_as", "dropout", "to", "type"}
+_OPERATING = (Role.PURE, Role.IN_PLACE)
 VIEWS = ("view", "transpose", "permute", "contiguous", "flatten", "chunk", "split", "getitem")
 
 
 def operation(node: Any) -> str | None:
-    if type(node) is not Node or node.role not in (Role.PURE, Role.IN_PLACE):
+    if type(node) is not Node or node.role not in _OPERATING:
         return None
     name = node.name.removesuffix("_")
     return _SYNONYMS.get(name, name)
@@ -36,8 +38,7 @@ def operation(node: Any) -> str | None:
 
 def bound(node: Any, name: str, *required: str, **optional: Any) -> list[Any] | None:
     """Its arguments in this order, if it is that operation and has no others."""
-    names = [*required, *optional]
-    if operation(node) != name or len(node.args) > len(names):
+    if operation(node) != name or len(node.args) > len(names := [*required, *optional]):
         return None
     named = {_NUMPY_NAMES.get(key, key): x for key, x in node.kwargs.items()}
     given = optional | dict(zip(names, node.args, strict=False)) | named
@@ -89,7 +90,8 @@ class Reader:
 
     def cast(self, node: Any) -> tuple[Node, Any] | None:
         """The tensor, and the dtype that it gets or the tensor that has that dtype."""
-        name = operation(node)
+        if (name := operation(node)) not in _CASTS:
+            return None
         if name in _FIXED_CASTS and len(node.args) == 1 and not node.kwargs:
             return node.args[0], _FIXED_CASTS[name]
         if given := bound(node, "type_as", "input", "other"):

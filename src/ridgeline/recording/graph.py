@@ -18,6 +18,9 @@ class Role(Enum):
     OPAQUE = auto()  # a call that may do anything
 
 
+_STATIC = (Role.STATE, Role.EARLY)
+
+
 @dataclass(eq=False, repr=False)
 class Node:
     """`target(*args, **kwargs)`. A string names a method; with no target, it is an input."""
@@ -50,7 +53,7 @@ class Node:
 
     @property
     def is_dynamic(self) -> bool:
-        return self.role not in (Role.STATE, Role.EARLY)
+        return self.role not in _STATIC
 
 
 class Starred(NamedTuple):

@@ -31,11 +31,12 @@ def replacement(
     graph: Graph, function: Callable[..., Any], operands: tuple[Any, ...], *outputs: Node
 ) -> Replacement | None:
     """None if something else needs a value on the way, or could tell when they run."""
-    given, users = {*nodes_in(operands)}, graph.users()
+    given = {*nodes_in(operands)}
     inner = ancestors(outputs, lambda node: node in given or not node.is_dynamic)
     if not inner.issuperset(outputs) or not ancestors(operands).isdisjoint(outputs):
         return None
-    wanted = [node for node in inner if not inner.issuperset(users[node])]
+    read_outside = [x for node in graph.nodes if node not in inner for x in node.inputs]
+    wanted = [*inner.intersection(read_outside + nodes_in(graph.result))]
     shared = ancestors(wanted, lambda node: node not in inner or node in outputs)
     if not all(node.kind is tuple or node.name in _CHEAP for node in shared):
         return None
@@ -53,7 +54,8 @@ def replacement(
             return None
         if node.role is Role.IN_PLACE:
             written = node.args[0] if node.args else None
-            if not (node in inner and written in inner - {*outputs} and users[written] == [node]):
+            is_own = node in inner and written in inner - {*outputs}
+            if not (is_own and graph.users()[written] == [node]):
                 return None
     return Replacement(function, operands, outputs, nodes, inner - shared)
 
