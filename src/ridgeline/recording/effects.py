@@ -23,6 +23,7 @@ _STORES_ANY = frozenset(("setattr", "delattr", "__setattr__", "__dict__", "vars"
 # Python and PyTorch use these members of an object without the code's naming them.
 _IMPLIED = """__call__ __enter__ __exit__ __getattr__ __getitem__ __setitem__ __iadd__ __next__
     forward _modules _forward_hooks _forward_pre_hooks""".split()  # noqa: SIM905
+_COLLECTIONS = (tuple, list, set, deque, dict)
 _LIBRARIES = {*UNFOLLOWED, "transformers", "peft", "bitsandbytes"}
 
 
@@ -47,6 +48,11 @@ def _is_librarys(x: Any) -> bool:
     return home.partition(".")[0] in _LIBRARIES
 
 
+def _members(owners: list[Any], names: set[str]) -> list[Any]:
+    tables = (getattr(x, "__dict__", {}) for x in owners if names and type(x).__dictoffset__)
+    return [table[name] for table in tables for name in names.intersection(table)]
+
+
 class _Effects:
     def __init__(self, calls: list[Node]) -> None:
         given = [x for call in calls for x in call.inputs]
@@ -60,27 +66,30 @@ class _Effects:
         )
         self._reached: dict[int, Any] = {}
         waiting, owners = [x.value for x in given if x.value is not UNKNOWN], list[Any]()
+        asked = set[str]()  # of all the owners
         while waiting:
-            if self._is_new(x := waiting.pop()):
+            newcomers = self._reach(waiting)
+            # More code uses more names, of the objects so far too.
+            waiting = _members(owners, self._used - asked) + _members(newcomers, self._used)
+            owners += newcomers
+            asked |= self._used
+        self._stored |= {"training"} if self._used & {"train", "eval"} else set()
+
+    def _reach(self, waiting: list[Any]) -> list[Any]:
+        """These, and their parts. It gives the new ones whose members count too."""
+        owners = []
+        while waiting:
+            if not (id(x := waiting.pop()) in self._reached or is_plain(x) or isinstance(x, Tensor)):
                 self._reached[id(x)] = x
                 waiting += self._parts(x)
                 owners += [] if _is_librarys(x) else [x]
-            if not waiting:  # more code uses more names, of the objects so far too
-                waiting = [y for x in owners for y in self._members(x) if self._is_new(y)]
-        self._stored |= {"training"} if self._used & {"train", "eval"} else set()
-
-    def _is_new(self, x: Any) -> bool:
-        return not (id(x) in self._reached or is_plain(x) or isinstance(x, Tensor))
-
-    def _members(self, x: Any) -> list[Any]:
-        table = getattr(x, "__dict__", {}) if type(x).__dictoffset__ else {}
-        return [table[name] for name in self._used.intersection(table)]
+        return owners
 
     def _parts(self, x: Any) -> Iterator[Any]:
         yield from x.__bases__ if isinstance(x, type) else [type(x)]
         if isinstance(x, FunctionType):
             yield from self._parts_of_function(x)
-        elif isinstance(x, tuple | list | set | deque | dict):
+        elif isinstance(x, _COLLECTIONS):
             yield from x.values() if isinstance(x, dict) else x
         elif isinstance(x, MethodType):
             yield from (x.__func__, x.__self__)

@@ -68,23 +68,25 @@ class Recorder:
         kind = type(x)
         if kind is Symbol:
             return node_of(x)
+        if kind is Node or kind is Starred or kind in _LITERALS:
+            return x
         if id(x) in self._passed:
             return self._passed[id(x)][1]
         if kind is tuple or kind is list:
-            return kind(self._unwrapped(item) for item in x if item is not _FILLER)
+            return kind([self._unwrapped(item) for item in x if item is not _FILLER])
         if kind is dict and all(type(name) in _LITERALS for name in x):
             return {name: self._unwrapped(item) for name, item in x.items()}
         if kind is slice:
             return slice(*map(self._unwrapped, (x.start, x.stop, x.step)))
-        if kind in (*_LITERALS, Node, Starred) or issubclass(kind, type):
+        if issubclass(kind, type):
             return x
         raise Refusal(f"passes on a {kind.__name__} that it made")
 
     def _node(self, target: Any, args: Any, kwargs: Any, role: Role) -> Node:
-        args, kwargs = self._unwrapped((tuple(args), dict(kwargs)))
+        args, kwargs = self._unwrapped(tuple(args)), self._unwrapped(dict(kwargs)) if kwargs else {}
         node = Node(target, args, kwargs, role, scopes=self._scopes, epoch=self._epoch)
         if not node.is_dynamic:
-            reads_items = target not in callees.LASTING
+            reads_items = self._changed and target not in callees.LASTING
             if reads_items and not self._changed.isdisjoint(map(identity, node.inputs)):
                 raise Refusal("reads a container after it may have changed it")
             key = self._epoch, key_of((target, args, kwargs), id)
@@ -453,5 +455,7 @@ class Recorder:
         graph.result, self.noted = self._unwrapped(result), [*graph.nodes]
         if self.comparison and not graph.users()[self.comparison]:
             graph.nodes.remove(self.comparison)
-        unused = {x for x, users in graph.users().items() if not users and x.target is getattr}
-        graph.nodes = [x for x in graph.nodes if x.role is not Role.PURE or x not in unused]
+        used = {x for node in graph.nodes for x in node.inputs}.union(nodes_in(graph.result))
+        graph.nodes = [
+            x for x in graph.nodes if x in used or x.role is not Role.PURE or x.target is not getattr
+        ]
