@@ -12,6 +12,9 @@ from ..recording.graph import Node
 
 # Of these, only a result that is not the input's own memory has to be named.
 _COPIES = ("clone", "contiguous", "reshape")
+_SEQUENCES = (tuple, list)
+# Most operands are these, and `isinstance` is slow to say that one is no tensor.
+_LEAVES = frozenset((int, float, bool, str, type(None), torch.dtype, torch.Size))
 
 
 def name_of(function: Any) -> str:
@@ -20,16 +23,33 @@ def name_of(function: Any) -> str:
 
 def with_tensors(structure: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
     """A copy in which each tensor, or each of another kind, is changed."""
-    if isinstance(structure, kind):
-        return change(structure)
-    if isinstance(structure, tuple | list) and type(structure) is not torch.Size:
+    if (own := type(structure)) in _LEAVES:
+        return structure
+    if isinstance(structure, _SEQUENCES):
         parts = [with_tensors(x, change, kind) for x in structure]
-        return parts if type(structure) is list else tuple(parts)
-    if type(structure) is dict:
+        return parts if own is list else tuple(parts)
+    if own is dict:
         return {name: with_tensors(x, change, kind) for name, x in structure.items()}
-    if type(structure) is slice:
+    if own is slice:
         return slice(*with_tensors((structure.start, structure.stop, structure.step), change, kind))
-    return structure
+    return change(structure) if isinstance(structure, kind) else structure
+
+
+def tensors_in(*parts: Any) -> list[Tensor]:
+    """Those that `with_tensors` would change, in order."""
+    found: list[Tensor] = []
+    for x in parts:
+        if (own := type(x)) in _LEAVES:
+            continue
+        if own is dict:
+            found += tensors_in(*x.values())
+        elif isinstance(x, _SEQUENCES):
+            found += tensors_in(*x)
+        elif isinstance(x, Tensor):
+            found.append(x)
+        elif own is slice:
+            found += tensors_in(x.start, x.stop, x.step)
+    return found
 
 
 def written(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -27,7 +27,7 @@ from ..blocks.projections import adapted
 from ..integrations.generation import cache_name, stranger_in, window_of
 from ..recording.garbage import uncollected
 from ..recording.graph import Node, Role
-from .graph import in_order, name_of, result_of, with_tensors, written
+from .graph import in_order, name_of, result_of, tensors_in, with_tensors, written
 from .kernels import attention
 from .latents import Expansion
 
@@ -92,14 +92,14 @@ class Trace(NamedTuple):
 
     def signature(self, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
         """Equal for two traces that launch the same kernels on the same weights."""
-        names: dict[Node, Any] = {self.tokens: "tokens", self.positions: "positions"}
+        names: dict[Node, Any] = {self.tokens: (Node, "tokens"), self.positions: (Node, "positions")}
         lines: list[Any] = []
         for node in in_order(self.logits):
-            names.setdefault(node, len(names))
+            names.setdefault(node, (Node, len(names)))
             if (x := self.held.get(node)) is not None:
                 lines.append(place_of(x))
             else:
-                call = with_tensors((node.args, node.kwargs), lambda y: (Node, names[y]), Node)
+                call = with_tensors((node.args, node.kwargs), names.__getitem__, Node)
                 lines.append((node.target, call, self.casts.get(node)))
             if len(lines) % _LINES_AT_ONCE == 0:
                 meanwhile()
@@ -121,15 +121,9 @@ def _memory_of(x: Tensor) -> int:
 
 def _is_shaped_by_values(name: str, args: Any) -> bool:
     if name in ("__getitem__", "__setitem__"):
-        return any(x.dtype == torch.bool for x in _tensors_in(args[1]))
+        return any(x.dtype == torch.bool for x in tensors_in(args[1]))
     repeats = name == "repeat_interleave" and isinstance(args[:2][-1], Tensor)
     return name in _SHAPED_BY_VALUES or repeats or (name == "where" and len(args) == 1)
-
-
-def _tensors_in(structure: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    with_tensors(structure, found.append)
-    return found
 
 
 class _Length:
@@ -227,7 +221,7 @@ class _Tracer(TorchFunctionMode):
         return False
 
     def noted(self, function: Any, args: Any, kwargs: Any, result: Any) -> Node:
-        args, kwargs = with_tensors((args, kwargs), self.node_of)
+        args, kwargs = with_tensors(args, self.node_of), with_tensors(kwargs, self.node_of)
         return self._with_result(Node(function, args, kwargs, Role.PURE, result))
 
     def _with_result(self, node: Node) -> Node:
@@ -271,7 +265,7 @@ class _Tracer(TorchFunctionMode):
                 self.noted(function, args, kwargs, result)
             return result
         self._check_callers()
-        given = _tensors_in((args, kwargs))
+        given = tensors_in(*args, *kwargs.values())
         for x in given:
             if id(x) in self.sealed or type(x) is LazyMask:
                 self.refuse(f"the model reads {self.sealed.get(id(x), (x, 'its mask'))[1]} itself")
@@ -282,18 +276,18 @@ class _Tracer(TorchFunctionMode):
         if given and _writes(function, name, kwargs):
             return self._write(function, name, args, kwargs)
         result = self._run(function, args, kwargs)
-        if given and not _tensors_in(result):
+        if given and not tensors_in(result):
             self.refuse(f"the model reads a tensor's values, by `{name}`")
         return result
 
     def _expand(self, expansion: Expansion, function: Any, args: Any, kwargs: Any) -> Any:
-        name, given = name_of(function), _tensors_in((args, kwargs))
+        name, given = name_of(function), tensors_in(*args, *kwargs.values())
         if not expansion.allows(name, args, given):
             self.refuse(f"the model reads {_CACHED} itself")
         result = function(*args, **kwargs)
         if name_of(getattr(function, "__self__", function)) not in _UNSEALED:
             expansion.note(name, given, result)
-        self.sealed |= {id(x): (x, _CACHED) for x in _tensors_in(result)}
+        self.sealed |= {id(x): (x, _CACHED) for x in tensors_in(result)}
         return result
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -304,7 +298,7 @@ class _Tracer(TorchFunctionMode):
             result = args[0].new_zeros(shape, dtype=product_dtype(args[0]))
         else:
             result = function(*args, **kwargs)
-        if results := _tensors_in(result):
+        if results := tensors_in(result):
             node = self.noted(function, args, kwargs, result)
             if name_of(function) == "empty":
                 self.fresh.add(_memory_of(result))
@@ -315,7 +309,7 @@ class _Tracer(TorchFunctionMode):
     def _write(self, function: Any, name: str, args: Any, kwargs: Any) -> Any:
         listed, named = with_tensors(((function, *args), kwargs), self.node_of)
         is_first = "out" not in kwargs and args and isinstance(args[0], Tensor)
-        memory = _memory_of(_tensors_in((kwargs.get("out"), args, kwargs))[0])
+        memory = _memory_of(tensors_in(kwargs.get("out"), args, kwargs)[0])
         if memory in self.state and memory in self.fresh:  # to raise would leave it half rebuilt
             self.refusal = self.refusal or "the model makes new layers as it runs"
             return function(*args, **kwargs)
@@ -367,7 +361,7 @@ class _Tracer(TorchFunctionMode):
             TRACERS[get_ident()] = self
 
     def _call(self, function: Any, *args: Any) -> Any:
-        if any(id(x) in self.sealed for x in _tensors_in(args)):
+        if any(id(x) in self.sealed for x in tensors_in(args)):
             self.refuse(f"the model reads {_CACHED} itself")
         if isinstance(function, Routine) and any(args[at] is not None for at in function.written):
             self.refuse(f"the model has {function.title} write to a tensor")

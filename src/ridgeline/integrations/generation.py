@@ -151,9 +151,13 @@ def stranger_in(frame: Any, outermost: CodeType) -> str | None:
 
     Forwards, and the programs that stand for them, are `obstacle_in_model`'s concern.
     """
-    while frame.f_code is not outermost:
-        if not _is_library(frame.f_globals.get("__name__")) and frame.f_code.co_name != "forward":
-            return str(frame.f_code.co_qualname)
+    cleared = None  # the globals of a library. The next frame often has the same
+    while (code := frame.f_code) is not outermost:
+        if (space := frame.f_globals) is not cleared:
+            if _is_library(space.get("__name__")):
+                cleared = space
+            elif code.co_name != "forward":
+                return str(code.co_qualname)
         frame = frame.f_back
     return None
 
