@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..arrays.routine import Routine
-from ..recording.graph import Node
+from ..recording.graph import UNKNOWN, Node
 
 # Of these, only a result that is not the input's own memory has to be named.
 _COPIES = ("clone", "contiguous", "reshape")
@@ -75,14 +75,16 @@ def result_of(results: Any, at: int, shape: tuple[int, ...]) -> Any:
 def in_order(last: Node) -> dict[Node, list[Node]]:
     """It and all that it comes from, each with its inputs and after them."""
     found: dict[Node, list[Node]] = {}
-    waiting = [(last, last.inputs)]
+    waiting = [(last, inputs := last.inputs, iter(inputs))]
     while waiting:
-        for earlier in waiting[-1][1]:
+        for earlier in waiting[-1][2]:
             if earlier not in found:
-                waiting.append((earlier, earlier.inputs))
-                break
+                if inputs := earlier.inputs:
+                    waiting.append((earlier, inputs, iter(inputs)))
+                    break
+                found[earlier] = inputs
         else:
-            node, found[node] = waiting.pop()
+            node, found[node], _ = waiting.pop()
     return found
 
 
@@ -91,7 +93,7 @@ def viewed(node: Node) -> Node | None:
     first = node.args[0] if node.args else None
     if type(first) is not Node or not isinstance(node.value, Tensor):
         return None
-    if isinstance(first.value, tuple | list):  # one of the pieces of a split
+    if isinstance(first.value, _SEQUENCES):  # one of the pieces of a split
         first = first.args[0] if first.args and type(first.args[0]) is Node else first
     if not isinstance(first.value, Tensor) or node.target is written:
         return None
@@ -101,14 +103,17 @@ def viewed(node: Node) -> Node | None:
 
 def passed_on(node: Node) -> Node | None:
     """The input whose elements it has, in the same order. With one token, most views do."""
-    first = node.args[0] if name_of(node.target) in _COPIES and node.args else viewed(node)
-    if first is None or type(first) is not Node:
+    if not node.args or node.value is UNKNOWN or node.target is result_of:  # a step, or its result
+        return None
+    is_copy = name_of(node.target) in _COPIES
+    first = node.args[0] if is_copy else viewed(node)
+    if type(first) is not Node:
         return None
     x, y = first.value, node.value
-    if (x.numel(), x.dtype) != (y.numel(), y.dtype):
+    if x.numel() != y.numel() or x.dtype != y.dtype:
         return None
-    is_same = x.is_contiguous() and y.is_contiguous() and x.data_ptr() == y.data_ptr()
-    return first if is_same or name_of(node.target) in _COPIES else None
+    is_same = is_copy or (x.is_contiguous() and y.is_contiguous() and x.data_ptr() == y.data_ptr())
+    return first if is_same else None
 
 
 def source_of(node: Node) -> Node:
@@ -122,9 +127,11 @@ def users_in(nodes: dict[Node, list[Node]]) -> dict[Node, list[Node | None]]:
     sources: dict[Node, Node] = {}
     users: dict[Node, list[Node | None]] = defaultdict(list)
     for node, inputs in nodes.items():
-        earlier = passed_on(node)
-        sources[node] = sources[earlier] if earlier else node
-        for x in () if earlier else inputs:
+        if inputs and (earlier := passed_on(node)):
+            sources[node] = sources[earlier]
+            continue
+        sources[node] = node
+        for x in inputs:
             users[sources[x]].append(node)
     users[sources[node]].append(None)
     return users
