@@ -92,7 +92,10 @@ class Trace(NamedTuple):
 
     def signature(self, meanwhile: Callable[[], None] = lambda: None) -> list[Any]:
         """Equal for two traces that launch the same kernels on the same weights."""
-        names: dict[Node, Any] = {self.tokens: (Node, "tokens"), self.positions: (Node, "positions")}
+        names: dict[Node, Any] = {
+            self.tokens: (Node, "tokens"),
+            self.positions: (Node, "positions"),
+        }
         lines: list[Any] = []
         for node in in_order(self.logits):
             names.setdefault(node, (Node, len(names)))

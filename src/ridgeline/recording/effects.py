@@ -79,7 +79,9 @@ class _Effects:
         """These, and their parts. It gives the new ones whose members count too."""
         owners = []
         while waiting:
-            if not (id(x := waiting.pop()) in self._reached or is_plain(x) or isinstance(x, Tensor)):
+            if not (
+                id(x := waiting.pop()) in self._reached or is_plain(x) or isinstance(x, Tensor)
+            ):
                 self._reached[id(x)] = x
                 waiting += self._parts(x)
                 owners += [] if _is_librarys(x) else [x]

@@ -457,5 +457,7 @@ class Recorder:
             graph.nodes.remove(self.comparison)
         used = {x for node in graph.nodes for x in node.inputs}.union(nodes_in(graph.result))
         graph.nodes = [
-            x for x in graph.nodes if x in used or x.role is not Role.PURE or x.target is not getattr
+            x
+            for x in graph.nodes
+            if x in used or x.role is not Role.PURE or x.target is not getattr
         ]
