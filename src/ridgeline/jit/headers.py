@@ -48,8 +48,10 @@ class Headers:
         for index, place in self.places:
             folder = os.path.join(folders[index], place) if index is not None else place
             is_fixed = once_below is not None and folder.startswith(once_below)
+            start = os.path.join(folder, "")
             for name in self.names if is_fixed or os.path.isdir(folder) else ():
-                path = os.path.join(folder, name)
+                # To join each would take most of the time.
+                path = name if name.startswith("/") else start + name
                 is_inside = is_fixed and path.startswith(once_below or "") and ".." not in name
                 if digest := (_first_digest if is_inside else _digest)(path):
                     yield f"{index}:{place}:{name}", path, digest
