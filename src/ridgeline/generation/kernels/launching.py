@@ -67,14 +67,18 @@ def norm_kind(norm: tuple[Any, ...] | None) -> int:
     return 1 + 2 * is_centered + 4 * (weight is not None) + 8 * (bias is not None)
 
 
-def _words(fields: Iterable[Any]) -> Iterator[int]:
+def _words(fields: Iterable[Any]) -> list[int]:
+    words: list[int] = []
     for field in fields:
-        if isinstance(field, tuple | list):
-            yield from _words(field)
+        if field is None or type(field) is int:  # as most are
+            words.append(field or 0)
+        elif isinstance(field, (tuple, list)):
+            words += _words(field)
         elif isinstance(field, float):
-            yield struct.unpack("I", struct.pack("f", field))[0]
+            words += struct.unpack("I", struct.pack("f", field))
         else:
-            yield field.data_ptr() if isinstance(field, Tensor) else int(field or 0)
+            words.append(field.data_ptr() if isinstance(field, Tensor) else int(field or 0))
+    return words
 
 
 class Variant(NamedTuple):
@@ -116,7 +120,7 @@ def run(variant: Variant, device: torch.device, blocks: int, words: list[int]) -
 
 def launch(name: str, like: Tensor, blocks: int, constants: dict[str, int], *fields: Any) -> None:
     """`like` has the device and the dtype T. A tensor stands for its address, and None for 0."""
-    words = [*_words(fields)]
+    words = _words(fields)
     dtype = like.dtype if like.dtype in HALVES else HALVES[0]
     variant = Variant(name, dtype, tuple(constants.items()), len(words))
     if (rehearsed := _REHEARSED.get()) is None:
