@@ -1,6 +1,7 @@
 """From a step's logits to its tokens, as transformers' processors and criteria say."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,18 +30,18 @@ class Chooser:
             self._processors, self._filters = theirs.split_off_filters(processors)
         if "top_k" in self._filters:
             self._filters["top_k"] = min(self._filters["top_k"], sampling.MOST_CLASSES)
-        self._uniform: list[Tensor] = []
+        self._uniform: Iterator[Tensor] = iter(())
         self._banned: dict[int, Tensor] = {}
 
     def _draw(self, logits: Tensor) -> Tensor:
-        if not self._uniform:
-            shape, place = (
-                (LONGEST_TAIL, len(logits)),
-                {"dtype": torch.float32, "device": logits.device},
-            )
-            with CAPTURING:
-                self._uniform = [*(torch.rand if self._samples else torch.zeros)(shape, **place)]  # type: ignore[call-overload]
-        return self._uniform.pop()
+        if (row := next(self._uniform, None)) is not None:
+            return row
+        make = torch.rand if self._samples else torch.zeros
+        with CAPTURING:
+            rows = make((LONGEST_TAIL, len(logits)), dtype=torch.float32, device=logits.device)
+        # To split them all now would hold up the first step.
+        self._uniform = (rows[at] for at in reversed(range(LONGEST_TAIL)))
+        return next(self._uniform)
 
     def _processed(self, text: Tensor, scores: Tensor) -> Tensor:
         is_copied = False

@@ -70,7 +70,7 @@ def _built(traced: list[Any]) -> Step:
     """It takes the trace out of the list, so that only the model then holds its tensors."""
     with _compiling(), torch.inference_mode(False), torch.no_grad():
         step = Step(traced.pop())
-    if step.weights() is None:
+    if not step.has_its_weights():
         raise Refusal("the model computes with tensors that PyTorch does not see being made")
     return step
 
@@ -117,7 +117,7 @@ def _decode(state: _State, call: Call) -> Any:
     request, inventory = request_of(call), _inventory(call.model)
     key = request.items, request.device, request.is_padded
     step, traced = state.take(key), []
-    step = step if step and step.weights() is not None else None
+    step = step if step and step.has_its_weights() else None
     is_likely = step and inventory and step.inventory == inventory
     loop = Loop(call, step, request) if step and is_likely else None
     if step and loop and loop.runs_ahead and not theirs.is_users(request.cache):

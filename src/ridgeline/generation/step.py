@@ -153,14 +153,16 @@ class Step:
         is_computed = needed - given - (self._fixed.keys() - {*results})
         return [x for x in nodes if x in is_computed and x.target]
 
-    def weights(self) -> list[Tensor] | None:
-        """For a call to keep alive. None if one has been freed, or has moved."""
-        found: list[Any] = [reference() for reference, _ in self._held.values()]
-        places = (place for _, place in self._held.values())
-        is_current = all(
-            x is not None and place_of(x) == at for x, at in zip(found, places, strict=True)
+    def weights(self) -> list[Tensor | None]:
+        """For a call to keep alive."""
+        return [reference() for reference, _ in self._held.values()]
+
+    def has_its_weights(self) -> bool:
+        """Not if one has been freed, or has moved."""
+        return all(
+            (x := reference()) is not None and place_of(x) == place
+            for reference, place in self._held.values()
         )
-        return found if is_current else None
 
     def fits(self, theirs: Any) -> bool:
         """Whether transformers' cache has the heads that it reads."""
