@@ -121,9 +121,9 @@ def map_nodes(structure: Any, change: Callable[[Node], Any], *, expand: bool = T
     if kind is tuple or kind is list:
         parts: list[Any] = []
         for x in structure:
-            part: Any = change(x) if type(x) is Node else map_nodes(x, change, expand=expand)
+            part = change(x) if type(x) is Node else map_nodes(x, change, expand=expand)
             if expand and type(part) is Starred:
-                parts += part.node
+                parts += part.node  # type: ignore[arg-type]
             else:
                 parts.append(part)
         return parts if kind is list else tuple(parts)

@@ -53,7 +53,7 @@ def replacement(
         if node.role is Role.OPAQUE and (node in inner or _may_change(node, read)):
             return None
         if node.role is Role.IN_PLACE:
-            written = node.args[0] if node.args else None
+            written: Any = node.args[0] if node.args else None
             is_own = node in inner and written in inner - {*outputs}
             if not (is_own and graph.users()[written] == [node]):
                 return None
