@@ -44,6 +44,11 @@ class Gpu:
     def has_clusters(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_fast_doubles(self) -> bool:
+        """On tensor cores, above the rate of floats. Only its name tells an H100 from an H800."""
+        return self.capability == 90 and ("H100" in self.name or "H200" in self.name)
+
     @cached_property
     def _reported_clusters(self) -> dict[int, int]:
         if self.ordinal is None or (self.capability, self.multiprocessors) == _TUNED_ON:

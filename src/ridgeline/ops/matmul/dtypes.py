@@ -19,10 +19,11 @@ class Math(IntEnum):
     """As in tile.cuh."""
 
     HALF, E4M3, E5M2, INT8, TF32, TRIPLE_TF32, FLOAT32, FLOAT64 = range(8)
+    WIDENED = 8  # float32 operands, which the tensor cores multiply and sum as float64
 
     @property
     def element_bytes(self) -> int:
-        return (2, 1, 1, 1, 4, 4, 4, 8)[self]
+        return (2, 1, 1, 1, 4, 4, 4, 8, 4)[self]
 
     @property
     def tile_k(self) -> int:

@@ -104,6 +104,17 @@ template <bool of_a> struct Fragment<Math::kFloat32, of_a> {
   }
 };
 
+// Where the tensor cores are as fast on doubles, they take a quarter of the shared loads above.
+template <bool of_a> struct Fragment<Math::kWidened, of_a> : Fragment<Math::kHalf, of_a> {
+  double at(int j) const { return __uint_as_float(this->words[j]); }
+
+  template <class Value, class B> void multiply(Value* sum, const B& b, int half) const {
+    const double left[] = {at(0), at(1), at(2), at(3)};  // the compiler widens each only once
+    const double right[] = {b.at(2 * half), b.at(2 * half + 1)};
+    mma_sync(sum, left, right);
+  }
+};
+
 // A thread has one of K, in two rows. A round takes two pieces of a line that are 64 bytes apart,
 // since neighbours would meet in the same banks.
 template <bool of_a> struct Fragment<Math::kFloat64, of_a> {

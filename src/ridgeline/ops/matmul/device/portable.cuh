@@ -10,6 +10,10 @@
 
 static_assert(STAGES * STAGE_BYTES == SHARED_BYTES && kTileWarps * BUFFER_BYTES <= SHARED_BYTES);
 
+// The main loop's sums. They may be wider than those that it leaves.
+using LoopSum = OneOf<kMath == Math::kWidened, Accumulator, double>;
+using LoopSums = LoopSum[kSlabs][kColumns / 2];
+
 // What a warp needs for one round.
 struct Fragments {
   Fragment<kMath, true> a[kSlabs];
@@ -25,11 +29,11 @@ struct Fragments {
     }
   }
 
-  void multiply_into(Accumulators& sums, const StepScales& scales) const {
+  void multiply_into(LoopSums& sums, const StepScales& scales) const {
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       UNROLL for (int turn = 0; turn < kColumns / 8; ++turn) {
         const int block = slab % 2 ? kColumns / 8 - 1 - turn : turn;  // reuses the last operand
-        Accumulator *sum = &sums.values[slab][4 * block], part[4] = {};
+        LoopSum *sum = &sums[slab][4 * block], part[4] = {};
         a[slab].multiply(kIsFp8 ? part : sum, b[block / 2], block % 2);
         if constexpr (kIsFp8) scales.promote(sum, part, slab, block);
       }
@@ -46,7 +50,7 @@ using AnyAsyncLoader =
 
 template <bool edge>
 void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32_t stages,
-              Accumulators& sums) {
+              LoopSums& sums) {
   AnyAsyncLoader<TILE_M, A_SOURCES, A_TRANSPOSED, 0> a(params, tile);
   AnyAsyncLoader<TILE_N, B_SOURCES, B_TRANSPOSED, 1> b(params, tile);
   auto load = [&](int step, uint32_t stage, int part, int parts) {
@@ -105,12 +109,16 @@ __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Probl
   rl_wait_for_previous_kernel();
   rl_release_next_kernel();
 
-  Accumulators sums = {};
+  LoopSums totals = {};
   if (UNFOLDING || patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN ||
       ends_short(params, tile))
-    multiply<true>(params, tile, patch, shared_address(memory), sums);
+    multiply<true>(params, tile, patch, shared_address(memory), totals);
   else
-    multiply<false>(params, tile, patch, shared_address(memory), sums);
+    multiply<false>(params, tile, patch, shared_address(memory), totals);
+  Accumulators sums;
+  UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+    UNROLL for (int i = 0; i < kColumns / 2; ++i) sums.values[slab][i] = totals[slab][i];
+  }
 
   const Doubts doubts = {has_bad_offsets(params), sees_bad_gather(params, patch)};
   Staging staging(memory + warp * BUFFER_BYTES, nullptr);

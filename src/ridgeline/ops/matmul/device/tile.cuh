@@ -10,7 +10,7 @@
 #include "words.cuh"
 
 // How the operands are multiplied.
-enum class Math { kHalf, kE4m3, kE5m2, kInt8, kTf32, kTripleTf32, kFloat32, kFloat64 };
+enum class Math { kHalf, kE4m3, kE5m2, kInt8, kTf32, kTripleTf32, kFloat32, kFloat64, kWidened };
 constexpr Math kMath = Math(A_MATH);
 constexpr bool kIsFp8 = kMath == Math::kE4m3 || kMath == Math::kE5m2;
 

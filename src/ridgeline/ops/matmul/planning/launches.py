@@ -121,6 +121,8 @@ def _launch_gemm(plan: Plan, problems: Sequence[GemmProblem], config: GemmConfig
     problems = [x._replace(a=readable(plan, x.a, a), b=readable(plan, x.b, b)) for x in problems]
     traits = traits._replace(split=PARALLEL) if first.then else traits
     traits = traits._replace(further_pairs=len(first.a.further))
+    if a.math is Math.FLOAT32 and gpu.has_fast_doubles and first.groups is not Groups.LIST:
+        traits = traits._replace(a=a._replace(math=Math.WIDENED), b=b._replace(math=Math.WIDENED))
     splits = min(config.split_k, -(-first.k // a.math.tile_k))
     launch_in_parts(plan, problems, traits, splits, config.band)
 

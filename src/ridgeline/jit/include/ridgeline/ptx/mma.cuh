@@ -52,6 +52,19 @@ inline void mma_sync(double* sum, const double* a, double b) {
 #endif
 }
 
+// The same over eight of K, which a thread holds as it would floats.
+inline void mma_sync(double* sum, const double (&a)[4], const double (&b)[2]) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+d"(sum[0]), "+d"(sum[1]), "+d"(sum[2]), "+d"(sum[3])
+      : "d"(a[0]), "d"(a[1]), "d"(a[2]), "d"(a[3]), "d"(b[0]), "d"(b[1]));
+#else
+  mma_sync(sum, a, b[0]), mma_sync(sum, a + 2, b[1]);
+#endif
+}
+
 #define RL_LDMATRIX(form)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])           \
