@@ -77,16 +77,28 @@ def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tenso
     return walk.checks, None
 
 
+def _members(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` takes five times as long, since it makes their names."""
+    found, seen = [model], {id(model), id(None)}
+    for owner in found:
+        for member in owner._modules.values():
+            if id(member) not in seen:
+                seen.add(id(member))
+                found.append(member)  # type: ignore[arg-type]
+    return found
+
+
 def _proof(model: nn.Module, given: dict[str, Any], name: str, positions: Tensor) -> _Proof:
-    members, proof = [*model.modules()], _PROOFS.get(model)
+    members, proof = _members(model), _PROOFS.get(model)
     # A container is never called, and one of parameters has a `__call__` that says so.
-    layers = (x for x in members if forward_of(x) is not nn.Module.forward)
+    forwards = [*map(forward_of, members)]
+    layers = (x for x, own in zip(members, forwards, strict=True) if own is not nn.Module.forward)
     if (watched := next(filter(decoders.is_watched_closely, layers), None)) is not None:
         proof = _Proof(None, [], f"{type(watched).__name__} has hooks or another forward")
     else:
         call = [(key, x if type(x) in (bool, str) else type(x)) for key, x in given.items()]
         is_lowered = torch.is_autocast_enabled(positions.device.type)
-        key = call, is_lowered, [(weakref.ref(x), forward_of(x)) for x in members]
+        key = call, is_lowered, [*map(weakref.ref, members)], forwards
         is_same = proof and proof.key == key
         if not (proof and is_same and all(f(x(), (), {}, True) is None for x, f in proof.checks)):
             proof = _Proof(key, *_walked(model, given, name, positions))
