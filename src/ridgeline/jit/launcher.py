@@ -166,7 +166,7 @@ class Launcher:
             yield f"RL_TRY(rl_encode_ragged_map(call, code, {tensor}, {form}, &{target}));"
         elif isinstance(arg, TensorMap):
             self._has_maps = True
-            form = ", ".join(map(self._entry, (*arg.box, int(arg.transposed), int(arg.as_tf32))))
+            form = ", ".join(map(self._integer, (*arg.box, int(arg.transposed), int(arg.as_tf32))))
             corners = ", ".join(map(self._integer, arg.corners))
             form += f", (int[]){{{corners}}}" if corners else ", NULL"
             yield f"RL_TRY(rl_encode_map(call, code, &p_{arg.tensor.name}, {form}, &{target}));"

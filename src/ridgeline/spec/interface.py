@@ -38,7 +38,7 @@ class TensorMap:
     """
 
     tensor: Tensor
-    box: tuple[int, int]
+    box: tuple[IntLike, int]
     transposed: bool = False
     as_tf32: bool = False
     corners: tuple[IntLike, ...] = ()

@@ -59,6 +59,7 @@ def test_random_shapes_and_layouts(where, dtype, out_layout, data):
     [
         *heuristics.MENU,
         *heuristics.SWAPPED_MENU,
+        *heuristics.DENSE_MENU,
         *heuristics.PORTABLE_MENU,
         *heuristics.thin_configs(1, True),
         *SPLITS,
@@ -73,6 +74,23 @@ def test_each_config_over_several_waves(config):
         a, b = (laid_out(coarse(rows, k, device="cuda"), layout) for rows in (m, n))
         result = rl.linear(a, b, config=config)
         assert torch.equal(result, (a.float() @ b.float().T).bfloat16())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("config", [Config(), *OTHERS[:2], *SPLITS[:4]], ids=short)
+def test_what_an_earlier_call_left_past_the_edges_of_a_tile_does_not_count(config, layout):
+    def sums(a, b):
+        a, b = laid_out(a, layout), laid_out(b, layout)
+        return rl.linear(a, b, epilogue=lambda x: (x, x.sum(0), x.max(-1)), config=config)
+
+    spoilt = torch.full((2048, 1024), torch.nan, dtype=torch.bfloat16, device="cuda")
+    for m, n in ((8, 136), (72, 40), (136, 200), (328, 264)):
+        a, b = (coarse(rows, 1024, device="cuda") for rows in (m, n))
+        sums(spoilt, spoilt)
+        x = a.float() @ b.float().T
+        for found, expected in zip(sums(a, b), (x, x.sum(0), x.amax(-1)), strict=True):
+            torch.testing.assert_close(found.flatten(), expected.to(found.dtype).flatten())
 
 
 @pytest.mark.parametrize("option", [*({"config": x} for x in SPLITS), {"split_k": 7}, {}], ids=str)

@@ -92,7 +92,12 @@ def swiglu(gate, up):
 @pytest.mark.long
 @pytest.mark.parametrize(
     "config",
-    [*heuristics.MENU, *heuristics.SWAPPED_MENU[::2], *heuristics.thin_configs(1, True)],
+    [
+        *heuristics.MENU,
+        *heuristics.SWAPPED_MENU[::2],
+        *heuristics.DENSE_MENU[::2],
+        *heuristics.thin_configs(1, True),
+    ],
     ids=lambda x: str([*vars(x).values()]),
 )
 def test_the_menu_neither_spills_nor_serializes(config):
@@ -123,6 +128,18 @@ def test_each_path_on_hopper(call):
     assert build.build(
         build.unit_of(loading.launcher_source(code.launcher(GPUS[90], dtypes).source))
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("H100 PCIe", Math.WIDENED), ("H800", Math.FLOAT32), ("H20", Math.FLOAT32)],
+)
+def test_exact_float32_is_widened_only_where_doubles_are_fast(monkeypatch, name, kind):
+    monkeypatch.setitem(GPUS, 90, replace(GPUS[90], name=f"NVIDIA {name}"))
+    a, big = draw(256, 256).float(), Config(kind="portable")
+    code, _ = check_compiles(lambda: rl.linear(a, a, a[0], activation="gelu", config=big))
+    assert code._constants["A_MATH"] == kind
 
 
 @pytest.mark.long
@@ -276,7 +293,8 @@ def test_serialized_wgmma_is_noticed():
 
 EXTENTS = st.one_of(st.integers(1, 300), st.integers(1, 2**17))
 SIDES = st.sampled_from([OperandTraits(), OperandTraits(transposed=True)])
-PLAIN = {"groups": st.just(Groups.NONE), "can_swap": st.just(True)}
+ALIGNMENTS = st.tuples(*[st.sampled_from([16, 32, 64, 128])] * 2)
+PLAIN = {"alignments": ALIGNMENTS, "groups": st.just(Groups.NONE), "can_swap": st.just(True)}
 SCALES = st.sampled_from([0, 1, 128])
 
 
@@ -311,6 +329,7 @@ def test_every_problem_gets_a_config_that_fits(capability, workload, gated, matr
         SIDES,
         st.integers(1, 30),
         st.integers(1, 4),
+        ALIGNMENTS,
     ),
     kind=st.sampled_from(Math),
     a=st.builds(OperandTraits, st.just(1), st.just(False), scales=SCALES),

@@ -22,7 +22,8 @@ constexpr bool kGathers = A_GATHERED || B_GATHERED;
 constexpr bool kMovesRegisters = THREADS == 384;
 
 // Further pairs of operands continue K, each from a new step. Their maps come last.
-constexpr int kMaps = (1 + FURTHER_PAIRS) * kOperands + STORED_BY_TMA;
+constexpr int kLastBoxes = CLIPS * (!A_TRANSPOSED * A_SOURCES + !B_TRANSPOSED * B_SOURCES);
+constexpr int kMaps = (1 + FURTHER_PAIRS) * kOperands + STORED_BY_TMA + kLastBoxes;
 
 struct Maps {
   TensorMap each[PROBLEMS][kMaps];
@@ -45,7 +46,8 @@ inline unsigned rank_in_tiles() { return kCluster > 1 ? cluster_ctarank() : 0; }
 
 #if !UNFOLDING  // a convolution brings its own
 template <int rows, int sources, int sharers, bool transposed, int side>
-using AnyTmaLoader = TmaLoader<rows, sources, sharers, transposed>;
+using AnyTmaLoader = OneOf<CLIPS, TmaLoader<rows, sources, sharers, transposed>,
+                           ClippingTmaLoader<rows, sources, sharers, transposed, side>>;
 #endif
 
 template <int side> class Loader {
@@ -71,13 +73,14 @@ template <int side> class Loader {
   }
 
  public:
-  static constexpr int kBytesByTma = kIsGathered ? 0
-                                     : side      ? STAGE_BYTES - TILE_M * kLineBytes
-                                                 : TILE_M * kLineBytes;
-
   Loader(const Maps& maps, const Problems& problems, const Tile& tile, unsigned rank, int pair = 0)
       : loader_(make(maps.each[tile.problem] + (pair ? STORED_BY_TMA + pair * kOperands : 0),
                      problems.each[tile.problem], tile, rank)) {}
+
+  int bytes_by_tma() const {
+    if constexpr (CLIPS) return loader_.bytes();
+    return kIsGathered ? 0 : side ? STAGE_BYTES - TILE_M * kLineBytes : TILE_M * kLineBytes;
+  }
 
   void load_by_tma(int k, uint32_t target, Mbarrier& full) {
     if constexpr (!kIsGathered) loader_.load(k, target, full);
@@ -104,7 +107,7 @@ inline void produce_pairs(const Maps& maps, const Problems& problems, Shared& sh
     for (; step < end; ++step, ring.advance()) {
       const uint32_t of_a = shared_address(shared.stages[ring.stage]);
       Mbarrier& full = shared.producer_acquire(ring);
-      full.arrive_expect_tx(a.kBytesByTma + b.kBytesByTma);
+      full.arrive_expect_tx(a.bytes_by_tma() + b.bytes_by_tma());
       a.load_by_tma(tile.k(step - first), of_a, full);
       b.load_by_tma(tile.k(step - first), of_a + TILE_M * kLineBytes, full);
     }
@@ -135,7 +138,7 @@ inline void produce(const Maps& maps, const Problems& problems, Shared& shared, 
       const uint32_t of_b = of_a + TILE_M * kLineBytes;
       Mbarrier& full = shared.producer_acquire(ring);
       if (!kGathers || (leads && elect_sync())) {
-        full.arrive_expect_tx(a.kBytesByTma + b.kBytesByTma);
+        full.arrive_expect_tx(a.bytes_by_tma() + b.bytes_by_tma());
         a.load_by_tma(tile.k(step), of_a, full), b.load_by_tma(tile.k(step), of_b, full);
       }
       if constexpr (kGathers) a.gather(of_a), b.gather(of_b), full.cp_async_arrive_noinc();

@@ -1,7 +1,7 @@
 """A model of how long a config takes on Hopper. It only has to rank them.
 
 Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
-sweeps of 300 GEMMs and 100 convolutions on an H100, so they are what ranks best rather than
+sweeps of 700 GEMMs and 100 convolutions on an H100, so they are what ranks best rather than
 the hardware's limits.
 """
 
@@ -20,8 +20,10 @@ MEMORY_RATE = 2.9e6
 OVERLAP = 0.25  # of the shorter of arithmetic and memory traffic, which the longer does not hide
 
 L2_RATE = 1.6e7
-# What a load costs if two blocks share it, if it is transposed, and if its rows are unaligned.
-MULTICAST_LOAD, TRANSPOSED_LOAD, UNALIGNED_LOAD = 0.55, 0.9, 1.8
+# What a load costs if blocks share it, and if it is transposed.
+MULTICAST_LOAD, TRANSPOSED_LOAD = 0.55, 0.9
+# And by the alignment of its rows. In a convolution, either operand's slows both.
+ALIGNED_LOAD, UNALIGNED_CONV_LOAD = {16: 2.76, 32: 1.26, 64: 1.26, 128: 1}, 1.8
 STRADDLING_LOAD = 1.7  # of a transposed tile that starts within a line
 CONV_LOAD, MULTICAST_FILTER = 1.35, 2.2  # all blocks read the same filter, so sharing it only binds
 STALLS, MOST_STALLS = 0.23, 1.3
@@ -52,7 +54,7 @@ class Workload(NamedTuple):
     b: OperandTraits = OperandTraits()
     work: int = 1  # the epilogue's instructions for each element
     matrices: int = 1  # that the epilogue reads or writes
-    has_whole_lines: bool = True  # the operands' lines start where the cache's do
+    alignments: tuple[int, int] = (LINE_BYTES, LINE_BYTES)  # of the rows of A and B, up to a line
     may_swap: bool = True  # TMA can store its results transposed, and it reads no matrix
     groups: Groups = Groups.NONE  # which are the batches; the sizes are then those of a usual one
     can_swap: bool = True  # at any price
@@ -76,14 +78,17 @@ class Workload(NamedTuple):
         return moved / MEMORY_RATE
 
 
-def _load_costs(kind: Workload, traits: KernelTraits) -> list[float]:
+def _load_costs(kind: Workload, traits: KernelTraits, swaps: bool) -> list[float]:
     """Of a line of A and of B, beside a plain one."""
     sharing = (traits.cluster[1], traits.cluster[0])
+    alignments = [ALIGNED_LOAD[x] for x in kind.alignments[:: -1 if swaps else 1]]
+    if kind.unfolding and max(alignments) > 1:
+        alignments = [UNALIGNED_CONV_LOAD] * 2
     costs = [
         (TRANSPOSED_LOAD if side.transposed else 1)
-        * (1 if kind.has_whole_lines else UNALIGNED_LOAD)
+        * alignment
         * (MULTICAST_LOAD if sharers > 1 and not side.gathered else 1)
-        for side, sharers in zip((traits.a, traits.b), sharing, strict=True)
+        for side, sharers, alignment in zip((traits.a, traits.b), sharing, alignments, strict=True)
     ]
     costs[1] *= STRADDLING_LOAD if traits.b.transposed and traits.tile_n % 64 else 1
     filter_at = int(traits.a.unfolded)
@@ -102,7 +107,7 @@ class Candidate:
         self._resident = gpu.resident_clusters(self._size)
         self._span = traits.cluster_rows, traits.out_tile[1] * traits.cluster[1]
         self._lines = traits.tile_m, traits.stage_rows - traits.tile_m
-        self._load_costs = _load_costs(kind, traits)
+        self._load_costs = _load_costs(kind, traits, config.swap)
         # A narrow wgmma waits for its A to come out of shared memory.
         cycles = traits.tile_m / 16 * max(traits.tile_n / 2, 16 + traits.tile_n / 4)
         is_lone = traits.a.math.is_float8 and traits.warps_m == 4

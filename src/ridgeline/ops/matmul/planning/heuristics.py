@@ -1,21 +1,23 @@
 """Picks a config. It is a pure function of the problem and the GPU: nothing is timed."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from .... import settings
+from ....arrays.plan import VECTOR_BYTES
 from ....fusion.source import instructions
 from ....system import Device, cuda
 from ....system.cuda import Gpu
 from ..config import MAX_CLUSTER_SPLITS, MAX_SPLITS, GemmConfig
-from ..dtypes import Math
+from ..dtypes import LINE_BYTES, Math
 from ..errors import UnfitConfig
 from ..shapes import Groups
 from .cost_model import Candidate, Workload
 from .im2col import Unfolding
-from .problem import GemmProblem, Matrix
+from .problem import GemmProblem, Matrix, Operand
 from .repack import operand_traits
 from .traits import KernelTraits, traits_of
 
@@ -54,6 +56,18 @@ MENU = (
 )
 # Swapped, the sizes that are no multiple of 64 divide M instead of N.
 SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
+# For plain 16-bit GEMMs, on which they were measured. Clusters of four serve unaligned rows.
+DENSE_MENU = (
+    _tile(256, 192, 2, (1, 2)),
+    _tile(256, 144, 2, (1, 2)),
+    _tile(128, 160, 1, (2, 1), kind="pingpong"),
+    _tile(128, 256, 1, (2, 2)),
+    _tile(256, 128, 1, (2, 2)),
+    _tile(128, 192, 1, (2, 2), kind="pingpong"),
+    *(_tile(256, n, 2, (1, 2), swap=True) for n in (176, 144)),
+    *(_tile(128, n, 1, (2, 1), swap=True) for n in (208, 160)),
+    _tile(128, 96, 4, swap=True),
+)
 # For FP8 and groups, whose registers rule out some of those.
 FURTHER_MENU = (
     _tile(256, 128, 2),
@@ -119,18 +133,22 @@ def _usual_sizes(problems: Sequence[GemmProblem]) -> tuple[int, int, int, int]:
     return batches, m, n, -(-k // batches) if problems[0].groups is Groups.OF_K else k
 
 
+def _alignment(operand: Operand) -> int:
+    """Of its rows, as the kernel reads them. An operand that is repacked gets whole lines."""
+    pitches = (max(x.strides[2:]) * x.element_bytes for x in operand.matrices)
+    return math.gcd(LINE_BYTES, *(pitch for pitch in pitches if pitch % VECTOR_BYTES == 0))
+
+
 def _workload(problems: Sequence[GemmProblem]) -> Workload:
     problem = problems[0]
     read = [x for x in problem.inputs if isinstance(x, Matrix) and all(x.strides[2:])]
     stored = (x for x in problem.outputs if isinstance(x, Matrix))
-    pitches = (max(x.strides[2:]) * x.element_bytes for x in problem.operand_matrices)
     return Workload(
         *_usual_sizes(problems),
         *operand_traits(problems),
         instructions(problem.graph),
         max(1, len([*read, *problem.outputs])),
-        # An operand that is repacked gets whole lines.
-        not any(pitch % 128 > 0 and pitch % 16 == 0 for pitch in pitches),
+        (_alignment(problem.a), _alignment(problem.b)),
         not read and all(x.element_bytes == 2 and x.has_vectors and x.suits_tma for x in stored),
         problem.groups,
         problem.can_swap,
@@ -161,7 +179,7 @@ def _would_spill(traits: KernelTraits, matrices: int, gpu: Gpu) -> bool:
 @lru_cache(maxsize=8192)
 def _candidate(kind: Workload, config: GemmConfig, gpu: Gpu) -> Candidate | None:
     """None if the config does not suit workloads of this kind."""
-    if config.swap and not kind.can_swap:
+    if (config.swap and not kind.can_swap) or not gpu.resident_clusters(math.prod(config.cluster)):
         return None
     if kind.groups is Groups.OF_ROWS and config.cluster != (1, 1):
         return None  # they measure 2% to 6% slower
@@ -183,6 +201,8 @@ def _menus(kind: Workload, gpu: Gpu) -> tuple[list[Candidate], list[Candidate]]:
     """The candidates that take all of K, and those that split-K starts from."""
     thin = thin_configs(kind.m, True) + thin_configs(kind.n, False)
     whole = [*MENU, *SWAPPED_MENU * kind.may_swap, *thin]
+    if kind.a.math is Math.HALF and not (kind.groups or kind.unfolding):
+        whole += [config for config in DENSE_MENU if kind.may_swap or not config.swap]
     whole += FURTHER_MENU * bool(kind.a.math.is_float8 or kind.groups)
     whole += (*CONV_MENU, *SWAPPED_CONV_MENU * kind.may_swap) if kind.unfolding else ()
     splittable = *(FILTER_MENU if kind.unfolding is Unfolding.OF_K else SPLIT_MENU), *thin

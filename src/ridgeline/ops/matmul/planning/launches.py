@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from .... import settings
 from ....arrays.plan import Array, Extents, Layout, Plan
 from ....fusion.graph import extract
 from ....system import cuda
@@ -121,7 +122,8 @@ def _launch_gemm(plan: Plan, problems: Sequence[GemmProblem], config: GemmConfig
     problems = [x._replace(a=readable(plan, x.a, a), b=readable(plan, x.b, b)) for x in problems]
     traits = traits._replace(split=PARALLEL) if first.then else traits
     traits = traits._replace(further_pairs=len(first.a.further))
-    if a.math is Math.FLOAT32 and gpu.has_fast_doubles and first.groups is not Groups.LIST:
+    has_room = first.groups is not Groups.LIST  # in the registers
+    if a.math is Math.FLOAT32 and gpu.has_fast_doubles and has_room and not settings.portable():
         traits = traits._replace(a=a._replace(math=Math.WIDENED), b=b._replace(math=Math.WIDENED))
     splits = min(config.split_k, -(-first.k // a.math.tile_k))
     launch_in_parts(plan, problems, traits, splits, config.band)

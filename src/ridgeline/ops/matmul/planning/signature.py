@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -55,6 +56,12 @@ def _operand_maps(
     if side.unfolded:
         return [TensorMap(operands[0], box, False, as_tf32, corners)]
     return [TensorMap(operand, box, side.transposed, as_tf32) for operand in operands]
+
+
+def _last_box(whole: TensorMap) -> TensorMap:
+    """The same map, with the box that ends where the rows do."""
+    lines, length = whole.box
+    return replace(whole, box=((whole.tensor.shape[2] - 1) % lines + 1, length))
 
 
 def window_params() -> list[Shape]:
@@ -157,6 +164,8 @@ class _ProblemSignature:
                 if writer.uses_tma
             ),
         ]
+        if traits.clips:
+            self.maps += [_last_box(x) for x in self.maps[: len(left + right)] if not x.transposed]
         self.params += [Shape("first_steps", first_steps)] if first_steps else []
         for pair in range(traits.further_pairs):
             left = self._operands(f"further{pair}_left", traits.a, self._m, left[0].dtype)

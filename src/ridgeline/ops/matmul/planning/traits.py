@@ -55,6 +55,12 @@ class KernelTraits(NamedTuple):
         return self.a.gathered or self.b.gathered
 
     @property
+    def clips(self) -> bool:
+        """Whether TMA loads only the rows of a tile that exist."""
+        is_plain = not (self.groups or self.unfolding or self.further_pairs or self.gathers)
+        return self.source == "hopper" and is_plain
+
+    @property
     def producer_registers(self) -> int:
         """What each thread that loads keeps. The consumers share the rest."""
         return 56 if self.gathers else 40 if self.groups or self.unfolding else 24
