@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import ridgeline as rl
 from ridgeline.swap.report import fused_kinds
+from tests.support.logits import is_pending
 from tests.support.twins import SIZES, batch, compare, gradients
 
 
@@ -210,3 +211,36 @@ def test_a_layer_whose_state_keeps_changing_says_that_it_runs_its_own_code(monke
     with pytest.warns(rl.RidgelineWarning, match="its state keeps changing"):
         y = layer(x)
     torch.testing.assert_close(y, OptionalBiasNorm.forward(layer, x))
+
+
+class Widening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(64, 131)
+
+    def forward(self, x, labels):
+        logits = self.head(x).float()
+        return functional.cross_entropy(logits.view(-1, 131), labels.view(-1)), logits
+
+
+@pytest.mark.parametrize("is_few", [False, True])
+@pytest.mark.parametrize("use", ["hook", "retain", "second derivative"])
+def test_the_gradient_of_the_loss_passes_through_widened_logits(monkeypatch, is_few, use):
+    monkeypatch.setattr("ridgeline.recipes.loss._has_few_logits", lambda *_: is_few)
+
+    def scenario(model, kernelize):
+        x = torch.randn(2, 12, 64).bfloat16().to(model.head.weight.dtype)
+        loss, logits = kernelize(model)(x, batch()["labels"])
+        assert is_pending(logits) == (kernelize is rl.kernelize and not is_few)
+        if use == "hook":
+            logits.register_hook(lambda dy: 2 * dy)
+        elif use == "retain":
+            logits.retain_grad()
+        else:
+            loss = torch.autograd.grad(loss, logits, create_graph=True)[0].square().sum()
+        loss.backward()
+        return gradients(model) | ({"retained": logits.grad} if use == "retain" else {})
+
+    model = Widening()
+    model.device = torch.device("cpu")
+    compare(scenario, model, torch.bfloat16)

@@ -64,7 +64,7 @@ class PendingLogits:
         """A tensor that is computed when it is first read."""
         with torch.inference_mode(False), torch.set_grad_enabled(self.is_tracked):
             logits: Tensor = _Logits.apply(_Snapshot(self), None, *self.parts)  # type: ignore[no-untyped-call]
-            return logits.to(self.dtype)
+            return logits
 
 
 class _Valued(torch.autograd.Function):
@@ -88,7 +88,7 @@ class _Snapshot(Source):
     loss_node: Any = None  # a weak reference, until that node's backward has run
 
     def __init__(self, pending: PendingLogits) -> None:
-        self.copies, self.finish = pending.copies, pending.finish
+        self.copies, self.finish, self.dtype = pending.copies, pending.finish, pending.dtype
         self.is_replayed = is_capturing(pending.parts[0].device)
 
     def compute(self) -> Tensor:
@@ -136,7 +136,8 @@ class _Logits(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parts)
         x, weight, _ = parts
-        return LazyTensor(Cell(snapshot), (*x.shape[:-1], weight.shape[0]), x.dtype, x.device)
+        shape = *x.shape[:-1], weight.shape[0]
+        return LazyTensor(Cell(snapshot), shape, snapshot.dtype, x.device)
 
     @staticmethod
     @without_autocast
@@ -149,6 +150,7 @@ class _Logits(torch.autograd.Function):
             return None, source.dloss, None, None, None
 
         x, weight, bias = ctx.saved_tensors
+        dlogits = dlogits.to(x.dtype)
         if cap is not None:
             is_redone = snapshot is None or torch.is_grad_enabled()
             logits = _logits(x, weight, bias, scale, cap) if is_redone else snapshot.compute()
@@ -198,6 +200,7 @@ def linear_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     is_lazy: bool = True,
+    is_wide: bool = False,
 ) -> tuple[Tensor, Any]:
     """The cross entropy of `softcap(scale * linear(x))`, without holding all of those logits.
 
@@ -209,6 +212,7 @@ def linear_loss(
         softcap: They become `softcap * tanh(logits / softcap)`, unless it is None.
         ignore_index, reduction, label_smoothing: As for `cross_entropy`.
         is_lazy: If false, the logits are computed at once and held.
+        is_wide: If true, the logits are cast to float32, and the loss's gradient passes those.
 
     Returns:
         The float32 loss, and the logits, (..., classes), which are computed when first read.
@@ -223,8 +227,9 @@ def linear_loss(
     x, linear = as_one_product(x, linear)
     if linear.adapters or is_transformed() or not is_lazy:
         logits = _finished(linear.forward(x), scale, softcap)
+        own, logits = logits.dtype, logits.float() if is_wide else logits
         # The op saves them, and PyTorch's does not: the caller may write to them.
-        rows = logits.clone() if not is_lazy and logits.requires_grad else logits
+        rows = logits.to(own, copy=not is_lazy and logits.requires_grad)
         return cross_entropy(rows.reshape(-1, rows.shape[-1]), target, **options), logits
 
     weight, bias = linear.matrix(x.dtype), linear.bias
@@ -237,6 +242,7 @@ def linear_loss(
     loss = linear_cross_entropy(rows, weight, target, bias=addend, softcap=softcap, **options)
     # Only now, when the op has freed its chunk of logits, so that the copies raise no peak.
     pending = PendingLogits(x, weight, bias, scale, softcap)
+    pending = pending.float() if is_wide else pending
     if torch.compiler.is_compiling():
         return loss, pending
     if not loss.requires_grad:

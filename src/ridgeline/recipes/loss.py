@@ -88,13 +88,12 @@ def run_linear_loss(
     if is_shifted:
         target = functional.pad(target.long().view(leading), (0, 1), value=ignored).flatten()
     is_lazy = not _has_few_logits(x, layer.weight.shape[0])
+    is_wide = dtypes[1:] == [torch.float32]
     loss, logits = blocks.linear_loss(
-        x, layer, target, scale=scale, softcap=softcap, is_lazy=is_lazy, **options
+        x, layer, target, scale=scale, softcap=softcap, is_lazy=is_lazy, is_wide=is_wide, **options
     )
     loss = loss.to(widened_dtype("cross_entropy", x) or dtypes[0])
-    if not sources[1:]:
-        return (loss,)
-    return loss, logits if dtypes[1] == logits.dtype else logits.float()
+    return (loss, logits) if sources[1:] else (loss,)
 
 
 def run_loss(logits: Any, target: Any, shape: Any, options: Any, sources: Any) -> Any:
