@@ -244,3 +244,21 @@ def test_the_gradient_of_the_loss_passes_through_widened_logits(monkeypatch, is_
     model = Widening()
     model.device = torch.device("cpu")
     compare(scenario, model, torch.bfloat16)
+
+
+class TwoNorms(nn.Module):
+    """Only its members fuse. It is swapped so that it can be replayed."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = RootNorm(width), RootNorm(width)
+
+    def forward(self, x):
+        return self.second(self.first(x).sin())
+
+
+def test_layers_with_no_fusion_of_their_own_run_compiled_and_afterwards():
+    model, x = nn.Sequential(TwoNorms(64), TwoNorms(64)), torch.randn(2, 64)
+    expected = model(x)
+    torch.testing.assert_close(torch.compile(rl.kernelize(model), backend="eager")(x), expected)
+    torch.testing.assert_close(model(x), expected)

@@ -229,7 +229,8 @@ def _publish_programs(token: str, call: Call) -> str:
     shared = _GROUPS[token]
     found = (shared.fitting(module, call) for module in [*shared.modules.values()])
     programs = tuple(dict.fromkeys(program for each in found for program in each))
-    name = "_".join(["programs", *(f"{id(program):x}" for program in programs)])
+    # With none, the name must still not hide a method.
+    name = "_".join(["published", *(f"{id(program):x}" for program in programs)])
     vars(shared).setdefault(name, programs)
     return name
 
