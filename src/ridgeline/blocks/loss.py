@@ -63,8 +63,7 @@ class PendingLogits:
     def lazily(self) -> Tensor:
         """A tensor that is computed when it is first read."""
         with torch.inference_mode(False), torch.set_grad_enabled(self.is_tracked):
-            logits: Tensor = _Logits.apply(_Snapshot(self), None, *self.parts)  # type: ignore[no-untyped-call]
-            return logits
+            return _Logits.apply(_Snapshot(self), None, *self.parts)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _Valued(torch.autograd.Function):
@@ -229,7 +228,7 @@ def linear_loss(
         logits = _finished(linear.forward(x), scale, softcap)
         own, logits = logits.dtype, logits.float() if is_wide else logits
         # The op saves them, and PyTorch's does not: the caller may write to them.
-        rows = logits.to(own, copy=not is_lazy and logits.requires_grad)
+        rows = logits.to(own, copy=logits.requires_grad)
         return cross_entropy(rows.reshape(-1, rows.shape[-1]), target, **options), logits
 
     weight, bias = linear.matrix(x.dtype), linear.bias

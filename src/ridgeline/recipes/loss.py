@@ -102,9 +102,9 @@ def run_loss(logits: Any, target: Any, shape: Any, options: Any, sources: Any) -
     dtype = widened_dtype("cross_entropy", logits) or result_dtype(sources, logits.dtype, logits)
     if not _is_target(target, logits.numel() // classes, classes, shape, options["ignore_index"]):
         return None
-    return dtype and (
-        cross_entropy(logits.reshape(-1, classes), target.long(), **options).to(dtype),
-    )
+    # The op saves them, and PyTorch's does not: the caller may write to them.
+    rows = (logits.clone() if logits.requires_grad else logits).reshape(-1, classes)
+    return dtype and (cross_entropy(rows, target.long(), **options).to(dtype),)
 
 
 # Recognising

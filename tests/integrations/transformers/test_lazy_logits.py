@@ -60,6 +60,17 @@ def test_few_logits_are_ordinary_on_a_gpu(monkeypatch, family, spare):
     compare(scenario, model)
 
 
+def test_those_of_a_hooked_head_may_be_written_before_the_backward(device):
+    def scenario(model, kernelize):
+        model.lm_head.register_forward_hook(lambda *_: None)
+        output = kernelize(model)(**batch(device))
+        output.logits.div_(2)
+        output.loss.backward()
+        return {"logits": output.logits.detach(), **gradients(model)}
+
+    compare(scenario, tiny(device, num_hidden_layers=1))
+
+
 def test_what_costs_nothing():
     output = rl.kernelize(tiny().bfloat16())(**batch())
     logits, widened = output.logits, convert_to_fp32(output).logits
