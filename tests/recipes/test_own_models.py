@@ -114,8 +114,7 @@ def test_every_kind_of_layer_is_found(device, block, counts):
         logits, loss = kernelize(model)(**batch(device))
         loss.backward()
         if kernelize is rl.kernelize:
-            # On a GPU, so small a step keeps PyTorch's loss of 16-bit logits.
-            assert [*fused_kinds(rl.kernel_report(model)).values()] == [*counts, device == "cpu"]
+            assert [*fused_kinds(rl.kernel_report(model)).values()] == [*counts, 1]
         return {"loss": loss.detach(), "logits": logits.detach(), **gradients(model)}
 
     compare(scenario, Model(block, device).to(device))
