@@ -78,7 +78,7 @@ def _walked(model: nn.Module, given: dict[str, Any], name: str, positions: Tenso
 
 
 def _members(model: nn.Module) -> list[nn.Module]:
-    """`model.modules()` takes five times as long, since it makes their names."""
+    """`model.modules()` is slower, since it makes their names."""
     found, seen = [model], {id(model), id(None)}
     for owner in found:
         for member in owner._modules.values():

@@ -29,7 +29,7 @@ def casts_now() -> Casts:
 
 
 def cublas_settings() -> tuple[Any, ...]:
-    """`torch.backends.cuda.matmul` takes ten times as long to tell them."""
+    """`torch.backends.cuda.matmul` is slow to tell them, since it goes through `__getattr__`."""
     return (
         torch._C._get_fp32_precision_getter("cuda", "matmul"),
         torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),

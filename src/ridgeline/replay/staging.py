@@ -26,7 +26,7 @@ def _is_dense(place: Place) -> bool:
 class Bundle:
     """Tensors at these places, one after another in a single tensor of `size` bytes.
 
-    To allocate, copy and save that one costs the host a tenth of what they would. In a list that
+    To allocate, copy and save that one costs the host far less than they would. In a list that
     starts with them, it may stand for the first, and None for the others.
     """
 
