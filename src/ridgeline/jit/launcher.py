@@ -42,6 +42,8 @@ class Launcher:
         self._dtypes = dtypes
         self._values: list[int] = []
         self._has_maps = False
+        # By all but the lines of its box: where the first such map is, and those lines.
+        self._encoded: dict[tuple[object, ...], tuple[str, str]] = {}
         body = [*self._read(), *self._check(), *self._pack(), *self._launch(geometry)]
         self.source = "\n".join(
             [
@@ -165,11 +167,7 @@ class Launcher:
             tensor = f"&p_{arg.tensor.name}"
             yield f"RL_TRY(rl_encode_ragged_map(call, code, {tensor}, {form}, &{target}));"
         elif isinstance(arg, TensorMap):
-            self._has_maps = True
-            form = ", ".join(map(self._integer, (*arg.box, int(arg.transposed), int(arg.as_tf32))))
-            corners = ", ".join(map(self._integer, arg.corners))
-            form += f", (int[]){{{corners}}}" if corners else ", NULL"
-            yield f"RL_TRY(rl_encode_map(call, code, &p_{arg.tensor.name}, {form}, &{target}));"
+            yield from self._map(target, arg)
         elif isinstance(arg, Stream | EnvStream):
             yield f"{target}.pointer = stream;"
         elif isinstance(arg, DataPointer) or (isinstance(arg, Var) and not arg.is_integer):
@@ -181,6 +179,18 @@ class Launcher:
             if isinstance(arg, Formula | Half):
                 dtype = self._dtype(dtype_of(arg))
                 yield f'RL_TRY(rl_check_range(call, "{arg}", {target}.integer, {dtype}));'
+
+    def _map(self, target: str, arg: TensorMap) -> Iterator[str]:
+        self._has_maps = True
+        kind = arg.box[1], int(arg.transposed), int(arg.as_tf32)
+        lines, *form = map(self._integer, (arg.box[0], *kind))
+        corners = ", ".join(map(self._integer, arg.corners))
+        form += [f"(int[]){{{corners}}}" if corners else "NULL", f"&{target}"]
+        first = self._encoded.setdefault((arg.tensor.name, corners, *kind), (target, lines))
+        if first[0] != target:  # a copy takes the host less than the driver's call
+            yield f"if ({lines} == {first[1]}) rl_copy_map(&{target}, &{first[0]}); else"
+        given = ", ".join((f"&p_{arg.tensor.name}", lines, *form))
+        yield f"RL_TRY(rl_encode_map(call, code, {given}));"
 
     def _launch(self, geometry: Geometry | None) -> Iterator[str]:
         tensors = self._interface.tensors

@@ -14,7 +14,11 @@ int cuTensorMapEncodeIm2col(void* map, int type, unsigned rank, void* address,
 
 enum { RL_MAP_RANK = 5, RL_LINE_ALIGNMENT = 16, RL_SECTOR_BYTES = 32 };
 enum { RL_PROMOTE_128_BYTES = 2, RL_PROMOTE_256_BYTES = 3 };
-enum { RL_MAP_TFLOAT32 = 11 };
+enum { RL_MAP_TFLOAT32 = 11, RL_MAP_BYTES = 128 };
+
+static inline void rl_copy_map(void* to, const void* from) {
+  __builtin_memcpy(to, from, RL_MAP_BYTES);
+}
 
 // A broadcast axis gets an extent of 1, so the kernel has to pass 0 for it.
 static int rl_encode_in_context(const rl_call* call, const rl_tensor* tensor, int64_t box_lines,
