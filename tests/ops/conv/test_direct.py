@@ -21,7 +21,7 @@ LAYERS = {
     "groups of 4": Layer((4, 4), 10, size=(5, 9), stride=2),
     "groups of 8": Layer((8, 8), 5, size=(5, 14), flip=True),
     "groups of 16": Layer((16, 16), 3, size=(5, 13), taps=(3, 5), stride=2),
-    "groups of 32": Layer((32, 32), 2, images=(1,), size=(4, 4)),
+    "groups of 32": Layer((32, 32), 3, images=(1,), size=(4, 4)),
 }
 # Only some of their directions are direct.
 UNEVEN = [

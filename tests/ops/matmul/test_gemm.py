@@ -195,6 +195,15 @@ def test_results_and_operands_may_need_64_bit_offsets():
 
 
 @pytest.mark.gpu
+def test_the_lines_of_a_portable_tile_may_span_4_gb():
+    pitch = 2**26 + 64
+    a, b = (coarse(64, 128, device="cuda") for _ in range(2))
+    spread = a.new_empty(63 * pitch + 128).as_strided(a.shape, (pitch, 1)).copy_(a)
+    config = rl.GemmConfig(kind="portable", tile_m=64, tile_n=64)
+    assert torch.equal(rl.linear(spread, b, config=config), rl.linear(a, b, config=config))
+
+
+@pytest.mark.gpu
 def test_it_runs_in_a_cuda_graph_and_on_a_new_thread():
     a, b, results = draw(200, 512, device="cuda"), draw(512, 96, device="cuda"), []
     options = {}, {"config": Config(split_k=2)}, {"split_k": 2}

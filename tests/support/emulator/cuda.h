@@ -57,7 +57,8 @@ extern int block_threads;
 
 }  // namespace emulator
 
-template <class Value> Value __shfl_sync(unsigned, Value value, int lane) {
+template <class Value> Value __shfl_sync(unsigned, Value value, int lane, int width = 32) {
+  lane += threadIdx.x % 32 / width * width;
   const unsigned long own = emulator::bits_as<unsigned long>(value);
   unsigned long other = emulator::exchange(own)[lane];
   if (sizeof value > 4) other |= (unsigned long)emulator::exchange(own >> 32)[lane] << 32;

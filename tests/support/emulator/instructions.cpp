@@ -209,7 +209,8 @@ Handler handler_of(const std::string& text) {
   ON("wgmma.wait_group", self().wgmmas.wait(x[0]));
   ON("mma.sync.aligned.m16n8k16", mma(x, is_bfloat));
   ON("mma.sync.aligned.m16n8k8", mma_tf32(x));
-  ON("cvt.rna.tf32", result<unsigned>(x[0]) = (x[1] + 0x1000) & 0xffffe000);
+  ON("cvt.rn.tf32", result<unsigned>(x[0]) = (x[1] + 0xfff + (x[1] >> 13 & 1)) & 0xffffe000);
+  ON("mad.wide.u32", result<unsigned long>(x[0]) += x[1] * x[2]);
   ON("ld.shared.u32", result<unsigned>(x[0]) = *(unsigned*)shared(x[1]));
   ON("ldmatrix", move_matrices(x, false, transposed));
   ON("stmatrix", move_matrices(x, true, transposed));
@@ -221,6 +222,7 @@ Handler handler_of(const std::string& text) {
   ON("cp.async.bulk.commit_group", self().stores.commit());
   ON("cp.async.bulk.wait_group", self().stores.wait(x[0]));
   ON("cp.async.cg", cp_async(x, 16, count > 2 ? x[2] : 16));
+  ON("cp.async.ca.shared.global [%0], [%1], 16, p", cp_async(x, 16, x[2] ? 16 : 0));
   ON("cp.async.ca", cp_async(x, x[2], x[3]));
   ON("cp.async.commit_group", self().copies.commit());
   ON("cp.async.wait_group", self().copies.wait(x[0]));

@@ -61,6 +61,18 @@ def in_vectors(plan: Plan, matrix: Matrix) -> Matrix:
     return matrix if matrix.has_vectors else repacked(plan, matrix)
 
 
+def diagonal_blocks(plan: Plan, weight: Matrix, merged: int) -> Matrix:
+    """A filter whose groups are taken so many at a time, with their rows one after another."""
+    groups, taps, rows, channels = weight.shape
+    of_group, of_tap, of_row, _ = weight.strides
+    if not (weight.has_vectors and weight.suits_tma and of_group == rows * of_row):
+        by_tap = (taps, groups, rows, channels), (of_tap, of_group, *weight.strides[2:])
+        weight = repacked(plan, Matrix(weight.array, *by_tap))
+        of_tap, of_group, of_row, _ = weight.strides
+    strides = merged * of_group * (groups > merged), of_tap * (taps > 1), of_row, 1
+    return Matrix(weight.array, (groups // merged, taps, merged * rows, channels), strides)
+
+
 def lines_of_filter(plan: Plan, array: Array) -> Matrix:
     """(tap, channel in, channel out), with all groups along the last axis."""
     return in_vectors(plan, filter_of(plan, array, 1).transposed())

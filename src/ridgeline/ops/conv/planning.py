@@ -16,7 +16,7 @@ from .direct import HEADERS, launch_over_pixels, launch_over_taps
 from .direct_config import Direct, choose, rounded
 from .folding import folded
 from .geometry import RESULTS, Geometry, Role
-from .operands import by_pixel, filter_of, image_of, in_vectors, lines_of_filter
+from .operands import by_pixel, diagonal_blocks, filter_of, image_of, in_vectors, lines_of_filter
 
 _MOST_TILE_ROWS = 1024
 
@@ -83,6 +83,19 @@ class Planner:
         is_worth_it = 2 * channels >= line and self._math.has_wgmma
         return is_worth_it and not obstacle and is_tuned_for(self._plan.device)
 
+    def _merged_groups(self) -> int:
+        """How many groups of few channels share a line of Hopper's GEMM, or 1.
+
+        Those of a filter need whole wgmmas, and those of its gradient whole blocks of 8 sums.
+        """
+        channels, line = self._inputs, self._math.tile_k
+        fewest = 8 if self._result is Role.FILTER else 16
+        fits = channels == self._outputs and fewest <= channels < line and line % channels == 0
+        if not fits or self._groups * channels % line or self._math is not Math.HALF:
+            return 1
+        has_tma = is_tuned_for(self._plan.device) and all(axis.suits_tma for axis in self._axes)
+        return line // channels if has_tma and not self._options.config else 1
+
     def _window(self, image: Matrix, pitch: int, by_tma: bool) -> Window:
         down, across = self._axes
         window = Window(
@@ -144,28 +157,35 @@ class Planner:
             problem = self._with_operands(of, image, weight, window)
             return launch_over_taps(plan, problem, direct, self._is_reversed)
 
-    def _record_gemm(self) -> None:
+    def _record_gemm(self, merged: int) -> None:
+        diagonal, sums_pixels = self._inputs * (merged > 1), self._result is Role.FILTER
+        weight = None if sums_pixels else self._filter()
+        self._groups //= merged
+        self._inputs, self._outputs = merged * self._inputs, merged * self._outputs
         plan, groups, by_tma = self._plan, self._groups, self._uses_tma()
         multiple = self._math.tile_k if by_tma else VECTOR_BYTES // self._math.element_bytes
         image = image_of(plan, self._image, groups)
         window = self._window(image, rounded(self._inputs, multiple), by_tma)
-        if sums_pixels := self._result is Role.FILTER:
+        if weight is None:
             gradient = image_of(plan, self._arrays[Role.OUTPUT], groups, is_dense=True)
             other = by_pixel(gradient, groups, self._outputs)
         else:
-            other = self._filter()
+            other = diagonal_blocks(plan, weight, merged) if diagonal else weight
         fusing = not self._has_phases
         with folded(plan, self._request, 1 if sums_pixels else groups, fusing, False) as of:
             problem = self._with_operands(of, image, other, window)
             if sums_pixels:
                 problem = _of_filter(problem.swapped(), of, groups, window)
+            problem = problem._replace(b=problem.b._replace(diagonal=diagonal))
             launch(plan, [problem], self._options.config, self._options.split_k)
 
     def record(self) -> None:
         if any(0 in shape for shape in self._geometry.shapes):
             return record_epilogue(self._plan, self._request)
+        if (merged := self._merged_groups()) > 1:
+            return self._record_gemm(merged)
         sizes = self._groups, self._inputs, self._outputs
         direct = choose(self._math, *sizes, self._axes[1], self._result is Role.FILTER)
         if direct and not self._options.config and self._tiled_pixels(direct.run) <= MAX_EXTENT:
             return self._record_direct(direct)
-        return self._record_gemm()
+        return self._record_gemm(1)

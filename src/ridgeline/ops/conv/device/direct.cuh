@@ -135,6 +135,16 @@ class Run {
         products_(params.operands[1], patch),
         corner_(window_.corner(window_.index(patch.outer, first_row(patch)))) {}
 
+  // The lanes across a run each send for one of its pixels.
+  void prefetch() const {
+    const Axis &down = window_.down, &across = window_.across;
+    const int ahead = lane() % kLanesAcross % kRun * int(across.stride);
+    const unsigned y = corner_.y - int(down.lower), x = corner_.x - int(across.lower) + ahead;
+    if (products_.has_input() & (corner_.image < int(window_.images)) & (y < unsigned(down.size)) &
+        (x < unsigned(across.size)))
+      prefetch_l2(params_.operands[0].at<T>(corner_.image, y, x, 0) + products_.input());
+  }
+
   void convolve(RunSums& sums) const {
 #pragma unroll 1
     for (int y = 0; y < taps_.height(); ++y) {
@@ -180,6 +190,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS) gemm(const __grid_constant__ 
   find_tile(problems, tile);
   const Params& params = problems.each[0];
   const Patch patch(params, tile, warp);
+  // While the filter is still being laid out. A gradient's phases leave no registers for it.
+  if constexpr (!REVERSED) Run(params, tile, patch).prefetch();
   rl_wait_for_previous_kernel();
   rl_release_next_kernel();
 

@@ -1,6 +1,7 @@
 // The portable kernels' math. A fragment is what a warp holds of an operand's 16 rows, for one
 // round of a step. `multiply` adds 16 x 8 products to a thread's four sums: it takes one `half` of
-// B's. `load` takes the warp's `first` row, and a constant number of `rows` past it.
+// B's. `load` takes the warp's `first` row, and a constant number of `rows` past it. Within a line
+// the two have no bit in common, so an address is the thread's own, one XOR and a constant.
 #pragma once
 #include "operands.cuh"
 #include "ridgeline/ptx/mma.cuh"
@@ -29,27 +30,32 @@ template <Math math, bool of_a> struct Fragment {
 
   void load_matrices(uint32_t operand, int first, int rows, int round) {
     const int low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
-    const int k = 16 * round + (of_a ? high : low);  // in pairs of bytes
-    const int row = first + rows + (of_a ? low : high);
-    const uint32_t line =
-        kTransposed ? (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8)
-                    : row * kLineBytes + swizzled(lane() % 8, k / 8);
-    ldmatrix<kTransposed>(operand + line, words);
+    const unsigned k = of_a ? high : low, row = first + (of_a ? low : high);  // k counts halves
+    if constexpr (kTransposed) {
+      const uint32_t own = (row / 64 * 64 + k) * kLineBytes + swizzled(lane() % 8, row % 64 / 8);
+      const int later = (rows / 64 * 64 + 16 * round) * kLineBytes;
+      ldmatrix<true>((operand + own ^ rows % 64 * 2) + later, words);
+    } else {
+      const uint32_t own = row * kLineBytes + swizzled(lane() % 8, k / 8);
+      ldmatrix<false>((operand + own ^ 32 * round) + rows * kLineBytes, words);
+    }
   }
 
   // ldmatrix cannot turn floats. If both operands may, they take K in an order without conflicts.
-  void load_floats(uint32_t operand, unsigned first, int round) {
+  void load_floats(uint32_t operand, unsigned first, int rows, int round) {
     UNROLL for (int j = 0; j < 4; ++j) {
-      const unsigned row = first + (of_a ? j % 2 : j / 2) * 8, later = of_a ? j / 2 : j % 2;
+      const int row = rows + (of_a ? j % 2 : j / 2) * 8, later = of_a ? j / 2 : j % 2;
       const int k = A_TRANSPOSED && B_TRANSPOSED ? lane() % 4 * 2 + later : lane() % 4 + 4 * later;
-      const uint32_t own = operand + swizzled(k, lane() / 16) + lane() / 4 % 4 * 4;
-      load_shared((own ^ row % 32 * 4) + (row / 32 * 32 + 8 * round) * kLineBytes, words[j]);
+      const uint32_t own = (swizzled(k, lane() / 16) ^ first % 32 * 4) + lane() / 4 % 4 * 4 +
+                           first / 32 * 32 * kLineBytes;
+      load_shared((operand + own ^ row % 32 * 4) + (row / 32 * 32 + 8 * round) * kLineBytes,
+                  words[j]);
     }
   }
 
   void load(uint32_t operand, int first, int rows, int round) {
     if constexpr (kTransposed && sizeof(T) == 4)
-      load_floats(operand, first + rows, round);
+      load_floats(operand, first, rows, round);
     else
       load_matrices(operand, first, rows, round);
     if constexpr (math == Math::kTf32) {

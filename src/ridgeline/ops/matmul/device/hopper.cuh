@@ -10,7 +10,7 @@
 #include "tma_loader.cuh"
 #include "trim.cuh"
 
-#define RL_WGMMA_WIDTHS(EACH) EACH(TILE_N)
+#define RL_WGMMA_WIDTHS(EACH) EACH(WGMMA_N)
 #include "ridgeline/ptx/pipeline.cuh"
 #include "ridgeline/ptx/wgmma.cuh"
 
@@ -21,8 +21,8 @@ constexpr bool kGathers = A_GATHERED || B_GATHERED;
 // Without gathers, a whole warpgroup of producers is there only to hand over its registers.
 constexpr bool kMovesRegisters = THREADS == 384;
 
-// Further pairs of operands continue K, each from a new step. Their maps come last.
 constexpr int kLastBoxes = CLIPS * (!A_TRANSPOSED * A_SOURCES + !B_TRANSPOSED * B_SOURCES);
+// Further pairs of operands continue K, each from a new step. Their maps come last.
 constexpr int kMaps = (1 + FURTHER_PAIRS) * kOperands + STORED_BY_TMA + kLastBoxes;
 
 struct Maps {
@@ -202,8 +202,11 @@ class Consumer {
     const auto [a, b] = next_stage();
     wgmma_fence();
     UNROLL for (int k = 0; k < kTileK; k += kMmaK<ElementOf<0>>) {
+      // Of a block diagonal B, a stage has only the blocks. A zero would spread a NaN.
+      const int block = WGMMA_N < TILE_N ? k / WGMMA_N * WGMMA_N : 0;
       UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-        wgmma(sums.values[slab], a.at(slab * kSlabPitch, k), b.at(0, k), !is_first || k > 0);
+        auto& reached = reinterpret_cast<Accumulator(&)[WGMMA_N / 2]>(sums.values[slab][block / 2]);
+        wgmma(reached, a.at(slab * kSlabPitch, k), b.at(block, k - block), !is_first || k > block);
       }
     }
     wgmma_commit_group();
@@ -221,7 +224,7 @@ class Consumer {
     const auto [a, b] = next_stage();
     StepScales scales;
     UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      Accumulator part[TILE_N / 2];
+      Accumulator part[WGMMA_N / 2];
       wgmma_fence();
       UNROLL for (int k = 0; k < kTileK; k += kMmaK<ElementOf<0>>) {
         wgmma(part, a.at(slab * kSlabPitch, k), b.at(0, k), k > 0);
@@ -231,7 +234,7 @@ class Consumer {
       wgmma_wait_group<0>();
       if (slab == kSlabs - 1) release(ring.stage);
       fence_operand(part);
-      UNROLL for (int i = 0; i < TILE_N / 2; i += 4) {
+      UNROLL for (int i = 0; i < WGMMA_N / 2; i += 4) {
         scales.promote(&sums.values[slab][i], &part[i], slab, i / 4);
       }
       fence_operand(sums.values[slab]);

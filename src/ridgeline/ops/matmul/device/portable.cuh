@@ -69,8 +69,9 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32
   if (kGroups == Groups::kOfK && tile.k(0) < tile.begin)
     trim(static_cast<char*>(__cvta_shared_to_generic(stages)), tile, 0), __syncthreads();
 
-  // Each round loads the next one's fragments. The last has to wait for the next stage, so the
-  // copies are spread over the others.
+  // Each round loads the next one's fragments, and the last has to wait for the next stage. Few
+  // rounds copy, since ptxas puts three idle loads before each run of copies.
+  constexpr int kCopyRounds = kRounds / 2;
   const uint32_t last = stages + (STAGES - 1) * STAGE_BYTES;
   uint32_t reading = stages, writing = last;
   Fragments fragments[2];
@@ -87,14 +88,19 @@ void multiply(const Params& params, const Tile& tile, const Patch& patch, uint32
         reading = reading == last ? stages : reading + STAGE_BYTES;
       }
       fragments[(round + 1) % 2].load(reading, threadIdx.x / 32, (round + 1) % kRounds);
-      if (round < kRounds - 1) load(step + STAGES - 1, writing, round, kRounds - 1);
+      if (round < kCopyRounds) load(step + STAGES - 1, writing, round, kCopyRounds);
       fragments[round % 2].multiply_into(sums, scales);
     }
   }
   __syncthreads();
 }
 
-inline bool ends_short(const Params& params, const Tile& tile) {
+// A convolution's own loaders always check, and only a filter's gradient has another.
+inline bool is_at_edge(const Params& params, const Tile& tile, const Patch& patch) {
+  if (UNFOLDING && !kSumsPixels) return true;
+  if (!A_UNFOLDED && patch.m - tile.row() < kOutM) return true;
+  if (!B_UNFOLDED && patch.n - tile.column() < kOutN) return true;
+  if (has_long_strides(params)) return true;
   if constexpr (!kHasOffsets) return params.k % kTileK;
   return tile.k(tile.first_step + tile.steps) > tile.end_k(params);
 }
@@ -110,8 +116,7 @@ __global__ void __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ Probl
   rl_release_next_kernel();
 
   LoopSums totals = {};
-  if (UNFOLDING || patch.m - tile.row() < kOutM || patch.n - tile.column() < kOutN ||
-      ends_short(params, tile))
+  if (is_at_edge(params, tile, patch))
     multiply<true>(params, tile, patch, shared_address(memory), totals);
   else
     multiply<false>(params, tile, patch, shared_address(memory), totals);

@@ -5,6 +5,17 @@
 
 using Sums = OneOf<same<Accumulator, int> + 2 * same<Accumulator, double>, float2, int2, double2>;
 
+// Of a filter's gradient for merged groups, only the blocks on each tap's diagonal are kept.
+constexpr int kKept = kSumsPixels && B_DIAGONAL ? B_DIAGONAL : kTileK;
+
+inline int kept_column(int column) {
+  return kKept == kTileK ? column : column / kTileK * kKept + column % kKept;
+}
+
+inline bool is_kept(int row, int column) {
+  return kKept == kTileK || row / kKept == column % kTileK / kKept;
+}
+
 template <class Visit>
 void for_each_partial(const Params& params, const Patch& patch, int split, Accumulators& sums,
                       Visit visit) {
@@ -14,9 +25,11 @@ void for_each_partial(const Params& params, const Patch& patch, int split, Accum
       UNROLL for (int half = 0; half < 4; half += 2) {
         Accumulator* line = params.partials.at<Accumulator>(split * kAccumulators + source, matrix,
                                                             patch.row(slab, half), 0);
-        Sums* pairs = reinterpret_cast<Sums*>(line + patch.column(0));
+        Sums* pairs = reinterpret_cast<Sums*>(line + kept_column(patch.column(0)));
         UNROLL for (int i = half; i < kOutColumns / 2; i += 4) {
-          visit(patch.has(slab, i), pairs + i / 4 * 4, sums.at(source, slab, i),
+          const int column = i / 4 * 8;  // in the patch, which starts a tap
+          visit(patch.has(slab, i) && is_kept(patch.row(slab, half), column),
+                pairs + kept_column(column) / 2, sums.at(source, slab, i),
                 sums.at(source, slab, i + 1));
         }
       }

@@ -77,7 +77,7 @@ def source_of(traits: KernelTraits, graph: Graph, io: EpilogueIO) -> str:
 def constants_of(traits: KernelTraits, graph: Graph, io: EpilogueIO) -> dict[str, int]:
     named = (
         *("tile_m", "tile_n", "warps_m", "warps_n", "split", "groups", "pingpong", "strip"),
-        *("unfolding", "further_pairs", "clips"),
+        *("unfolding", "further_pairs", "clips", "wgmma_n"),
         *("stages", "buffers", "shared_bytes", "stage_bytes", "buffer_bytes"),
         *("threads", "producer_registers"),
     )

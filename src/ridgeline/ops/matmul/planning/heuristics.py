@@ -56,13 +56,16 @@ MENU = (
 )
 # Swapped, the sizes that are no multiple of 64 divide M instead of N.
 SWAPPED_MENU = tuple(replace(x, swap=True) for x in MENU if x.tile_n % 64 and x.tile_n > 128)
-# For plain 16-bit GEMMs, on which they were measured. Clusters of four serve unaligned rows.
+# For plain 16-bit GEMMs, on which they were measured. Clusters of four serve unaligned rows,
+# and one wave of small tiles.
 DENSE_MENU = (
     _tile(256, 192, 2, (1, 2)),
     _tile(256, 144, 2, (1, 2)),
     _tile(128, 160, 1, (2, 1), kind="pingpong"),
     _tile(128, 256, 1, (2, 2)),
     _tile(256, 128, 1, (2, 2)),
+    *(_tile(128, n, 1, (2, 2)) for n in (64, 96, 128)),
+    _tile(128, 96, 1, (2, 2), swap=True),
     _tile(128, 192, 1, (2, 2), kind="pingpong"),
     *(_tile(256, n, 2, (1, 2), swap=True) for n in (176, 144)),
     *(_tile(128, n, 1, (2, 1), swap=True) for n in (208, 160)),
@@ -268,7 +271,8 @@ def _portable(workload: Workload, gpu: Gpu, split_k: int | None) -> GemmConfig:
     for candidate in _fitting(_kind_of(workload), PORTABLE_MENU, gpu):
         if candidate.traits.stages > 2:
             chosen, tiles = candidate.config, candidate.clusters(workload)
-            is_filled = workload.m > chosen.tile_m // 2 and max(workload.n, 32) > chosen.tile_n // 2
+            is_filled = max(workload.m, 33) > chosen.tile_m // 2
+            is_filled &= max(workload.n, 32) > chosen.tile_n // 2
             if is_filled and (tiles >= gpu.multiprocessors or workload.unfolding is Unfolding.OF_K):
                 break
     splits = min(2 * gpu.multiprocessors // tiles, workload.steps // _FEWEST_STEPS, MAX_SPLITS)

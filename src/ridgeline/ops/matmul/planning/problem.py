@@ -98,6 +98,9 @@ class Operand(NamedTuple):
     source_rows: int = 0  # that it picks among
     is_picked: bool = False  # beforehand, so that the kernel only checks the gather
     is_unfolded: bool = False  # it is an image: (image, y, x, channel)
+    # Of a B whose line merges a convolution's groups: the channels of each. A filter then holds
+    # only the blocks on its diagonal. With an image, only those of the result are kept.
+    diagonal: int = 0
     further: tuple[tuple[Matrix, ...], ...] = ()  # like `matrices`; each continues K, from a step
 
     @property
@@ -152,7 +155,7 @@ class GemmProblem(NamedTuple):
     @property
     def can_swap(self) -> bool:
         moves_rows = self.scatter or self.unfolding is Unfolding.OF_PHASES
-        return not (moves_rows or self.groups is Groups.OF_ROWS or self.then)
+        return not (moves_rows or self.groups is Groups.OF_ROWS or self.then or self.b.diagonal)
 
     @property
     def unfolding(self) -> Unfolding:

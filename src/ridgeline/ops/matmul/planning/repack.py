@@ -44,9 +44,8 @@ def repack_kernel(vector: int) -> Kernel:
 def _side_of(given: Sequence[Operand], problem: GemmProblem, is_a: bool) -> OperandTraits:
     """The way in which they can be read as they are, or else the way that the first one lies."""
     first, matrices = given[0], [matrix for operand in given for matrix in operand.matrices]
-    side = OperandTraits(
-        len(first.matrices), False, first.math, first.sharers, first.gathers, first.is_unfolded
-    )
+    reading = first.sharers, first.gathers, first.is_unfolded, first.diagonal
+    side = OperandTraits(len(first.matrices), False, first.math, *reading)
     sums_pixels = problem.unfolding is Unfolding.OF_K
     # wgmma transposes only 16-bit elements, and only a whole line can start at any row.
     turns = first.math is Math.HALF or (sums_pixels and first.math in (Math.TF32, Math.TRIPLE_TF32))

@@ -23,6 +23,7 @@ class OperandTraits(NamedTuple):
     scales: int = 0  # the rows that share a scale, if there is one for each step
     gathered: bool = False
     unfolded: bool = False
+    diagonal: int = 0  # as in `Operand`
 
 
 class KernelTraits(NamedTuple):
@@ -59,6 +60,10 @@ class KernelTraits(NamedTuple):
         """Whether TMA loads only the rows of a tile that exist."""
         is_plain = not (self.groups or self.unfolding or self.further_pairs or self.gathers)
         return self.source == "hopper" and is_plain
+
+    @property
+    def wgmma_n(self) -> int:
+        return self.b.diagonal if self.b.diagonal and not self.b.unfolded else self.tile_n
 
     @property
     def producer_registers(self) -> int:
@@ -172,6 +177,8 @@ def _hopper_traits(config: GemmConfig, a: OperandTraits, b: OperandTraits) -> Ke
             multiple = 128 if side.sources > 1 else 64 if side.unfolded else max(least, 16)
         if getattr(config, name) % multiple:
             raise UnfitConfig(f"{name}: expected a multiple of {multiple} for these operands")
+    if b.diagonal and not b.unfolded and config.tile_n != b.math.tile_k:
+        raise UnfitConfig(f"tile_n: expected {b.math.tile_k} for merged groups")
     warps = 4 if pingpong or config.tile_m % (128 * a.sources) else 8
     shape = config.tile_m, config.tile_n, warps, 1
     traits = KernelTraits(

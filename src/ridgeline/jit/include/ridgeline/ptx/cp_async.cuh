@@ -19,6 +19,14 @@ template <int size = 16> void cp_async(uint32_t target, const void* source, int 
                  "n"(size), "r"(bytes));
 }
 
+// Copies 16 bytes, which L1 keeps, or zeros. It takes fewer instructions than a count of bytes.
+inline void cp_async_if(bool is_there, uint32_t target, const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, p; }" ::"r"(
+          target),
+      "l"(source), "r"(int(is_there)));
+}
+
 inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest `pending` of this thread's groups.

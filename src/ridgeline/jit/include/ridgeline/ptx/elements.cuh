@@ -52,7 +52,11 @@ template <class Element> Element cvt_fp8(float value) {
 // Rounds to nearest. The tensor cores would just cut off the other bits.
 inline uint32_t cvt_tf32(float value) {
   uint32_t word;
+#if __CUDA_ARCH__ >= 900  // where this one is a single instruction
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+#endif
   return word;
 }
 
