@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import ArgumentValueError
-from ..system import Device
+from ..system import Device, ahead
 from .executable import Executable
+from .foresight import look_past
 from .plan import Array, Layout, Number, Plan
 from .routine import Routine
 
@@ -132,6 +134,9 @@ class EagerAdapter(Adapter):
             return Number(slot, type(arg))
         return tuple(arg) if isinstance(arg, list) else arg  # the plan keeps it
 
+    def described(self, routine: Routine, args: Sequence[Any]) -> list[Any]:
+        return [self._described(arg, slot, routine.unkeyed) for slot, arg in enumerate(args)]
+
     def call(self, routine: Routine, args: Sequence[Any]) -> Any:
         return self.run_planned(routine, args)[0]
 
@@ -139,10 +144,13 @@ class EagerAdapter(Adapter):
         """The result, and what runs the routine for arguments with the same layouts."""
         key = (self, *self._keys(args, routine.unkeyed))
         executable, _ = routine.executables.get(key, (None, None))
-        if not executable:
-            described = [self._described(arg, i, routine.unkeyed) for i, arg in enumerate(args)]
-            executable = Executable(self, routine.plan(described), args)
-        result = executable.run(args)
+        if executable:
+            result = executable.run(args)
+        else:
+            plan = routine.plan(self.described(routine, args))
+            with ahead.on_miss(partial(look_past, routine, plan, args, set())):
+                executable = Executable(self, plan, args)
+                result = executable.run(args)
         routine.remember(key, args, executable)
         return result, executable
 

@@ -23,7 +23,7 @@ from . import adapter_named, adapter_of, common_adapter, dynamo_is_tracing
 from .batching import Batched
 from .executable import MISS, Executable
 from .interception import TRACERS, current_tracer
-from .plan import Array, Launch, Layout, Plan
+from .plan import Array, Call, Launch, Layout, Plan
 from .shards import Axes
 
 T = TypeVar("T")
@@ -71,6 +71,9 @@ class Routine:
     packs hold them all: `resized(*args)` yields the arguments of other calls, enough to reach
     every choice. Those that `outputs` refuses are passed over.
 
+    If it has to be compiled for a call with an array that requires grad, `in_training(plan, array)`
+    lists other calls that training is likely to make. Their kernels are compiled meanwhile.
+
     Under `jax.vmap` it runs once for each item, unless `batched(batch, *args)`, which sees one
     item's arguments, returns a single call for them all. Sharded JAX arrays are taken whole,
     unless `shards(*args)`, which sees the outputs too, says along which axes they may be cut.
@@ -95,6 +98,7 @@ class Routine:
         lead: int = 0,
         second: int | None = None,
         resized: Callable[..., Iterable[Sequence[Any]]] | None = None,
+        in_training: Callable[[Plan, Any], Sequence[Call]] | None = None,
         batched: Callable[..., Batched | None] | None = None,
         shards: Callable[..., Axes | None] | None = None,
         formula: Any = None,
@@ -113,6 +117,7 @@ class Routine:
         self.outputs = outputs
         self.record = record
         self.resized = resized
+        self.in_training = in_training
         self.batched = batched
         self.shards = shards
         self.formula = formula

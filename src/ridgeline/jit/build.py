@@ -1,13 +1,19 @@
 """Gets binaries from the cache or the compilers."""
 
+import os
 import sys
 import time
+from concurrent.futures import Future
+from functools import partial
 
 from .. import settings
 from ..errors import NotBuiltError, SetupError
-from ..system import cuda
-from . import cache, cc, nvrtc, progress
+from ..system import ahead, cuda
+from . import cache, cc, nvrtc, packs, progress
 from .unit import Binary, Source, Unit
+
+_under_way: dict[str, Future[Binary | None]] = {}  # by the unit's key
+os.register_at_fork(after_in_child=_under_way.clear)
 
 
 def unit_of(source: Source) -> Unit:
@@ -16,6 +22,31 @@ def unit_of(source: Source) -> Unit:
 
 
 def build(unit: Unit) -> Binary:
+    """It shares a build that is under way, but not its error."""
+    key, own, binary = unit.key, Future[Binary | None](), None
+    try:
+        if (first := _under_way.setdefault(key, own)) is not own:
+            binary = first.result()
+        if not (binary and unit.is_current(binary.headers)):  # the key leaves those out
+            binary = _build(unit)
+        return binary
+    finally:
+        own.set_result(binary)
+        if _under_way.get(key) is own:
+            del _under_way[key]
+
+
+def build_ahead(source: Source) -> None:
+    key = source.key, source.target, source.folders
+    ahead.start(key, partial(_fill_cache, source), is_short=source.kind == "launcher")
+
+
+def _fill_cache(source: Source) -> None:
+    if not packs.find(source) and (unit := unit_of(source)).key not in _under_way:
+        build(unit)
+
+
+def _build(unit: Unit) -> Binary:
     if cached := cache.load(unit):
         return cached
     source, started = unit.source, time.perf_counter()

@@ -21,11 +21,11 @@ from ..errors import (
     SetupError,
 )
 from ..spec.dtypes import ELEMENTS
-from ..system import cpu, cuda
+from ..system import ahead, cpu, cuda
 from ..system.files import scratch_folder
 from ..system.forking import fork_safe_lock
 from ..system.threads import side_by_side
-from . import build, packs
+from . import build, cache, packs
 from .headers import Headers
 from .sources import CPU_ENTRY
 from .unit import Binary, Source, Unit, digest
@@ -46,8 +46,8 @@ class _Piece(NamedTuple):
     source: Source
     origin: packs.Found | Unit
 
-    def fetch(self) -> tuple[str, Binary | None]:
-        """Its key, and its binary unless that is loaded."""
+    def find(self) -> tuple[str, Binary | None] | None:
+        """Its key, and its binary unless that is loaded. None if it has to be compiled."""
         origin, loaded = self.origin, _loaded[self.source.kind]
         if isinstance(origin, packs.Found):
             key, binary = f"{origin.entry}-{self.source.target}", origin.binary
@@ -55,9 +55,15 @@ class _Piece(NamedTuple):
             headers, key = _latest.get(origin.key, ((), ""))
             if key in loaded and origin.is_current(headers):
                 return key, None
-            binary = build.build(origin)
-            key = origin.key_of(binary)
+            if not (cached := cache.load(origin)):
+                return None
+            key, binary = origin.key_of(cached), cached
         return key, None if key in loaded else binary
+
+    def build(self) -> tuple[str, Binary | None]:
+        assert isinstance(self.origin, Unit)
+        key = self.origin.key_of(binary := build.build(self.origin))
+        return key, None if key in _loaded[self.source.kind] else binary
 
 
 def launcher_source(text: str) -> Source:
@@ -153,9 +159,13 @@ def _check_room(kind: str, signature: str) -> None:
 
 def _load_pieces(pieces: Sequence[_Piece], signature: str, is_cuda: bool) -> list[str]:
     """Returns their keys."""
+    known = [piece.find() for piece in pieces]
+    if builds := [piece.build for piece, x in zip(pieces, known, strict=True) if not x]:
+        ahead.note_miss()
     # The compilers and a slow import run side by side.
     with nullcontext() if is_cuda else _leaving_cuda_unstarted():
-        _, *found = side_by_side(partial(import_module, "tvm_ffi"), *(p.fetch for p in pieces))
+        _, *built = side_by_side(partial(import_module, "tvm_ffi"), *builds)
+    found = [x or built.pop(0) for x in known]
     with _loading:
         for piece, (key, binary) in zip(pieces, found, strict=True):
             if binary and key not in _loaded[kind := piece.source.kind]:

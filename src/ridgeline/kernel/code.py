@@ -16,7 +16,7 @@ from ..jit.unit import Kind, Source, Unit
 from ..spec.interface import Interface
 from ..spec.names import check_name
 from ..spec.params import Stream, Tensor
-from ..system import Device, cpu, cuda, targets
+from ..system import Device, ahead, cpu, cuda, targets
 from . import recording
 from .binding import bind_dtypes, kind_of
 from .cuda import Cuda, geometry_of
@@ -133,12 +133,16 @@ class Code:
         if key not in self._functions:
             gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
             launcher = self.launcher(gpu, dtypes)
-            self._functions[key] = loading.load(
+            pieces = (
                 loading.launcher_source(launcher.source),
                 self.source(gpu.architecture if gpu else cpu.instruction_set(), dtypes),
-                self.interface.text,
-                launcher.table(positions),
             )
+            if ahead.IS_LOOKING.get():
+                for piece in pieces:
+                    build.build_ahead(piece)
+                return recording.unloaded
+            table = launcher.table(positions)
+            self._functions[key] = loading.load(*pieces, self.interface.text, table)
         return self._functions[key]
 
     def record(self, plan: Plan, *args: Any) -> None:

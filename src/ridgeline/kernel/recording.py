@@ -31,7 +31,7 @@ REQUEST = "request.json"
 COLLECTOR: "ContextVar[Recorder | None]" = ContextVar("collector", default=None)
 
 
-def _unloaded(*_: Any) -> None:
+def unloaded(*_: Any) -> None:
     raise UnsupportedError("this kernel was only listed, and cannot run")
 
 
@@ -85,7 +85,7 @@ class Recorder:
                 gpu = cuda.gpu(device.ordinal) if device.type == "cuda" else None
                 self._note(device.type, launcher_source(code.launcher(gpu, dtypes).source))
                 self._note(device.type, code.source(target, dtypes))
-        return _unloaded
+        return unloaded
 
     def observe(self, routine: Routine, described: Sequence[Any], used: Device) -> None:
         token = COLLECTOR.set(self)

@@ -1,9 +1,9 @@
 """Compares a fused call with the recorded operations that it replaces, in results and gradients."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from ..errors import AccuracyError
 from ..recipes.fusion import LINEAR_LOSS, NARROW, Fusion, Sample, fixed
 from ..recipes.probing import at_any_size
 from ..recording.graph import Node, Role, ancestors, apply, evaluate, is_plain, map_nodes
+from ..system import ahead
+from .rehearsal import rehearsing
 
 
 @contextmanager
@@ -90,30 +92,58 @@ def _rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.detach().flatten(min(2, x.ndim - 1)) if x.ndim else x.detach().to(dtype).expand(NARROW)
 
 
-def probe(fusion: Fusion, dtype: torch.dtype, device: torch.device, compares: bool) -> None:
-    """Raises if the fused call differs, or only if its kernels are missing.
-
-    Its tensors are its own, and so is its random generator.
-    """
+def _samples(fusion: Fusion, dtype: torch.dtype, device: torch.device, is_ours: bool) -> Any:
+    """Each with gradients for its results, whose shapes come from a forward of that side."""
     generator = torch.Generator("cpu").manual_seed(0)
 
     def draw(shape: tuple[int, ...], scales: tuple[float, float] = (1, 1)) -> Tensor:
         return random_rows(shape, dtype, device, generator, scales)
 
     _, operands, outputs, nodes, _ = fusion.probed or fusion.replacement
+    for sample in fusion.samples(draw):
+        # Of any other tensor, the operations read only the dtype.
+        others = ancestors((operands, outputs), sample.__contains__) - {*nodes}
+        unknown = (x for x in others if x.target and x.role is not Role.STATE)
+        sample |= {x: fixed(draw((1,))) for x in unknown if x.kind is not tuple}
+        with torch.no_grad():
+            dys = [draw(y.shape) for _, y in _run(fusion, sample, is_ours, dtype, [])]
+        yield sample, dys
+
+
+def _compare(fusion: Fusion, dtype: torch.dtype, device: torch.device, compares: bool) -> None:
+    for sample, dys in _samples(fusion, dtype, device, not compares):
+        sides = [(True, dtype), (False, dtype), (False, torch.float64)] * compares
+        found = [_run(fusion, sample, *side, dys) for side in sides]
+        for (name, ours), (_, theirs), (_, exact) in zip(*found, strict=True):
+            if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+                raise AccuracyError(f"{name}: expected {theirs.dtype} {list(theirs.shape)}")
+            check_no_worse(
+                _rows(ours, dtype), _rows(theirs, dtype), _rows(exact, exact.dtype), name
+            )
+
+
+def _rehearse(fusion: Fusion, dtype: torch.dtype, device: torch.device) -> None:
+    with rehearsing():
+        for sample, dys in _samples(fusion, dtype, device, False):
+            _run(fusion, sample, True, dtype, dys)
+
+
+class _Missed(Exception):
+    pass
+
+
+def _stop() -> NoReturn:
+    raise _Missed
+
+
+def probe(fusion: Fusion, dtype: torch.dtype, device: torch.device, compares: bool) -> None:
+    """Raises if the fused call differs, or only if its kernels are missing.
+
+    Its tensors are its own, and so is its random generator. So at the first kernel that has to be
+    compiled it can stop, start the builds of all of them, and begin again.
+    """
     with plain_autograd(device):
-        for sample in fusion.samples(draw):
-            # Of any other tensor, the operations read only the dtype.
-            others = ancestors((operands, outputs), sample.__contains__) - {*nodes}
-            unknown = (x for x in others if x.target and x.role is not Role.STATE)
-            sample |= {x: fixed(draw((1,))) for x in unknown if x.kind is not tuple}
-            with torch.no_grad():
-                dys = [draw(y.shape) for _, y in _run(fusion, sample, not compares, dtype, [])]
-            sides = [(True, dtype), (False, dtype), (False, torch.float64)] * compares
-            found = [_run(fusion, sample, *side, dys) for side in sides]
-            for (name, ours), (_, theirs), (_, exact) in zip(*found, strict=True):
-                if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-                    raise AccuracyError(f"{name}: expected {theirs.dtype} {list(theirs.shape)}")
-                check_no_worse(
-                    _rows(ours, dtype), _rows(theirs, dtype), _rows(exact, exact.dtype), name
-                )
+        with suppress(_Missed), ahead.on_miss(_stop):
+            return _compare(fusion, dtype, device, compares)
+        _rehearse(fusion, dtype, device)
+        return _compare(fusion, dtype, device, compares)

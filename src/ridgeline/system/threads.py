@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
@@ -34,6 +35,7 @@ class Workers:
 
 
 def side_by_side(first: Callable[[], Any], *others: Callable[[], Any]) -> list[Any]:
-    """Their results. `first` runs on this thread."""
+    """Their results. `first` runs on this thread, and all see its context variables."""
     with Workers() as workers:
-        return [job() for job in (first, *map(workers.start, others))]
+        started = [workers.start(copy_context().run, job) for job in others]
+        return [job() for job in (first, *started)]

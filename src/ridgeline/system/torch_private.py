@@ -31,6 +31,7 @@ FOR_MODELS = """
     _guards.CompileContext.current_compile_id utils._python_dispatch._disable_current_modes
     utils._python_dispatch._get_current_dispatch_mode_stack
     utils._python_dispatch.return_and_correct_aliasing utils._pytree.tree_map_only
+    _C._pop_torch_dispatch_stack _C._push_on_torch_dispatch_stack
 """.split()  # noqa: SIM905
 
 

@@ -6,12 +6,13 @@ get a gradient of their own, so there the backward makes the logits again.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...arrays.adapter import Context
 from ...arrays.library import autocast_dtype, may_need_gradient, needs_formula, vjp
-from ...arrays.plan import Kind, Layout, Plan
+from ...arrays.plan import Call, Kind, Layout, Plan
+from ...arrays.resizing import with_extents
 from ...arrays.routine import Routine
 from ...arrays.shards import by_rows
 from ...errors import UnsupportedError
@@ -24,13 +25,14 @@ from . import tokens
 from .budget import budget_for
 from .chunks import record_sorted, record_unsorted
 from .gemms import dtypes_of, rounded
-from .heads import check_head
+from .heads import check_head, uses_own_gemm
 from .shards import name_of_group
 from .terms import Request
 
 ArrayT = TypeVar("ArrayT")
 
 _NAME = "linear_cross_entropy"
+_WIDE = 2048  # enough for the input's gradient to reach each of its configs
 
 
 @takes_device
@@ -110,6 +112,22 @@ def _formula(*args: Any) -> Any:
     return loss(*args)
 
 
+def _other_batches(request: Request) -> Iterator[Request]:
+    return tokens.other_batches(request, ("x", "target", "dloss"), _RESULTS)
+
+
+def _likely_batches(plan: Plan, _: Any) -> list[Call]:
+    """They add few GEMMs, whose configs are pinned. A probe is too narrow to reach them all."""
+    request = Request(*plan.args)
+    x, matrix = request.x, request.linear_weight
+    if not uses_own_gemm(plan.device, plan.kind, request.cast or x.dtype):
+        return []
+    width = max(x.shape[-1], _WIDE)
+    x, matrix = (with_extents(each, {len(each.shape) - 1: width}) for each in (x, matrix))
+    batches = _other_batches(request._replace(x=x, linear_weight=matrix))
+    return [Call(_routine, batch, ()) for batch in batches]
+
+
 _REDUCTION = Request._fields.index("reduction")
 _RESULTS = ("loss", "unit", "dx", "dlinear_weight", "dbias")
 _routine = Routine(
@@ -118,7 +136,8 @@ _routine = Routine(
     _outputs,
     _record,
     results=_RESULTS,
-    resized=lambda *args: tokens.other_batches(Request(*args), ("x", "target", "dloss"), _RESULTS),
+    resized=lambda *args: _other_batches(Request(*args)),
+    in_training=_likely_batches,
     # Its plan is made of calls and the framework's ops, so a mean still covers every shard.
     shards=lambda args: by_rows([args.x, args.dx], [args.target, args.dloss, args.loss]),
     formula=lambda *args: [_formula(*args), *[None] * (len(_RESULTS) - 1)],

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...arrays.adapter import Context
 from ...arrays.library import autocast, library_of, must_repeat
+from ...arrays.plan import Call as PlannedCall
 from ...arrays.plan import Plan
 from ...arrays.routine import Routine
 from ...kernel import BuiltinOp
@@ -86,6 +87,12 @@ def _record_backward(plan: Plan, call: Call) -> None:
         plan.compute(formula.backward, call[: -len(_GRADIENTS)], *call[-len(_GRADIENTS) :])
 
 
+def _likely_backward(plan: Plan, array: Any) -> list[PlannedCall]:
+    out, lse = plan.results
+    call = Call(*plan.args)._replace(out=out, lse=lse, dout=out, repeats=must_repeat(array))
+    return [PlannedCall(_backward, call, ())]
+
+
 _routine = partial(
     Routine,
     names=Call,
@@ -100,6 +107,7 @@ _forward = _routine(
     outputs=arguments.outputs,
     record=_record_forward,
     results=("out", "lse"),
+    in_training=_likely_backward,
     formula=formula.forward,
 )
 _backward = _routine(
