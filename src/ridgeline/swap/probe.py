@@ -15,7 +15,6 @@ from ..recipes.fusion import LINEAR_LOSS, NARROW, Fusion, Sample, fixed
 from ..recipes.probing import at_any_size
 from ..recording.graph import Node, Role, ancestors, apply, evaluate, is_plain, map_nodes
 from ..system import ahead
-from .rehearsal import rehearsing
 
 
 @contextmanager
@@ -123,6 +122,8 @@ def _compare(fusion: Fusion, dtype: torch.dtype, device: torch.device, compares:
 
 
 def _rehearse(fusion: Fusion, dtype: torch.dtype, device: torch.device) -> None:
+    from .rehearsal import rehearsing  # this reads private names at once
+
     with rehearsing():
         for sample, dys in _samples(fusion, dtype, device, False):
             _run(fusion, sample, True, dtype, dys)
