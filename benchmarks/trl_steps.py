@@ -3,7 +3,8 @@
 python benchmarks/trl_steps.py dpo grpo
 
 DPO takes 4 pairs of up to 1024 tokens. GRPO samples 32 completions of 256 tokens, with no vLLM. All
-else is TRL's default, so the steps run under autocast and gradient checkpointing.
+else is TRL's default, so the steps run under autocast and gradient checkpointing. The first few
+also record and trace the layers, so the time is a median, and the JSON report has each step's.
 """
 
 import argparse
@@ -132,7 +133,7 @@ def line(results: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainers", nargs="+", choices=["dpo", "grpo"])
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--tiny", action="store_true", help="sizes that take a CPU a moment")
     parser.add_argument("--device")
     parser.add_argument("--json", type=Path)
