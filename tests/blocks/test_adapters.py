@@ -4,7 +4,10 @@ from torch.utils._pytree import tree_leaves
 
 from ridgeline import blocks
 from ridgeline.blocks import Adapter, Linear, adapters, mlp, products
+from ridgeline.jit import build
 from ridgeline.ops.matmul.routines import low_rank
+from tests.ops.conv.test_plans import planned_calls
+from tests.ops.matmul.test_plans import launches
 from tests.support.blocks import KINDS, assert_agrees, draw, layer, linear
 
 SEED, CHANCE = 2**50 + 7, 0.25
@@ -100,3 +103,19 @@ def test_float16_leaves_float32_factors_as_they_are(device):
     a, b = draw(4, 32, like=x.float(), scale=1e4), draw(16, 4, like=x.float(), scale=1e-9)
     part = Linear(x.new_zeros(16, 32), adapters=(Adapter(a, b),))
     torch.testing.assert_close(*blocks.projected(x, [part]), (x.float() @ a.T @ b.T).half())
+
+
+@pytest.mark.long
+def test_the_gemm_that_masks_the_down_projections_term_does_not_spill(monkeypatch):
+    monkeypatch.setattr(adapters, "drops_in_kernels", lambda _: True)
+    like = torch.empty(0, device="meta", dtype=torch.bfloat16)
+    x, part = like.new_empty(2048, 2048).requires_grad_(), dropping(2048, 2048, like)
+
+    def step():
+        blocks.gated_mlp(x, "silu", (part, part), part).backward(x.detach())
+
+    plans = [owner.plan_on(None, args) for owner, args in planned_calls(step, monkeypatch)]
+    kernels = [step.load.func.__self__ for step in launches(plans)]
+    (code,) = [x for x in kernels if x._constants.get("DROPOUT_SEED", -1) >= 0]
+    found = build.build(code.unit("sm_90a", {"T": "bfloat16", "U": "bfloat16"})).resources
+    assert not found["spill_bytes"] and "serialized" not in found

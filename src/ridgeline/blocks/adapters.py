@@ -12,9 +12,12 @@ from torch import Tensor
 
 from ..arrays.library import autocast_dtype
 from ..arrays.opaque import opaque
+from ..ops.matmul.planning.signature import DROPOUT_SEED, DROPOUT_THRESHOLD
 from ..ops.matmul.routines import low_rank
 from .linear import Adapter, Linear, product_dtype
 from .products import Pair, pays_to_fuse, summed
+
+_RANKS_IN_A_STEP = 64
 
 
 def drops_in_kernels(x: Tensor) -> bool:
@@ -113,15 +116,27 @@ class Backward:
             self.form = _form(layers)
             (self.dreduced,) = _run("dreduced", self.form, (), 1, stack.reduced, stack.turned, *dys)
 
+    def _products(self) -> list[Pair]:
+        given = zip(self.layers, self.dys, strict=True)
+        return [(dy, layer.matrix(dy.dtype).t()) for layer, dy in given]
+
     def terms(self) -> tuple[list[Pair], Tensor | None]:
         """Of the input's gradient: products, and an addend."""
-        given, (a, _, _, seed) = zip(self.layers, self.dys, strict=True), self.stack
-        pairs = [(dy, layer.matrix(dy.dtype).t()) for layer, dy in given]
+        pairs, (a, _, _, seed) = self._products(), self.stack
         if a is None:
             return pairs, None
         if seed is None:
             return [*pairs, (self.dreduced, a.t())], None
         return pairs, _run("dropped_dx", self.form, (), 1, self.dreduced, a, seed)[0]
+
+    def terms_by_name(self) -> tuple[list[Pair], dict[str, Any]]:
+        """As `terms`, with the inputs of a GEMM that can apply one adapter's dropout itself."""
+        a, _, _, seed = self.stack
+        if seed is None or seed.is_cpu or len(self.form[1]) > 1 or len(a) > _RANKS_IN_A_STEP:
+            pairs, addend = self.terms()
+            return pairs, {} if addend is None else {"addend": addend}
+        named = {DROPOUT_SEED: seed, DROPOUT_THRESHOLD: float(self.form[2])}
+        return [*self._products(), (self.dreduced, a.t())], named
 
     def of_input(self) -> Tensor:
         if self.stack.a is not None:

@@ -54,15 +54,16 @@ def _forward_gemm(activation: str, saves: bool, has_bias: tuple[bool, ...], pair
 
 
 @cache
-def _backward_gemm(activation: str, redoes: bool, has_addend: bool, pairs: int) -> Routine:
-    def epilogue(acc: Any, gate: Any, up: Any, addend: Any = None) -> Any:
-        dgated, function = acc + addend if has_addend else acc, named(activation)
+def _backward_gemm(activation: str, redoes: bool, more: tuple[str, ...], pairs: int) -> Routine:
+    """`more` names the inputs that follow the gate and the up projection."""
+
+    def epilogue(acc: Any, gate: Any, up: Any, *rest: Any) -> Any:
+        dgated, function = acc + rest[0] if "addend" in more else acc, named(activation)
         opened = function.fused_forward(gate)
         gated = [opened * up] if redoes else []
         return *gated, function.fused_backward(dgated * up, gate), dgated * opened
 
-    names = ["gate", "up", *["addend"] * has_addend]
-    return sum_of_products(graph_of(epilogue, 1, names), pairs, _BACKWARD)
+    return sum_of_products(graph_of(epilogue, 1, ["gate", "up", *more]), pairs, _BACKWARD)
 
 
 @opaque
@@ -74,8 +75,8 @@ def _run_forward(
 
 
 @opaque
-def _run_backward(activation: str, redoes: bool, has_addend: bool, pairs: int, *arrays: Any) -> Any:
-    return _backward_gemm(activation, redoes, has_addend, pairs)(*arrays)
+def _run_backward(activation: str, redoes: bool, more: Any, pairs: int, *arrays: Any) -> Any:
+    return _backward_gemm(activation, redoes, more, pairs)(*arrays)
 
 
 def _activated(
@@ -112,12 +113,12 @@ def _gated_gradients(
     activation: str, of_down: Backward, redoes: bool, joins: bool, gate: Tensor, up: Tensor
 ) -> tuple[Any, list[Tensor]]:
     """The gated product if it is to be redone, and the gradients of the inward layers' outputs."""
-    pairs, addend = of_down.terms()
-    arrays = [*[y for pair in pairs for y in pair], gate, up, *([] if addend is None else [addend])]
+    pairs, more = of_down.terms_by_name()
+    arrays = [*[y for pair in pairs for y in pair], gate, up, *more.values()]
     is_direct = joins and not torch.compiler.is_compiling()
     whole = gate.new_empty(len(gate), 2 * gate.shape[1]) if is_direct else None
     outputs = [None] * redoes + ([None, None] if whole is None else [*whole.chunk(2, 1)])
-    found = _run_backward(activation, redoes, addend is not None, len(pairs), *arrays, *outputs)
+    found = _run_backward(activation, redoes, tuple(more), len(pairs), *arrays, *outputs)
     gated, halves = found[0] if redoes else None, [*found[-2:]]
     return gated, [torch.cat(halves, 1) if whole is None else whole] if joins else halves
 

@@ -11,6 +11,7 @@ from ridgeline.arrays.routine import forget_plans
 from ridgeline.blocks import is_tuned
 from ridgeline.fusion.tracing import graph_of
 from ridgeline.kernel.code import Code
+from ridgeline.ops.matmul.planning.signature import DROPOUT_SEED, DROPOUT_THRESHOLD
 from ridgeline.ops.matmul.routines import dequantize, low_rank
 from ridgeline.ops.matmul.routines.sums import sum_of_products
 from ridgeline.system import cuda
@@ -19,6 +20,7 @@ from tests.support import emulator
 
 PLAIN = graph_of(lambda acc: [acc], 1, [])
 PAIRED = graph_of(lambda first, second, bias: [first + bias, second], 2, ["bias"])
+MASKED = graph_of(lambda acc, *_: [acc], 1, [DROPOUT_SEED, DROPOUT_THRESHOLD])
 BIG = Config(tile_n=256, cluster=(2, 1))
 
 
@@ -218,3 +220,26 @@ def test_the_kernels_do_not_spill(capability, rank):
 def test_further_pairs_neither_spill_nor_serialize():
     x = small(256, 256)
     check_compiles(lambda: sum_of_products(PLAIN, 4, BIG)(*[x, x.T] * 4, None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [BIG, Config(kind="pingpong", cluster=(2, 1))])
+@pytest.mark.parametrize(("rows", "rank", "threshold"), [(4099, 16, 1638), (70, 64, 2**15 - 1)])
+def test_the_last_pair_may_meet_dropout(config, rows, rank, threshold):
+    if not is_tuned(torch.device("cuda")):
+        pytest.skip("it needs Hopper")
+    seed, width = torch.tensor([2**50 + 7], device="cuda"), 2056
+    dy, weight, thin, a = (
+        small(*shape, device="cuda") for k in (136, rank) for shape in ((rows, k), (k, width))
+    )
+    out = torch.empty(rows, width, device="cuda")
+    sum_of_products(MASKED, 2, config)(dy, weight.T, thin, a.T, seed, float(threshold), out)
+    kept = low_rank.kept(seed, 0, rows, width, threshold)
+    expected = dy.double() @ weight.double() + thin.double() @ a.double() * kept
+    assert torch.equal(out.double(), expected)
+
+
+def test_a_cpu_does_not_pass_over_the_mask():
+    x = small(8, 8)
+    with pytest.raises(rl.RidgelineError, match="dropout needs a GPU"):
+        sum_of_products(MASKED, 2)(x, x, x, x, torch.tensor([7]), 5.0, None)

@@ -2,8 +2,7 @@
 // scale. With NESTED, that is an index into a second table, times the scale of 256 such, plus an
 // offset.
 #include "ridgeline/ptx/elements.cuh"
-
-#define UNROLL _Pragma("unroll")
+#include "unroll.cuh"
 
 struct Params {
   const uint32_t* codes;

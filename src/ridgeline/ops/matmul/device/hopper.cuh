@@ -10,6 +10,11 @@
 #include "tma_loader.cuh"
 #include "trim.cuh"
 
+#define DROPS (DROPOUT_SEED >= 0)  // the last pair's product meets dropout
+#if DROPS
+#include "low_rank/patch_mask.cuh"
+#endif
+
 #define RL_WGMMA_WIDTHS(EACH) EACH(WGMMA_N)
 #include "ridgeline/ptx/pipeline.cuh"
 #include "ridgeline/ptx/wgmma.cuh"
@@ -97,14 +102,14 @@ inline void produce_pairs(const Maps& maps, const Problems& problems, Shared& sh
                           const Tile& tile, unsigned rank) {
   const int64_t* first_steps = problems.each[0].first_steps;
   const int last = tile.first_step + tile.steps;
-  int step = tile.first_step;
-  UNROLL for (int pair = 0; pair <= FURTHER_PAIRS; ++pair) {
+  UNROLL for (int turn = 0; turn <= FURTHER_PAIRS; ++turn) {
+    const int pair = DROPS ? FURTHER_PAIRS - turn : turn;
     Loader<0> a(maps, problems, tile, rank, pair);
     Loader<1> b(maps, problems, tile, rank, pair);
     const int first = pair ? int(first_steps[pair - 1]) : 0;
     const int end = pair < FURTHER_PAIRS ? min(last, int(first_steps[pair])) : last;
 #pragma unroll 1
-    for (; step < end; ++step, ring.advance()) {
+    for (int step = max(first, tile.first_step); step < end; ++step, ring.advance()) {
       const uint32_t of_a = shared_address(shared.stages[ring.stage]);
       Mbarrier& full = shared.producer_acquire(ring);
       full.arrive_expect_tx(a.bytes_by_tma() + b.bytes_by_tma());
@@ -312,6 +317,9 @@ inline void consume(const Maps& maps, const Problems& problems, Shared& shared, 
 
   unsigned job = blockIdx.x / kCluster + team * clusters;
   for (scheduler.seek(job); job < scheduler.jobs(); job += kTeams * clusters) {
+#if DROPS
+    const PatchMask mask(problems.each[0], scheduler.tile(job, rank_in_tiles()), warp);
+#endif
     if (job >= clusters) wait_for_turn(scheduler, consumer.ring, job - clusters, team);
     Accumulators sums;
     if constexpr (!kIsFp8) {
@@ -322,6 +330,10 @@ inline void consume(const Maps& maps, const Problems& problems, Shared& shared, 
     Tile tile = scheduler.tile(job, rank_in_tiles());
     scheduler.seek(job + kTeams * clusters);
     asm volatile("" : "+r"(tile.outer), "+r"(tile.inner), "+r"(tile.down), "+r"(tile.across));
+#if DROPS
+    wgmma_wait_group<0>(), fence_operand(sums.values);
+    mask.apply(sums), fence_operand(sums.values);
+#endif
     const Params& params = problems.each[tile.problem];
     const Patch patch(params, tile, warp);
     Epilogue epilogue(params, patch);

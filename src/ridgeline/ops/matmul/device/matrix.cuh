@@ -1,8 +1,7 @@
 // A matrix with two batch axes. A broadcast axis has a stride of 0.
 #pragma once
 #include "ridgeline/types.cuh"
-
-#define UNROLL _Pragma("unroll")
+#include "unroll.cuh"
 
 struct Matrix {
   void* data;

@@ -4,8 +4,6 @@
 #include "ridgeline/ptx/elements.cuh"
 #include "ridgeline/ptx/math.cuh"
 
-#define UNROLL _Pragma("unroll")
-
 #define INLINE inline
 using real = float;
 inline float exponential(float x) { return ptx::ex2(x * 1.44269504f); }
@@ -13,6 +11,7 @@ inline float reciprocal(float x) { return __fdividef(1, x); }
 inline float absolute(float x) { return fabsf(x); }
 inline float where(bool condition, float yes, float no) { return condition ? yes : no; }
 #include "../../../fusion/activations.h"
+#include "unroll.cuh"
 
 enum { kActivations, kGradients, kWeights, kGated, kGatedGradients };
 template <class Source> struct Held {

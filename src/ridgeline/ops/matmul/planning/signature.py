@@ -29,6 +29,9 @@ HALVES = ("float16", "bfloat16")
 # that is not swapped. It skips the tiles past so many rows, or the steps past so much of K; with
 # none of K left it writes nothing. Other kernels do all the work.
 ROW_LIMIT, K_LIMIT = "row limit", "k limit"
+# With inputs of these names, an int64 array and a float, the last pair's product meets the dropout
+# of `low_rank`. That pair has to be one step of K, in a kernel that is neither swapped nor split.
+DROPOUT_SEED, DROPOUT_THRESHOLD = "dropout seed", "dropout threshold"
 
 _SIZES = ("outer", "inner", "m", "n", "k", "splits", "band", "blocks")
 _INDICES = ("gather_left", "gather_right", "scatter", "offsets")
@@ -76,12 +79,13 @@ def _corners() -> tuple[Var, ...]:
     return tuple(Var(f"{axis}_{name}", "int64") for name, axis in walk)
 
 
-def _limits(traits: KernelTraits, graph: Graph, readers: Sequence[Reader | None]) -> dict[str, int]:
-    arrays = [name for name, reader in zip(graph.inputs, readers, strict=True) if reader]
-    return {
-        constant: arrays.index(name) if name in arrays and traits.source == "hopper" else -1
-        for constant, name in (("ROW_LIMIT", ROW_LIMIT), ("K_LIMIT", K_LIMIT))
-    }
+def _named_inputs(traits: KernelTraits, graph: Graph, io: EpilogueIO) -> dict[str, int]:
+    """The place of each that the main loop reads, among the arrays or the numbers, or -1."""
+    pairs = [*zip(graph.inputs, io.readers, strict=True)] * (traits.source == "hopper")
+    arrays, numbers = ([name for name, x in pairs if bool(x) is kind] for kind in (True, False))
+    places = {name: at for names in (arrays, numbers) for at, name in enumerate(names)}
+    named = ROW_LIMIT, K_LIMIT, DROPOUT_SEED, DROPOUT_THRESHOLD
+    return {name.upper().replace(" ", "_"): places.get(name, -1) for name in named}
 
 
 class _ProblemSignature:
@@ -241,6 +245,6 @@ def gemm_kernel(traits: KernelTraits, graph: Graph, io: EpilogueIO, headers: Pat
             shared_memory=traits.shared_bytes,
             pdl=True,
         ),
-        constants=constants_of(traits, graph, io) | _limits(traits, graph, io.readers) | checks,
+        constants=constants_of(traits, graph, io) | _named_inputs(traits, graph, io) | checks,
         include_dirs=[headers, DEVICE_FOLDER] if headers else [DEVICE_FOLDER],
     )

@@ -10,13 +10,14 @@ from typing import Any
 from ....arrays.library import library_of
 from ....arrays.plan import Array, Layout, Plan
 from ....arrays.routine import Routine
+from ....errors import UnsupportedError
 from ....fusion.graph import Graph
 from ...operands import check_array
 from ..config import GemmConfig
 from ..planning.folding import broadcast_strides, is_usable
 from ..planning.launches import launch
 from ..planning.problem import Matrix
-from ..planning.signature import HALVES
+from ..planning.signature import DROPOUT_SEED, HALVES
 from .gemm import Gemm, Options, gemm_of
 from .on_cpu import record_on_cpu
 from .resizing import FURTHER_A
@@ -47,6 +48,8 @@ class _Sum(Gemm):
     def _record(self, plan: Plan, *args: Any) -> None:
         request, pairs = self.request(args), self._pairs(args)
         if plan.device.type != "cuda":
+            if DROPOUT_SEED in request.graph.inputs:
+                raise UnsupportedError(f"{self.options.op}: a product's dropout needs a GPU")
             k, dtype = sum(pair[0].shape[1] for pair in pairs), args[0].dtype
             joined = [
                 plan.compute(_side_by_side, parts, Layout((parts[0].shape[0], k), dtype))[0]

@@ -1,11 +1,10 @@
 // LoRA's thin products, by mma.sync. Fragments come straight from global memory: a product's K may
 // be taken in any order, so a thread's part of it is one vector. With DROPS, a wide matrix meets
-// dropout. No mask is stored: an element's fate follows from the seed, its adapter and its place.
+// dropout.
 #pragma once
+#include "dropout.cuh"
 #include "ridgeline/ptx/mma.cuh"
 #include "ridgeline/ptx/warp.cuh"
-
-#define UNROLL _Pragma("unroll")
 
 using namespace ptx;
 
@@ -32,11 +31,6 @@ struct Share {
   }
 };
 
-// Eight elements of a row.
-struct alignas(16) Vector {
-  uint32_t words[4];
-};
-
 inline Vector load(const T* matrix, int64_t pitch, int64_t row, int column, bool exists) {
   return exists ? *reinterpret_cast<const Vector*>(matrix + row * pitch + column) : Vector{};
 }
@@ -56,33 +50,8 @@ inline void multiply_columns(float (&sums)[8][4], const uint32_t (&a)[4], const 
   }
 }
 
-class Dropout {
-  const uint64_t seed_;
-  const uint32_t bias_;
-
- public:
-  explicit Dropout(const Params& params)
-      : seed_(DROPS ? *params.seed : 0), bias_((0x8000 - uint32_t(params.threshold)) * 0x10001) {}
-
-  // Philox 4x32-7. Its bits serve a vector of a row in the upper half of a slab, and the one below.
-  Vector bits(uint32_t adapter, uint32_t row, uint32_t column) const {
-    Vector state = {{column / 8, row, adapter, 0}};
-    UNROLL for (uint32_t round = 0; round < 7; ++round) {
-      const uint64_t first = uint64_t(state.words[0]) * 0xD2511F53u;
-      const uint64_t second = uint64_t(state.words[2]) * 0xCD9E8D57u;
-      const uint32_t low = uint32_t(seed_) + round * 0x9E3779B9u;
-      const uint32_t high = uint32_t(seed_ >> 32) + round * 0xBB67AE85u;
-      state = {{uint32_t(second >> 32) ^ state.words[1] ^ low, uint32_t(second),
-                uint32_t(first >> 32) ^ state.words[3] ^ high, uint32_t(first)}};
-    }
-    return state;
-  }
-
-  // The top bit of each half says that its element is kept. Each element's number starts in a byte
-  // of its own, and goes on in another's, which only breaks ties.
-  uint32_t fates(uint32_t word, bool is_lower) const {
-    return ((is_lower ? word >> 8 | word << 24 : word) & 0x7fff7fff) + bias_;
-  }
+struct Dropout : Masks {
+  explicit Dropout(const Params& params) : Masks(DROPS ? *params.seed : 0, params.threshold) {}
 
   void apply(Vector& upper, Vector& lower, uint32_t adapter, uint32_t row, uint32_t column) const {
     if constexpr (!DROPS) return;
