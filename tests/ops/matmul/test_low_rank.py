@@ -232,11 +232,11 @@ def test_the_last_pair_may_meet_dropout(config, rows, rank, threshold):
     dy, weight, thin, a = (
         small(*shape, device="cuda") for k in (136, rank) for shape in ((rows, k), (k, width))
     )
-    out = torch.empty(rows, width, device="cuda")
-    sum_of_products(MASKED, 2, config)(dy, weight.T, thin, a.T, seed, float(threshold), out)
+    routine = sum_of_products(MASKED, 2, config)
+    found = routine(dy, weight.T, thin, a.T, seed, float(threshold), None)
     kept = low_rank.kept(seed, 0, rows, width, threshold)
     expected = dy.double() @ weight.double() + thin.double() @ a.double() * kept
-    assert torch.equal(out.double(), expected)
+    assert torch.equal(found, expected.bfloat16())
 
 
 def test_a_cpu_does_not_pass_over_the_mask():
