@@ -196,7 +196,7 @@ def test_results_and_operands_may_need_64_bit_offsets():
 
 @pytest.mark.gpu
 def test_the_lines_of_a_portable_tile_may_span_4_gb():
-    pitch = 2**26 + 64
+    pitch = 3 * 2**24
     a, b = (coarse(64, 128, device="cuda") for _ in range(2))
     spread = a.new_empty(63 * pitch + 128).as_strided(a.shape, (pitch, 1)).copy_(a)
     config = rl.GemmConfig(kind="portable", tile_m=64, tile_n=64)
