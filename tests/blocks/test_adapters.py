@@ -63,6 +63,26 @@ def test_each_pass_meets_the_same_masks(like, monkeypatch, order):
         assert_agrees(blocks.gated_mlp, dropping_mlp, x, "silu", tuple(inward), down, order=order)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_code_follows_a_scale_or_a_chance_that_changes(like, dynamic):
+    def step(block, up, down):
+        torch.manual_seed(3)
+        y = block(x, "silu", (up,), down)
+        return y, torch.autograd.grad(y.sum(), [x, *down.adapters[0][:2]])
+
+    torch.compiler.reset()
+    compiled = torch.compile(blocks.gated_mlp, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    x, parts = draw(20, 32, like=like), (dropping(96, 32, like), dropping(24, 48, like))
+    x.requires_grad_()
+    for scale, chance in (2.0, 0.25), (3.0, 0.25), (5.0, 0.25), (5.0, 0.5), (5.0, 0.125):
+        layers = [
+            part._replace(adapters=(Adapter(*part.adapters[0][:2], scale, chance),))
+            for part in parts
+        ]
+        torch.testing.assert_close(step(compiled, *layers), step(blocks.gated_mlp, *layers))
+
+
 def test_masks_follow_the_generator(like):
     x, layers = draw(40, 32, like=like), [dropping(24, 32, like)] * 2
     torch.manual_seed(3)

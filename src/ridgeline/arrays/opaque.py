@@ -50,10 +50,13 @@ def is_exporting() -> bool:
 
 
 def specialized(value: Any) -> Any:
-    """With each symbolic int in these nested tuples fixed at its present value."""
+    """With each symbolic number in these nested tuples fixed at its present value."""
     if isinstance(value, tuple):
         return tuple(map(specialized, value))
-    return int(value) if isinstance(value, imported("torch").SymInt) else value
+    torch = imported("torch")
+    if isinstance(value, torch.SymFloat):
+        return float(value)
+    return int(value) if isinstance(value, torch.SymInt) else value
 
 
 def without_symbolic_floats(values: tuple[Any, ...], example: Any) -> tuple[Any, ...]:

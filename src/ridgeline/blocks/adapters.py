@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..arrays.library import autocast_dtype
-from ..arrays.opaque import opaque
+from ..arrays.opaque import opaque, specialized
 from ..ops.matmul.planning.signature import DROPOUT_SEED, DROPOUT_THRESHOLD
 from ..ops.matmul.routines import low_rank
 from .linear import Adapter, Linear, product_dtype
@@ -74,6 +74,8 @@ def _form(layers: Sequence[Linear]) -> tuple[Any, ...]:
 
 @opaque
 def _run(name: str, form: Any, settings: Any, results: int, *arrays: Any) -> Any:
+    if type(arrays[0]) is not Tensor:  # a trace, in which a scale or a chance may be symbolic
+        form = specialized(form)
     routine = getattr(low_rank, name)(low_rank.Form(*form), *settings)
     found = routine(*arrays, *[None] * results)
     return found if results > 1 else (found,)
