@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ..arrays.library import autocast_dtype
 from ..arrays.opaque import opaque, specialized
+from ..ops.matmul.dtypes import Math
 from ..ops.matmul.planning.signature import DROPOUT_SEED, DROPOUT_THRESHOLD
 from ..ops.matmul.routines import low_rank
 from .linear import Adapter, Linear, product_dtype
 from .products import Pair, pays_to_fuse, summed
 
-_RANKS_IN_A_STEP = 64
+_RANKS_IN_A_STEP = Math.HALF.tile_k
 
 
 def drops_in_kernels(x: Tensor) -> bool:

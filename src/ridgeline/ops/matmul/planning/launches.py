@@ -151,15 +151,14 @@ def launch_in_parts(
         return _launch(plan, problems, traits, blocks, splits, band)
 
     m, n = problem.shape[2:]
-    pitch = problem.window.pitch if problem.window else 1
-    kept = (problem.then and problem.b.diagonal) or pitch
-    n = n // pitch * kept if problem.then else n
+    if problem.then and problem.window:  # of merged groups, a tap keeps one group's columns
+        n = problem.window.taps * (problem.b.diagonal or problem.window.pitch)
     shape = (splits * problem.graph.accumulators, problem.batches, m, n + n % 2)
     partials = Matrix.dense(plan.allocate(Layout(shape, traits.a.math.accumulator)), shape)
     if mode == "parallel":
         _launch(plan, [without_epilogue(problem)], traits, blocks, splits, band, partials)
-        if problem.then:
-            partials = _partials_for(problem.then, partials, kept)
+        if problem.then and problem.window:
+            partials = _partials_for(problem.then, partials, n // problem.window.taps)
         return _launch_pointwise(plan, problem.then or problem, partials)
     warps = _clusters(problem, traits) * traits.warps_m * traits.warps_n
     arrivals = plan.allocate(Layout((warps,), "int32"))
