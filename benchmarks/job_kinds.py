@@ -21,7 +21,7 @@ from ridgeline.bench.timing import Call
 
 STOCK, CHECKPOINTED, STATIC = "stock", "checkpointed", "static"
 COMPILE, LIGER, TRL, OURS = "torch.compile", "Liger", "TRL", "Ridgeline"
-OURS_COMPILED = "Ridgeline+compile"
+TORCHAO, OURS_COMPILED = "torchao", "Ridgeline+compile"
 SAMPLED = 256  # elements of each gradient, or logits of each token, that are compared
 # Too small to set the contenders' weights apart. The time of a step does not depend on it.
 LEARNING_RATE = 1e-6
@@ -56,6 +56,16 @@ def apply_liger(model: Any) -> None:
     monkey_patch._apply_liger_kernel_to_instance(base)
 
 
+def apply_torchao(model: Any) -> None:
+    """Its float8 training with the defaults, compiled. The head is left out."""
+    if model.device.type != "cuda" or not find_spec("torchao"):
+        raise NotImplementedError("it needs a GPU, and `pip install torchao`")
+    from torchao.float8 import convert_to_float8_training
+
+    convert_to_float8_training(model.get_decoder())
+    model.compile()
+
+
 def quantize_to_nf4(model: Any) -> None:
     """As `from_pretrained` does with `load_in_4bit` and double quantisation."""
     from bitsandbytes.nn import Linear4bit, Params4bit
@@ -76,6 +86,7 @@ CONTENDERS: dict[str, Callable[[Any], object]] = {
     STATIC: lambda model: model.generation_config.update(cache_implementation="static"),
     COMPILE: lambda model: model.compile(),
     LIGER: apply_liger,
+    TORCHAO: apply_torchao,
     OURS: lambda model: rl.kernelize(model),
     OURS_COMPILED: lambda model: rl.kernelize(model).compile(),
 }
@@ -158,8 +169,11 @@ class Step(Job):
         }
 
 
+@dataclass(frozen=True)
 class Float8(Step):
-    """Ridgeline's products are in float8, and the other contenders' stay in bfloat16."""
+    """The products are in float8, and only stock's stay in bfloat16."""
+
+    contenders: tuple[str, ...] = (STOCK, TORCHAO, OURS)
 
     def apply(self, contender: str, model: Any) -> None:
         if contender == OURS:

@@ -159,6 +159,7 @@ def compare(job: Step, wanted: Sequence[str] | None, method: Method) -> dict[str
         Each contender's entry, whose "status" is "ok", "wrong", "fails" or "not run".
     """
     first, *others = job.contenders
+    tolerances = IN_FLOAT8 if isinstance(job, Float8) else TOLERANCES
     with ExitStack() as stack:
         entrants = []
         for name in (first, *(name for name in others if wanted is None or name in wanted)):
@@ -176,8 +177,7 @@ def compare(job: Step, wanted: Sequence[str] | None, method: Method) -> dict[str
                 time_together(waiting, method)
                 waiting = []
             progress(f"  {entrant.name}")
-            is_float8 = isinstance(job, Float8) and entrant.name == OURS
-            if results := entrant.start(expected, IN_FLOAT8 if is_float8 else TOLERANCES):
+            if results := entrant.start(expected, tolerances):
                 expected = expected or results
                 waiting.append(entrant)
         time_together(waiting, method)
