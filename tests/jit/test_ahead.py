@@ -10,7 +10,7 @@ import torch
 
 from ridgeline.arrays import foresight
 from ridgeline.arrays.plan import Array, Call, dense_strides
-from ridgeline.errors import CompileError
+from ridgeline.errors import CompileError, RidgelineWarning
 from ridgeline.jit import build, cc, loading, packs
 from ridgeline.ops.linear_loss import op as loss
 from ridgeline.ops.linear_loss.terms import Request
@@ -244,3 +244,17 @@ def test_a_rehearsal_that_fails_changes_no_verdict(tmp_path):
         "True",
         "True",
     ]
+
+
+def test_what_the_cache_cannot_take_is_compiled_once(cores, monkeypatch, tmp_path):
+    cores(2)
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path / "file" / "cache"))
+    compiles, compile_unit = [], cc.compile_unit
+    monkeypatch.setattr(cc, "compile_unit", lambda x: compiles.append(x) or compile_unit(x))
+    source = loading.launcher_source("int unstored(void) { return 1; }")
+    with pytest.warns(RidgelineWarning, match="cannot be written"):
+        build.build_ahead(source)
+        join_workers()
+        assert build.build(build.unit_of(source)).image
+    assert len(compiles) == 1

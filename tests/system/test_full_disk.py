@@ -39,7 +39,7 @@ def test_a_compile_names_the_cause_and_leaves_nothing(target, size, tmp_path, mo
 def test_a_full_cache_does_not_stop_a_call(tmp_path, monkeypatch):
     def store_with_no_room(*arguments, store=cache.store):
         with room_for(500):
-            store(*arguments)
+            return store(*arguments)
 
     scale_kernel()(x := numpy.ones(1, "float32"), 2.0)  # the launcher
     monkeypatch.setenv("RIDGELINE_CACHE", str(tmp_path))

@@ -5,6 +5,7 @@ import sys
 import time
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 
 from .. import settings
 from ..errors import NotBuiltError, SetupError
@@ -14,6 +15,8 @@ from .unit import Binary, Source, Unit
 
 _under_way: dict[str, Future[Binary | None]] = {}  # by the unit's key
 os.register_at_fork(after_in_child=_under_way.clear)
+# What a cache could not take, by its folder and the key. A look ahead would otherwise be lost.
+_unstored: dict[tuple[Path, str], Binary] = {}
 
 
 def unit_of(source: Source) -> Unit:
@@ -49,6 +52,9 @@ def _fill_cache(source: Source) -> None:
 def _build(unit: Unit) -> Binary:
     if cached := cache.load(unit):
         return cached
+    place = cache.folder(), unit.key
+    if (kept := _unstored.get(place)) and unit.is_current(kept.headers):
+        return kept
     source, started = unit.source, time.perf_counter()
     if settings.no_compile():
         raise NotBuiltError(
@@ -60,8 +66,8 @@ def _build(unit: Unit) -> Binary:
     if settings.debug():
         seconds, key = time.perf_counter() - started, unit.key_of(binary)
         print(f"ridgeline: compiled {source.name} ({key}) in {seconds:.2f} s", file=sys.stderr)
-    if binary.headers:
-        cache.store(unit, binary)
+    if binary.headers and not cache.store(unit, binary):
+        _unstored[place] = binary
     return binary
 
 

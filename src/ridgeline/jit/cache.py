@@ -61,7 +61,8 @@ def load(unit: Unit) -> Binary | None:
     return None
 
 
-def store(unit: Unit, binary: Binary) -> None:
+def store(unit: Unit, binary: Binary) -> bool:
+    """Whether it could be written."""
     description = {
         "format": FORMAT,
         "key": (key := unit.key_of(binary)),
@@ -73,7 +74,7 @@ def store(unit: Unit, binary: Binary) -> None:
         "resources": binary.resources,
         "headers": list(map(asdict, binary.headers)),
     }
-    path = folder() / f"{unit.source.name}-{key}.zip"
+    path, is_written = folder() / f"{unit.source.name}-{key}.zip", True
     try:
         with replacing(path) as draft, zipfile.ZipFile(draft, "x") as archive:
             archive.writestr("entry.json", json.dumps(description))
@@ -81,6 +82,7 @@ def store(unit: Unit, binary: Binary) -> None:
             for name, text in unit.source.files.items():
                 archive.writestr(name, text)
     except SetupError as error:
+        is_written = False
         cause = str(error).removeprefix(str(path))  # the same text is shown only once
         warnings.warn(
             f"the cache folder {path.parent}{cause}. Kernels are compiled again in each process. "
@@ -89,6 +91,7 @@ def store(unit: Unit, binary: Binary) -> None:
             stacklevel=1,
         )
     _trim(settings.cache_size())
+    return is_written
 
 
 def _trim(limit: int) -> None:
