@@ -1,5 +1,6 @@
 """What the ops and `kernelize` make of GPUs and drivers other than an H100."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import ridgeline as rl
+from ridgeline.arrays import routine
 from ridgeline.ops.linear_loss import gemms
 from ridgeline.ops.matmul.planning import heuristics
 from ridgeline.swap import devices
@@ -17,6 +19,7 @@ from tests.ops.matmul.test_plans import GPUS, check_compiles, family, launches, 
 from tests.support.conv import LAYERS
 from tests.support.framework_calls import CALLS, CONVOLUTIONS
 from tests.support.gemm import draw
+from tests.support.twins import batch, gradients, tiny
 
 
 @pytest.mark.parametrize("name", {**CALLS, **CONVOLUTIONS})
@@ -41,6 +44,23 @@ def test_kernelize_leaves_a_model_on_sm_75_stock(check, monkeypatch):
     with pytest.warns(rl.RidgelineWarning, match="swapped nothing.*sm_80 or later, got sm_75"):
         rl.kernelize(model, device="cuda:0", check=check)
     assert "forward" not in vars(model[0])
+
+
+def test_a_model_that_is_moved_to_sm_75_runs_its_original_code(monkeypatch):
+    """As when `Trainer` moves it."""
+    stock, inputs, called = tiny("cpu"), batch("cpu"), []
+    model = rl.kernelize(copy.deepcopy(stock), check=False)
+    (expected := stock(**inputs).loss).backward()
+
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu("T4", 75, 40, 2**22, 2**16))
+    monkeypatch.setattr(routine, "OBSERVERS", [lambda owner, *_: called.append(owner)])
+    routine.forget_plans()
+    with pytest.warns(rl.RidgelineWarning, match="original code.*sm_80 or later, got sm_75"):
+        (found := model(**inputs).loss).backward()
+    assert not called
+    torch.testing.assert_close((found, gradients(model)), (expected, gradients(stock)))
 
 
 def cluster_sizes(call):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..blocks.host import obstacle_on
 from ..integrations import generation as theirs
 from ..recording.graph import is_plain
 from .loop import Call
@@ -19,6 +20,8 @@ def _check(call: Call) -> None:
         raise Refusal("one new token takes no step")
     if not len(prompt) or prompt.device != model.device or not (prompt.is_cuda or prompt.is_cpu):
         raise Refusal("the prompt is empty, or is not with the model on a CUDA GPU or a CPU")
+    if prompt.is_cuda and (obstacle := obstacle_on(prompt.device)):
+        raise Refusal(obstacle)
     # Steps past the end would look it up, where stock may take none.
     if not theirs.is_token(model, theirs.pad_of(criteria, config, len(prompt)) or 0):
         raise Refusal("the pad token is not in the vocabulary")

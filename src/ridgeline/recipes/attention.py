@@ -29,7 +29,7 @@ from ..ops.sdpa.arguments import WIDEST
 from ..recording.callees import home_of
 from ..recording.graph import Node, Role, Starred, apply, constant, map_nodes
 from ..recording.rewriting import Replacement
-from .fusion import SOFTMAX_ATTENTION, Draw, Fusion, Sample, fixed, is_ordinary
+from .fusion import SOFTMAX_ATTENTION, Draw, Fusion, Sample, fit, fixed, is_ordinary
 from .patterns import Reader, bound
 from .probing import is_probing
 
@@ -49,7 +49,7 @@ def _takes(q: Any, k: Any, v: Any, scale: Any, dropout: Any) -> bool:
         return False
     is_scaled = scale is None or (type(scale) in _NUMBERS and scale > 0)
     is_kept = type(dropout) in _NUMBERS and dropout == 0
-    return is_scaled and is_kept and q.dtype != torch.float64 and can_attend(q, k, v)
+    return is_scaled and is_kept and q.dtype != torch.float64 and can_attend(q, k, v) and fit(q)
 
 
 def _ranges_for(q: Tensor, k: Tensor, mask: Tensor, has_sinks: bool) -> Ranges | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks import KERNEL_DTYPES
+from ..blocks.host import obstacle_on
 from ..errors import RidgelineWarning
 from ..nn.autocast import widened_dtype
 from ..recording.graph import Node
@@ -96,6 +97,9 @@ def fit(*tensors: Any) -> bool:
         if x.dtype not in KERNEL_DTYPES or not (x.is_cuda or x.is_cpu or x.is_meta):
             cause = f"Ridgeline has no kernel for {x.dtype} on {x.device.type}"
             warn(f"a kernelized layer runs its original code, since {cause}")
+            return False
+        if x.is_cuda and (obstacle := obstacle_on(x.device)):
+            warn(f"a kernelized layer runs its original code, since {obstacle}")
             return False
     return True
 
