@@ -46,18 +46,20 @@ def test_kernelize_leaves_a_model_on_sm_75_stock(check, monkeypatch):
     assert "forward" not in vars(model[0])
 
 
-def test_a_model_that_is_moved_to_sm_75_runs_its_original_code(monkeypatch):
+@pytest.mark.parametrize(("hip", "cause"), [(None, "or later, got sm_75"), ("7.0", "NVIDIA GPU")])
+def test_a_model_that_is_moved_to_an_unfit_gpu_runs_its_original_code(hip, cause, monkeypatch):
     """As when `Trainer` moves it."""
     stock, inputs, called = tiny("cpu"), batch("cpu"), []
     model = rl.kernelize(copy.deepcopy(stock), check=False)
     (expected := stock(**inputs).loss).backward()
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(cuda, "gpu", lambda _: cuda.Gpu("T4", 75, 40, 2**22, 2**16))
     monkeypatch.setattr(routine, "OBSERVERS", [lambda owner, *_: called.append(owner)])
     routine.forget_plans()
-    with pytest.warns(rl.RidgelineWarning, match="original code.*sm_80 or later, got sm_75"):
+    with pytest.warns(rl.RidgelineWarning, match=f"original code.*{cause}"):
         (found := model(**inputs).loss).backward()
     assert not called
     torch.testing.assert_close((found, gradients(model)), (expected, gradients(stock)))

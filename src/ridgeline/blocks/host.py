@@ -6,10 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arrays.opaque import constant
-from ..system import cuda
-from ..system.targets import OLDEST_GPU
-
 _KNOWN = "_ridgeline_on_host"
 
 
@@ -25,13 +21,6 @@ def _wait_for(device: torch.device) -> None:
 def is_small(device: torch.device, elements: int) -> bool:
     """Whether a GPU is expected to wait for the host, in a layer whose input has so many."""
     return device.type == "cuda" and elements <= 2**21
-
-
-@constant
-def obstacle_on(gpu: torch.device) -> str | None:
-    if (capability := cuda.gpu(gpu.index).capability) < OLDEST_GPU:
-        return f"the kernels need sm_{OLDEST_GPU} or later, got sm_{capability}"
-    return None
 
 
 def default_generator(device: torch.device) -> torch.Generator:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..blocks.host import obstacle_on
+from ..blocks.gpus import obstacle_on
 from ..integrations import generation as theirs
 from ..recording.graph import is_plain
 from .loop import Call

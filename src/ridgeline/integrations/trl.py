@@ -18,12 +18,11 @@ from torch import Tensor, nn
 
 from ..arrays.library import autocast_dtype
 from ..blocks import KERNEL_DTYPES
+from ..blocks.gpus import obstacle_on
 from ..ops.linear_loss import divergence, log_probs
 from ..ops.linear_loss.heads import scaling
 from ..ops.linear_loss.log_probs_forward import STATISTICS
-from ..system import cuda
 from ..system.modules import imported
-from ..system.targets import OLDEST_GPU
 from .imports import when_imported
 
 VERSIONS = ("1.20", "1.21")
@@ -72,8 +71,8 @@ def _head(x: Tensor, weight: Tensor, bias: Tensor | None, classes: int | None) -
             raise _Declined(f"it was given a {type(tensor).__name__}")
         if tensor.dtype not in KERNEL_DTYPES or not (tensor.is_cuda or tensor.is_cpu):
             raise _Declined(f"there is no kernel for {tensor.dtype} on {tensor.device.type}")
-    if x.is_cuda and cuda.gpu(x.device.index).capability < OLDEST_GPU:
-        raise _Declined(f"the kernels need sm_{OLDEST_GPU} or later")
+    if x.is_cuda and (obstacle := obstacle_on(x.device)):
+        raise _Declined(obstacle)
     if classes is not None and classes < len(weight):
         weight, bias = weight[:classes], None if bias is None else bias[:classes]
     is_taken = autocast_dtype(x) or weight.dtype == torch.float32

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks import KERNEL_DTYPES
-from ..blocks.host import obstacle_on
+from ..blocks.gpus import obstacle_on
 from ..errors import RidgelineWarning
 from ..nn.autocast import widened_dtype
 from ..recording.graph import Node
