@@ -60,6 +60,7 @@ def test_random_shapes_and_layouts(where, dtype, out_layout, data):
         *heuristics.MENU,
         *heuristics.SWAPPED_MENU,
         *heuristics.DENSE_MENU,
+        *heuristics.SMALL_MENU,
         *heuristics.PORTABLE_MENU,
         *heuristics.thin_configs(1, True),
         *SPLITS,

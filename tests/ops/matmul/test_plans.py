@@ -96,6 +96,7 @@ def swiglu(gate, up):
         *heuristics.MENU,
         *heuristics.SWAPPED_MENU[::2],
         *heuristics.DENSE_MENU[::2],
+        *heuristics.SMALL_MENU[::3],
         *heuristics.thin_configs(1, True),
     ],
     ids=lambda x: str([*vars(x).values()]),

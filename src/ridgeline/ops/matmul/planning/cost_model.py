@@ -1,7 +1,7 @@
 """A model of how long a config takes on Hopper. It only has to rank them.
 
 Times are in microseconds, and rates are in bytes a microsecond. The constants were fitted to
-sweeps of 700 GEMMs and 100 convolutions on an H100, so they are what ranks best rather than
+sweeps of 1700 GEMMs and 100 convolutions on an H100, so they are what ranks best rather than
 the hardware's limits.
 """
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ....system.cuda import Gpu
 from ..config import GemmConfig
-from ..dtypes import LINE_BYTES
+from ..dtypes import LINE_BYTES, Math
 from ..shapes import Groups
 from .im2col import Unfolding
 from .traits import KernelTraits, OperandTraits
@@ -24,6 +24,7 @@ L2_RATE = 1.6e7
 MULTICAST_LOAD, TRANSPOSED_LOAD = 0.55, 0.9
 # And by the alignment of its rows. In a convolution, either operand's slows both.
 ALIGNED_LOAD, UNALIGNED_CONV_LOAD = {16: 2.76, 32: 1.26, 64: 1.26, 128: 1}, 1.8
+SPLIT_LOAD = 1.25  # in a small GEMM, whose blocks share no lines across parts of K
 STRADDLING_LOAD = 1.7  # of a transposed tile that starts within a line
 CONV_LOAD, MULTICAST_FILTER = 1.35, 2.2  # all blocks read the same filter, so sharing it only binds
 STALLS, MOST_STALLS = 0.23, 1.3
@@ -60,6 +61,22 @@ class Workload(NamedTuple):
     can_swap: bool = True  # at any price
     unfolding: Unfolding = Unfolding.NONE
     taps: int = 1  # that read each element of an unfolded operand
+
+    @property
+    def is_dense(self) -> bool:
+        """A plain 16-bit GEMM."""
+        return self.a.math is Math.HALF and not (self.groups or self.unfolding)
+
+    @property
+    def is_bare(self) -> bool:
+        """A dense one with no pair, and no more of an epilogue than a bias."""
+        is_single = self.matrices == self.a.sources == self.b.sources == 1
+        return self.is_dense and is_single and self.work <= 2
+
+    @property
+    def is_small(self) -> bool:
+        """A bare one that is not thin, and no more than two waves of large tiles."""
+        return self.results <= 2**23 and min(self.m, self.n) > 128 and self.is_bare
 
     @property
     def steps(self) -> int:
@@ -130,6 +147,7 @@ class Candidate:
             m, n = (n, m) if self.config.swap else (m, n)
             rows, columns = min(rows, m), min(columns, n)
         from_l2 = LINE_BYTES * (rows * of_a + columns * of_b) * blocks / L2_RATE
+        from_l2 *= SPLIT_LOAD if self.config.split_k > 1 and workload.is_small else 1
         # The more a tile loads for its arithmetic, the more often some stage comes late.
         stalled = self._math * min(1 + STALLS * (from_l2 / self._math) ** 2, MOST_STALLS)
         limits = stalled**SHARPNESS + from_l2**SHARPNESS + SHORTEST_STEP**SHARPNESS

@@ -71,6 +71,18 @@ DENSE_MENU = (
     *(_tile(128, n, 1, (2, 1), swap=True) for n in (208, 160)),
     _tile(128, 96, 4, swap=True),
 )
+# The model overrates these on all but small GEMMs, and the next one on small GEMMs.
+SMALL_MENU = (
+    _tile(128, 128, 1, (2, 1)),
+    _tile(128, 128, 1, (4, 1)),
+    _tile(256, 128, 4),
+    _tile(128, 112, 1, (2, 2)),
+    _tile(256, 160, 1, (2, 2)),
+    _tile(128, 128, 1, (2, 2), kind="pingpong"),
+    *(_tile(128, n, 1, (2, 2), swap=True) for n in (112, 160)),
+    *(_tile(128, n, 4, swap=True) for n in (112, 144)),
+)
+_ONLY_IF_SMALL, _UNLESS_SMALL = frozenset(SMALL_MENU), frozenset([_tile(128, 112, 1, (1, 2))])
 # For FP8 and groups, whose registers rule out some of those.
 FURTHER_MENU = (
     _tile(256, 128, 2),
@@ -204,8 +216,8 @@ def _menus(kind: Workload, gpu: Gpu) -> tuple[list[Candidate], list[Candidate]]:
     """The candidates that take all of K, and those that split-K starts from."""
     thin = thin_configs(kind.m, True) + thin_configs(kind.n, False)
     whole = [*MENU, *SWAPPED_MENU * kind.may_swap, *thin]
-    if kind.a.math is Math.HALF and not (kind.groups or kind.unfolding):
-        whole += [config for config in DENSE_MENU if kind.may_swap or not config.swap]
+    dense = (*DENSE_MENU * kind.is_dense, *SMALL_MENU * kind.is_bare)
+    whole += [config for config in dense if kind.may_swap or not config.swap]
     whole += FURTHER_MENU * bool(kind.a.math.is_float8 or kind.groups)
     whole += (*CONV_MENU, *SWAPPED_CONV_MENU * kind.may_swap) if kind.unfolding else ()
     splittable = *(FILTER_MENU if kind.unfolding is Unfolding.OF_K else SPLIT_MENU), *thin
@@ -284,7 +296,9 @@ def _portable(workload: Workload, gpu: Gpu, split_k: int | None) -> GemmConfig:
 def best(workload: Workload, gpu: Gpu, split_k: int | None, is_portable: bool) -> GemmConfig:
     if is_portable or not _has_wgmma(workload, gpu):
         return _portable(workload, gpu, split_k)
-    found, steps, memory = _on_hopper(workload, gpu, split_k), workload.steps, workload.memory
+    left_out = _UNLESS_SMALL if workload.is_small else _ONLY_IF_SMALL
+    found = [x for x in _on_hopper(workload, gpu, split_k) if x.config not in left_out]
+    steps, memory = workload.steps, workload.memory
     return min(found, key=lambda x: x.microseconds(workload, steps, memory)).config
 
 
