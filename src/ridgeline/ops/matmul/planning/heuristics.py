@@ -71,7 +71,7 @@ DENSE_MENU = (
     *(_tile(128, n, 1, (2, 1), swap=True) for n in (208, 160)),
     _tile(128, 96, 4, swap=True),
 )
-# The model overrates these on all but small GEMMs, and the next one on small GEMMs.
+# For small, bare GEMMs, on which they were measured. The model would pick them for others too.
 SMALL_MENU = (
     _tile(128, 128, 1, (2, 1)),
     _tile(128, 128, 1, (4, 1)),
@@ -82,7 +82,8 @@ SMALL_MENU = (
     *(_tile(128, n, 1, (2, 2), swap=True) for n in (112, 160)),
     *(_tile(128, n, 4, swap=True) for n in (112, 144)),
 )
-_ONLY_IF_SMALL, _UNLESS_SMALL = frozenset(SMALL_MENU), frozenset([_tile(128, 112, 1, (1, 2))])
+_ONLY_IF_SMALL = frozenset(SMALL_MENU)
+_UNLESS_SMALL = frozenset([_tile(128, 112, 1, (1, 2))])  # there it is slower than the model says
 # For FP8 and groups, whose registers rule out some of those.
 FURTHER_MENU = (
     _tile(256, 128, 2),
